@@ -1,0 +1,129 @@
+"""Give an existing model the chunked losses, whatever its own code does between head and loss."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ._checks import check_chunk_bytes
+from ._compat import runs_while_tracing
+from ._extension import Extension, extend, forward_is_replaced, retract
+from ._projection import DeferringProjection, extend_projections, run_deferring
+from ._recipe import HeadPass
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+@dataclass
+class Chunking:
+    head_path: list[str]  # looked up on every pass, because adapters replace the module
+    labels_position: int | None
+    chunk_bytes: int | None
+    reported: list[str] = field(default_factory=list)
+    enabled: bool = True
+
+
+class ChunkedModel(Extension):
+    _chunking: Chunking
+
+    def extended_forward(self, *args: Any, **kwargs: Any) -> Any:
+        chunking = self._chunking
+        if not chunking.enabled:
+            return self.plain_forward(*args, **kwargs)
+        position = chunking.labels_position
+        labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
+        for_loss = labels is not None or kwargs.get("shift_labels") is not None
+        head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
+        _extend_head(self)
+        output = run_deferring(_head_of(self), head_pass, lambda: self.plain_forward(*args, **kwargs))
+        if for_loss:
+            if not head_pass.accounted_for:
+                head_pass.fall_back("the model did not compute a loss by calling its head")
+            head_pass.expects_chunking = False  # from here on, whoever reads the logits wants them
+        return output
+
+
+def _head_of(model: ChunkedModel) -> nn.Module:
+    head: nn.Module = model
+    for name in model._chunking.head_path:
+        head = getattr(head, name)
+    return head
+
+
+@runs_while_tracing
+def _extend_head(model: ChunkedModel) -> None:
+    extend_projections(_head_of(model))
+
+
+def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int | None = None) -> _Model:
+    """Make ``model(..., labels=y).loss`` run without the full logits, in place.
+
+    The model's own code runs as before, on logits that are deferred: they record what is done to them,
+    and the loss replays it in chunks. If something needs all the values, they are computed and a
+    `FullLogitsWarning` says why, once. A second call only applies the options that it is given.
+
+    Args:
+        model: a transformers model, also inside PEFT, DDP or `torch.compile`; or any module, with `head`.
+        head: the submodule that makes the logits. By default ``model.get_output_embeddings()``.
+        chunk_bytes: the most memory for logits. By default 48 MiB on a CPU and 1 GiB elsewhere.
+    """
+    check_chunk_bytes(chunk_bytes)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}.")
+    owner: nn.Module | None = chunked_part(model)
+    if isinstance(owner, ChunkedModel):
+        if head is not None:
+            owner._chunking.head_path = _path_to(head, owner)
+        if chunk_bytes is not None:
+            owner._chunking.chunk_bytes = chunk_bytes
+        return model
+
+    # Wrappers forward `get_output_embeddings` to the model inside, so only the class is asked.
+    owner = next((part for part in model.modules() if hasattr(type(part), "get_output_embeddings")), None)
+    if head is None and owner is not None:
+        head = owner.get_output_embeddings()  # type: ignore[operator]
+    if not isinstance(head, nn.Module):
+        raise ValueError(
+            f"{type(model).__name__} does not name its head through get_output_embeddings(). "
+            "Pass the module that makes the logits: chunk_head(model, head=model.lm_head)."
+        )
+    if owner is None or head not in owner.modules():
+        owner = model
+    if forward_is_replaced(owner):
+        raise RuntimeError(
+            f"The forward of this {type(owner).__name__} was replaced on the instance, which would hide the "
+            "chunking. Call chunk_head first, before Accelerator.prepare or other patches."
+        )
+    chunking = Chunking(_path_to(head, owner), _labels_position(owner), chunk_bytes)
+    extend(owner, ChunkedModel)
+    extend_projections(head)
+    vars(owner)["_chunking"] = chunking
+    return model
+
+
+def unchunk_head(model: _Model) -> _Model:
+    """Undo `chunk_head`. A model that is not chunked is left alone."""
+    for module in model.modules():
+        if isinstance(module, (ChunkedModel, DeferringProjection)):
+            retract(module)
+            vars(module).pop("_chunking", None)
+            vars(module).pop("_head_pass", None)
+    return model
+
+
+def chunked_part(model: nn.Module) -> ChunkedModel | None:
+    return next((module for module in model.modules() if isinstance(module, ChunkedModel)), None)
+
+
+def _path_to(head: nn.Module, owner: nn.Module) -> list[str]:
+    for name, module in owner.named_modules():
+        if module is head and name:
+            return str(name).split(".")
+    raise ValueError(f"head must be a submodule of the model, and this {type(head).__name__} is not.")
+
+
+def _labels_position(model: nn.Module) -> int | None:
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return positional.index("labels") if "labels" in positional else None

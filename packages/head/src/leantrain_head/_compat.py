@@ -1,0 +1,174 @@
+"""Every private torch import and every difference between torch versions."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_map_only
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.tensor import DTensor
+    from typing_extensions import TypeIs
+
+__all__ = ["tree_map_only"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Older releases of Dynamo crash, or lose attributes, when traced code makes a tensor subclass.
+DYNAMO_TRACES_TENSOR_SUBCLASSES = tuple(int(part) for part in torch.__version__.split(".")[:2]) >= (2, 9)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing Dynamo until the first call."""
+    return _disable_dynamo(function)
+
+
+def compiled_if_dynamo_traces_subclasses(function: _Function) -> _Function:
+    return function if DYNAMO_TRACES_TENSOR_SUBCLASSES else never_compiled(function)
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo. Else a graph break."""
+    if not DYNAMO_TRACES_TENSOR_SUBCLASSES:
+        return never_compiled(function)
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def compilation_suspended() -> Any:
+    """Run compiled modules eagerly, where torch has a switch for that (from 2.6)."""
+    return (
+        torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
+    )
+
+
+def dynamo_is_inspecting() -> bool:
+    """True when the compiler itself, and not the code that it traces, is asking a real tensor."""
+    return not torch.compiler.is_dynamo_compiling() and TracingContext.try_get() is not None
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """True if the tensor's values cannot be read."""
+    return torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """False for subclasses that give operations their own meaning, such as quantised weights."""
+    return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def subclasses_disabled() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def tensor_without_storage(cls: type[Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def define_op(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    """Register an op under this package's import path, so that vendored copies never share one."""
+    namespace = __name__.rpartition(".")[0].replace(".", "__")
+    # The ops read counts back to the host, which a CUDA graph cannot capture.
+    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    library.define(name + schema, tags=tags)
+    library.impl(name, never_compiled(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{name}", shapes, lib=library)
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+_libraries: list[torch.library.Library] = []  # an op lives as long as its library
+
+
+def mixed_addmm(total: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> None:
+    torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+
+
+@functools.cache
+def has_mixed_addmm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a half-precision GEMM can add straight into an fp32 matrix (CUDA, from torch 2.8)."""
+    total = torch.ones(16, 16, dtype=torch.float32, device=device)
+    operand = torch.ones(16, 16, dtype=dtype, device=device)
+    try:
+        mixed_addmm(total, operand, operand, beta=1, alpha=0.5)
+    except (TypeError, RuntimeError):
+        return False
+    return bool((total == 9).all())
+
+
+def process_group_named(name: str) -> "ProcessGroup":
+    from torch.distributed.distributed_c10d import _resolve_process_group  # type: ignore[attr-defined]
+
+    return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def is_dtensor(tensor: Tensor) -> "TypeIs[DTensor]":
+    # By its interface: the class has moved between modules, and is slow to import.
+    return not is_ordinary(tensor) and hasattr(tensor, "placements")
+
+
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+    return _defining_module(hook).startswith("torch.distributed.")
+
+
+def is_observer_hook(hook: Callable[..., Any]) -> bool:
+    """The hooks by which FLOP counters and memory trackers follow backward from module to module."""
+    return _defining_module(hook) in ("torch.autograd.graph", "torch.utils.module_tracker")
+
+
+def is_inert_ddp_sink(grad_fn: Any) -> bool:
+    """DDP passes outputs through an autograd function, which does nothing unless the graph is static."""
+    return type(grad_fn).__name__ == "_DDPSinkBackward" and not grad_fn.ddp_weakref().static_graph
+
+
+def _defining_module(hook: Callable[..., Any]) -> str:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return getattr(inspect.getmodule(function), "__name__", "")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return any([len(table) > 0 for table in tables])
+
+
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """The most that `run` holds on `device` at once, above what is live at its start."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    assert profile.kineto_results is not None
+    events = [
+        event
+        for event in profile.kineto_results.events()
+        if event.name() == "[memory]" and event.device_type().name.lower() == device.type
+    ]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
