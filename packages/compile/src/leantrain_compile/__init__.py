@@ -1,0 +1,39 @@
+"""torch version gates, and `torch.compile` applied the best way each torch allows."""
+
+from ._blocks import find_blocks
+from ._capabilities import capabilities, has_capability, requires_capability
+from ._compiler import CompileError, CompileWarning
+from ._model import compile_loss, compile_model, compile_report, uncompile_model
+from ._report import CompileReport
+from ._state_dict import clean_state_dict
+from ._toolchain import MissingCompilerError
+from ._versions import (
+    UnsupportedTorchError,
+    Version,
+    parse_version,
+    requires_torch,
+    select_by_version,
+    torch_at_least,
+)
+
+__all__ = [
+    "CompileError",
+    "CompileReport",
+    "CompileWarning",
+    "MissingCompilerError",
+    "UnsupportedTorchError",
+    "Version",
+    "capabilities",
+    "clean_state_dict",
+    "compile_loss",
+    "compile_model",
+    "compile_report",
+    "find_blocks",
+    "has_capability",
+    "parse_version",
+    "requires_capability",
+    "requires_torch",
+    "select_by_version",
+    "torch_at_least",
+    "uncompile_model",
+]

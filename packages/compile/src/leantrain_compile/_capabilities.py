@@ -1,0 +1,38 @@
+"""Named features of torch, found by looking for them."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ._compat import CAPABILITIES
+from ._versions import constant_when_compiled, refusing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+@constant_when_compiled
+def has_capability(name: str) -> bool:
+    """Whether this torch has the feature, whatever its version says. In compiled code, this is a constant."""
+    if name not in CAPABILITIES:
+        raise ValueError(f"{name!r} is not a known capability; choose from {', '.join(CAPABILITIES)}.")
+    module, _, attributes = CAPABILITIES[name].api.partition(":")
+    try:
+        found: object = importlib.import_module(module)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def capabilities() -> dict[str, bool]:
+    """Every named capability, and whether this torch has it."""
+    return {name: has_capability(name) for name in CAPABILITIES}
+
+
+def requires_capability(name: str) -> Callable[[_Function], _Function]:
+    """Like `requires_torch`, for a capability. The error names the missing API and its first version."""
+    if has_capability(name):
+        return refusing(None)
+    api, since = CAPABILITIES[name]
+    return refusing(f"torch {since} or later with {api.replace(':', '.')}")

@@ -1,0 +1,152 @@
+"""Every private torch import and every difference between torch versions.
+
+Dynamo is imported inside the functions: importing it is slow, and patches parts of torch.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from ._versions import torch_at_least
+
+# Before, a graph belongs to one instance of a module, unless an experimental switch is on.
+SHARES_GRAPHS_BETWEEN_MODULES = torch_at_least("2.5")
+
+
+class Capability(NamedTuple):
+    api: str  # module:attribute
+    since: str  # for messages only; the probe decides
+
+
+CAPABILITIES = {
+    "custom_op": Capability("torch.library:custom_op", "2.4"),
+    "checkpoint_policy": Capability("torch.utils.checkpoint:CheckpointPolicy", "2.5"),
+    "flex_attention": Capability("torch.nn.attention.flex_attention:flex_attention", "2.5"),
+    "compiler_stance": Capability("torch.compiler:set_stance", "2.6"),
+    "fully_shard": Capability("torch.distributed.fsdp:fully_shard", "2.6"),
+    "checkpoint_side_effects": Capability(
+        "torch._dynamo.config:skip_fwd_side_effects_in_bwd_under_checkpoint", "2.6"
+    ),
+    "cache_artifacts": Capability("torch.compiler:save_cache_artifacts", "2.7"),
+    "nested_compile_region": Capability("torch.compiler:nested_compile_region", "2.8"),
+    "custom_partitioner": Capability("torch._inductor.config:custom_partitioner_fn", "2.9"),
+    "linear_cross_entropy": Capability("torch.nn.functional:linear_cross_entropy", "2.13"),
+}
+
+
+def resolve_backend(
+    backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None
+) -> Any:
+    """The callable that `torch.compile` would hand to Dynamo."""
+    if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise ValueError(
+            f"backend {backend!r} is unknown. Use 'inductor', 'aot_eager', 'eager', another of "
+            "torch.compiler.list_backends(), or a function of a graph and its inputs."
+        )
+    if not (isinstance(backend, str) or callable(backend)):
+        raise TypeError(f"backend must be a name or a function, got {type(backend).__name__}.")
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
+def optimize(
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    *,
+    fullgraph: bool,
+    dynamic: bool | None,
+    on_guard_failure: Callable[[str], None],
+) -> Callable[..., Any]:
+    """`torch.compile`, which by itself does not say why it recompiles."""
+    import torch._dynamo
+
+    decorate = torch._dynamo.optimize(
+        backend,
+        nopython=fullgraph,
+        dynamic=dynamic,
+        guard_fail_fn=lambda failure: on_guard_failure(failure.reason),
+    )
+    compiled: Callable[..., Any] = decorate(function)
+    return compiled
+
+
+def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
+    """A context under which blocks are traced, and which leaves other compiled code alone."""
+    import torch._dynamo
+    from torch.fx.experimental import _config as shapes
+
+    wanted: list[tuple[Any, str, Any]] = [
+        # transformers sets a global inside its checkpointed layers. Refused, the layer would run eagerly.
+        (torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),
+        # Else a hook that is added inside a block after its first call never fires.
+        (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
+        # With dynamic shapes, an epsilon would become an input, at the price of tracing twice.
+        (torch._dynamo.config, "specialize_float", True),
+        # Else a first length that happens to equal another size is tied to it, and the next recompiles.
+        (shapes, "use_duck_shape", False),
+        (torch._dynamo.config, "cache_size_limit", most_graphs),
+    ]
+    if shared and not SHARES_GRAPHS_BETWEEN_MODULES:
+        wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", True))
+    settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
+
+    @contextmanager
+    def applied() -> Iterator[None]:
+        with ExitStack() as stack:
+            for config, name, value in settings:
+                stack.enter_context(config.patch(name, value))
+            yield
+
+    return applied
+
+
+class DynamoLog:
+    """Dynamo's process-wide records, read as the difference across one call."""
+
+    def __init__(self) -> None:
+        from torch._dynamo import utils
+
+        self._utils = utils
+        self._frames = utils.counters["frames"]["total"]
+        self._located = len(utils.graph_break_reasons)
+        self._messages = self._all_messages()
+
+    def _all_messages(self) -> dict[str, int]:
+        return {**self._utils.counters["unimplemented"], **self._utils.counters["graph_break"]}
+
+    def traced_anything(self) -> bool:
+        return bool(self._utils.counters["frames"]["total"] != self._frames)
+
+    def graph_breaks(self) -> list[tuple[str, str | None]]:
+        """Each new reason, with its place in the user's code if Dynamo kept that."""
+        found: dict[str, str | None] = {}
+        for entry in self._utils.graph_break_reasons[self._located :]:
+            frame = entry.user_stack[-1] if entry.user_stack else None
+            found.setdefault(entry.reason, None if frame is None else f"{frame.filename}:{frame.lineno}")
+        for message, count in self._all_messages().items():
+            if count != self._messages.get(message, 0):
+                found.setdefault(message, None)
+        return list(found.items())
+
+
+def cpp_compiler_names() -> list[str]:
+    """What inductor would run for CPU kernels."""
+    if sys.platform == "win32":
+        return [os.environ.get("CXX", "cl")]
+    from torch._inductor import config
+
+    names = config.cpp.cxx
+    return [name for name in ([names] if isinstance(names, str) else names) if name]
+
+
+def remove_pre_hooks(module: torch.nn.Module, kind: type) -> None:
+    """By type, because a handle does not follow its hook into a pickled model."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, kind):
+            del module._forward_pre_hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)

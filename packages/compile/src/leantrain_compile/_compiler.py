@@ -1,0 +1,136 @@
+"""One compiled function, shared by the blocks of one structure, and the record of what it did."""
+
+import itertools
+import time
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ._compat import DynamoLog, optimize, resolve_backend, tracing_settings
+from ._explain import explain_graph_break, explain_recompile
+from ._report import BlockRuns, Event
+
+# How far past the allowance a block still compiles, before Dynamo gives up and runs it eagerly.
+_SPARE_GRAPHS = 8
+_serial_numbers = itertools.count()
+
+
+class CompileWarning(UserWarning):
+    """A block recompiles more than its allowance, or runs eagerly."""
+
+
+class CompileError(RuntimeError):
+    """What `CompileWarning` becomes in strict mode."""
+
+
+class Options(NamedTuple):
+    backend: Any
+    mode: str | None
+    options: dict[str, Any] | None
+    fullgraph: bool
+    dynamic: bool | None
+    max_recompiles: int
+    strict: bool
+
+
+def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs) if self is None else function(self, *args, **kwargs)
+
+
+class Compiler:
+    def __init__(self, options: Options, shared: bool) -> None:
+        if not isinstance(options.max_recompiles, int) or options.max_recompiles < 0:
+            raise ValueError(f"max_recompiles must be a whole number from 0, got {options.max_recompiles!r}.")
+        self.options, self.shared = options, shared
+        self.graphs, self.seconds = 0, 0.0
+        self.graph_breaks: list[Event] = []
+        self.recompiles: list[Event] = []
+        self._complaints: set[str] = set()
+        self._graph_runs = 0
+        self._failed_guards: list[str] = []
+        self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
+        self._settings = tracing_settings(1 + options.max_recompiles + _SPARE_GRAPHS, shared=shared)
+        # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
+        code = _call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
+        self._compiled = optimize(
+            types.FunctionType(code, _call.__globals__),
+            self._compile_graph,
+            fullgraph=options.fullgraph,
+            dynamic=options.dynamic,
+            on_guard_failure=self._failed_guards.append,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiler, (self.options, self.shared)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
+        return Compiler(self.options, self.shared)
+
+    def run(
+        self, name: str, runs: BlockRuns, function: Callable[..., Any], module: Any, args: Any, kwargs: Any
+    ) -> Any:
+        log, graphs, graph_runs, start = DynamoLog(), self.graphs, self._graph_runs, time.perf_counter()
+        self._failed_guards.clear()
+        try:
+            with self._settings():
+                result = self._compiled(function, module, *args, **kwargs)
+        finally:
+            # Checkpointing ends a recomputation early by raising through here.
+            if log.traced_anything():
+                self.seconds += time.perf_counter() - start
+                self._record_graph_breaks(name, log)
+            recompiled = self.graphs > graphs and bool(self._failed_guards)
+            if recompiled:
+                guard = self._failed_guards[0]  # of the graph that was used last
+                self.recompiles.append(Event(name, *explain_recompile(guard), None, guard))
+        if self._graph_runs == graph_runs:
+            self.ran_eagerly(name, runs, self._why_eager(), expected=False)
+        else:
+            runs.compiled += 1
+        allowance = self.options.max_recompiles
+        if recompiled and len(self.recompiles) > allowance:
+            self._complain("recompile", f"More than max_recompiles={allowance}: {self.recompiles[-1]}")
+        return result
+
+    def ran_eagerly(self, name: str, runs: BlockRuns, reason: str, *, expected: bool) -> None:
+        runs.eager, runs.eager_reason = runs.eager + 1, reason
+        if not expected:
+            self._complain(reason, f"{name} ran eagerly, because {reason}")
+
+    def _why_eager(self) -> str:
+        if len(self.recompiles) >= self.options.max_recompiles + _SPARE_GRAPHS:
+            return (
+                f"it reached the limit on graphs: {self.recompiles[-1].cause}. {self.recompiles[-1].remedy}"
+            )
+        if self.graph_breaks:
+            return f"{self.graph_breaks[-1].cause}. {self.graph_breaks[-1].remedy}"
+        return (
+            "Dynamo made no graph. Check for TORCH_COMPILE_DISABLE, torch.compiler.set_stance or an active "
+            "dispatch mode, such as a FLOP counter."
+        )
+
+    def _complain(self, kind: str, message: str) -> None:
+        if self.options.strict:
+            raise CompileError(message)
+        if kind not in self._complaints:
+            self._complaints.add(kind)
+            warnings.warn(message, CompileWarning, stacklevel=2)
+
+    def _record_graph_breaks(self, name: str, log: DynamoLog) -> None:
+        for reason, location in log.graph_breaks():
+            explanation = explain_graph_break(reason)
+            if not any(
+                e.cause == explanation.cause and location in (None, e.location) for e in self.graph_breaks
+            ):
+                self.graph_breaks.append(Event(name, *explanation, location, reason))
+
+    def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        compiled = self._backend(graph, inputs)
+        self.graphs += 1
+
+        def run_graph(*args: Any) -> Any:
+            self._graph_runs += 1
+            return compiled(*args)
+
+        return run_graph

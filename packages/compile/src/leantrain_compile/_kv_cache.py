@@ -1,0 +1,44 @@
+"""Keep transformers' key-value cache out of compiled code.
+
+Each layer reads the cache at its own index, so with a cache each layer compiles a graph of its own.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+def holds_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
+
+
+class NoCacheForTraining:
+    """A pre-hook: a call that trains or computes a loss gets no cache unless it asks for one."""
+
+    def __init__(self, positional: list[str]) -> None:
+        self.positional = positional
+
+    @classmethod
+    def install(cls, module: nn.Module) -> None:
+        config = getattr(module, "config", None)
+        config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+        if not hasattr(config, "use_cache"):
+            return
+        parameters = inspect.signature(module.forward).parameters
+        passes_on = "labels" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        if "use_cache" in parameters or passes_on:
+            positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+            module.register_forward_pre_hook(cls(positional), with_kwargs=True)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {**dict(zip(self.positional, args, strict=False)), **kwargs}
+        trains = given.get("labels") is not None or (module.training and torch.is_grad_enabled())
+        asks = any(given.get(name) is not None for name in ("use_cache", *_CACHE_ARGUMENTS))
+        if asks or not trains or "use_cache" in self.positional[: len(args)]:
+            return None
+        return args, {**kwargs, "use_cache": False}

@@ -1,0 +1,143 @@
+"""Compile a model or a loss, take that off again, and report on it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+from ._blocks import Blocks, find_blocks, structure
+from ._compat import SHARES_GRAPHS_BETWEEN_MODULES, remove_pre_hooks
+from ._compiler import Compiler, Options
+from ._forward import CompiledForward, CompiledFunction
+from ._kv_cache import NoCacheForTraining
+from ._report import CompileReport
+from ._toolchain import check_toolchain
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Loss = TypeVar("_Loss", bound=Callable[..., Any])
+
+
+def compile_model(
+    model: _Model,
+    blocks: Blocks | None = None,
+    *,
+    backend: Any = "inductor",
+    whole_model: bool | None = None,
+    dynamic: bool | None = True,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    max_recompiles: int = 7,
+    strict: bool = False,
+) -> _Model:
+    """Compile the model's repeated blocks in place, with one graph for all that are alike.
+
+    Compilation happens on the first call. Blocks that are compiled already stay as they are.
+    `backend`, `dynamic`, `fullgraph`, `mode` and `options` are those of `torch.compile`.
+
+    Args:
+        blocks: instances, classes or a predicate. By default, what `find_blocks` finds.
+        whole_model: compile the model as one piece instead. By default, only on torch 2.4.
+        max_recompiles: the allowance of each kind of block. One more gives a `CompileWarning`, as does
+            a block that falls back to eager mode.
+        strict: raise `CompileError` instead of that warning.
+    """
+    if whole_model and blocks is not None:
+        raise ValueError("blocks and whole_model=True contradict each other; pass one of them.")
+    chosen = find_blocks(model, blocks)
+    if not chosen and not whole_model and (blocks is not None or _compiled_forward(model) is None):
+        problem = "has no repeated blocks" if blocks is None else "has no module that matches `blocks`"
+        raise ValueError(
+            f"{type(model).__name__} {problem}. Pass blocks= with instances, classes or a predicate, or "
+            "whole_model=True."
+        )
+    if whole_model or (whole_model is None and not SHARES_GRAPHS_BETWEEN_MODULES):
+        chosen = [model]
+    _compile(model, chosen, Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict))
+    return model
+
+
+def compile_loss(
+    loss: _Loss,
+    *,
+    backend: Any = "inductor",
+    dynamic: bool | None = True,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    max_recompiles: int = 7,
+    strict: bool = False,
+) -> _Loss:
+    """Compile a loss on its own, for all lengths: a module in place, a function into a new one.
+
+    The options are those of `compile_model`.
+    """
+    settings = Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict)
+    if isinstance(loss, nn.Module):
+        _compile(loss, [loss], settings)
+    elif not callable(loss):
+        raise TypeError(f"loss must be a function or an nn.Module, got {type(loss).__name__}.")
+    elif not isinstance(loss, CompiledFunction):
+        if backend == "inductor":
+            check_toolchain(set())
+        return cast(_Loss, CompiledFunction(loss, Compiler(settings, shared=False)))
+    return loss
+
+
+def uncompile_model(model: _Model) -> _Model:
+    """Undo `compile_model`. A model that is not compiled is left alone."""
+    for module in model.modules():
+        remove_pre_hooks(module, NoCacheForTraining)
+        if (forward := _compiled_forward(module)) is not None:
+            del module.forward
+            if forward.replaced is not None:
+                module.forward = forward.replaced
+    return model
+
+
+def compile_report(model: nn.Module | Callable[..., Any]) -> CompileReport:
+    """What happened since `compile_model` or `compile_loss`: graphs, eager runs, breaks and recompiles."""
+    parts: list[CompiledForward | CompiledFunction] = [model] if isinstance(model, CompiledFunction) else []
+    if isinstance(model, nn.Module):
+        parts += filter(None, map(_compiled_forward, model.modules()))
+    if not parts:
+        raise ValueError(
+            "Nothing here was compiled by compile_model or compile_loss; call one of them first."
+        )
+    compilers = list(dict.fromkeys(part.compiler for part in parts))
+    return CompileReport(
+        graphs=sum(compiler.graphs for compiler in compilers),
+        compile_seconds=sum(compiler.seconds for compiler in compilers),
+        blocks={part.name: replace(part.runs) for part in parts},
+        graph_breaks=[event for compiler in compilers for event in compiler.graph_breaks],
+        recompiles=[event for compiler in compilers for event in compiler.recompiles],
+    )
+
+
+def _compile(model: nn.Module, chosen: list[nn.Module], options: Options) -> None:
+    if options.backend == "inductor":
+        check_toolchain({parameter.device.type for parameter in model.parameters()})
+    compiled = [module for module in model.modules() if _compiled_forward(module) is not None]
+    covered = {part for module in compiled for part in module.modules()}
+    groups: dict[object, list[nn.Module]] = {}
+    for module in chosen:
+        if covered.isdisjoint(module.modules()):
+            groups.setdefault(structure(module), []).append(module)
+    # Everything that can fail comes before the first change.
+    compilers = [Compiler(options, shared=len(group) > 1) for group in groups.values()]
+
+    names = {module: name or type(module).__name__ for name, module in model.named_modules()}
+    covered.update(part for module in chosen for part in module.modules() if part is not model)
+    for module in model.modules():
+        if module not in covered:
+            remove_pre_hooks(module, NoCacheForTraining)
+            NoCacheForTraining.install(module)
+    for compiler, group in zip(compilers, groups.values(), strict=True):
+        for module in group:
+            module.forward = CompiledForward(module, names[module], compiler, vars(module).get("forward"))
+
+
+def _compiled_forward(module: nn.Module) -> CompiledForward | None:
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, CompiledForward) else None

@@ -1,0 +1,31 @@
+"""What inductor needs from the machine."""
+
+import importlib.util
+import shutil
+
+import torch
+
+from ._compat import cpp_compiler_names
+
+
+class MissingCompilerError(RuntimeError):
+    """inductor cannot build kernels on this machine."""
+
+
+def cpp_compiler() -> str | None:
+    return next(filter(None, map(shutil.which, cpp_compiler_names())), None)
+
+
+def check_toolchain(devices: set[str]) -> None:
+    # With a GPU present, a model that is still on the CPU may be about to move.
+    if not torch.cuda.is_available() and devices <= {"cpu"} and cpp_compiler() is None:
+        raise MissingCompilerError(
+            f"inductor needs a C++ compiler, and {' or '.join(cpp_compiler_names())} was not found. "
+            "Install one (apt install g++, or xcode-select --install), point CXX at one, or use "
+            "backend='aot_eager'."
+        )
+    if "cuda" in devices and importlib.util.find_spec("triton") is None:
+        raise MissingCompilerError(
+            "inductor needs Triton on a GPU. Install the release that belongs to this torch, or use "
+            "backend='aot_eager'."
+        )
