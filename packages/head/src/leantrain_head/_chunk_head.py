@@ -93,7 +93,7 @@ def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int
     if forward_is_replaced(owner):
         raise RuntimeError(
             f"The forward of this {type(owner).__name__} was replaced on the instance, which would hide the "
-            "chunking. Call chunk_head first, before Accelerator.prepare or other patches."
+            "chunking. Call chunk_head first, before compile_model, Accelerator.prepare or other patches."
         )
     chunking = Chunking(_path_to(head, owner), _labels_position(owner), chunk_bytes)
     extend(owner, ChunkedModel)

@@ -29,7 +29,7 @@ DYNAMO_TRACES_TENSOR_SUBCLASSES = tuple(int(part) for part in torch.__version__.
 
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing Dynamo until the first call."""
-    return _disable_dynamo(function)
+    return _disable_dynamo(function)  # type: ignore[return-value]
 
 
 def compiled_if_dynamo_traces_subclasses(function: _Function) -> _Function:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+_classes: dict[tuple[type, type], type[nn.Module]] = {}
+
 
 class Extension(nn.Module):
     """Base of the mixins. They define `extended_forward`, and reach the original by `plain_forward`."""
@@ -54,8 +56,10 @@ def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
         vars(module)["_old_forward"] = MethodType(cls.forward, module)
 
 
-@functools.cache
-def _extended_class(plain: Any, extension: Any) -> type[nn.Module]:
+def _extended_class(plain: type[nn.Module], extension: type[Extension]) -> type[nn.Module]:
+    if (plain, extension) in _classes:
+        return _classes[plain, extension]
+
     # Trainer and generate read the signature; save_pretrained and PEFT read the name and the module.
     @functools.wraps(plain.forward)
     def forward(self: Extension, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +67,7 @@ def _extended_class(plain: Any, extension: Any) -> type[nn.Module]:
 
     namespace = {"forward": forward, "_plain_class": plain, "_extension": extension}
     names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
-    return type(plain.__name__, (extension, plain), namespace | names)
+    return _classes.setdefault((plain, extension), type(plain.__name__, (extension, plain), namespace | names))
 
 
 def _new_extended(plain: type[nn.Module], extension: type[Extension]) -> nn.Module:

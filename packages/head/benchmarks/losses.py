@@ -1,0 +1,137 @@
+"""Forward and backward of the head's losses, beside their peers in one process. Prints Markdown tables."""
+
+import argparse
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from leantrain_head import chunk_head, linear_cross_entropy, token_logprobs
+from measure import Step, hardware, peak_mib, time_side_by_side
+from peers import Loss, installed_peers
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Size(NamedTuple):
+    tokens: int
+    width: int
+    classes: int
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{self.tokens:,} x {self.width:,} x {self.classes:,}"
+
+
+# The heads of Gemma 2 2B and of SmolLM2-135M.
+SIZE = Size(8192, 2304, 256000, torch.bfloat16) if DEVICE.type == "cuda" else Size(2048, 576, 49152, torch.float32)
+
+
+class Problem:
+    def __init__(self, size: Size, masked: float = 0.0) -> None:
+        torch.manual_seed(0)
+        like = {"dtype": size.dtype, "device": DEVICE}
+        self.hidden = torch.randn(size.tokens, size.width, **like).requires_grad_()
+        self.weight = torch.randn(size.classes, size.width, **like).mul_(2 / size.width**0.5).requires_grad_()
+        self.target = torch.randint(size.classes, (size.tokens,), device=DEVICE)
+        self.target[torch.randperm(size.tokens)[: int(masked * size.tokens)]] = -100
+        self.gradient_mib = (self.hidden.nbytes + self.weight.nbytes) / 2**20
+
+    def step(self, loss: Loss) -> Step:
+        inputs = self.hidden, self.weight
+        return lambda: torch.autograd.grad(loss(*inputs, self.target), inputs)
+
+    def scratch_mib(self, loss: Loss) -> float:
+        return peak_mib(self.step(loss), DEVICE) - self.gradient_mib
+
+    def exact_weight_gradient(self) -> torch.Tensor:
+        """In the next wider dtype, 512 tokens at a time."""
+        wide = torch.float64 if self.weight.dtype == torch.float32 else torch.float32
+        weight = self.weight.detach().to(wide).requires_grad_()
+        for hidden, target in zip(self.hidden.detach().split(512), self.target.split(512), strict=True):
+            F.cross_entropy(F.linear(hidden.to(wide), weight), target, reduction="sum").backward()
+        return weight.grad / (self.target != -100).sum()
+
+
+def mean_logprob(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return -token_logprobs(hidden, weight, target).mean()
+
+
+def print_table(*rows: tuple[object, ...]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
+
+
+def peers(rounds: int) -> None:
+    losses = {"**leantrain**": linear_cross_entropy, **installed_peers(DEVICE)}
+    full, half = Problem(SIZE), Problem(SIZE, masked=0.5)
+    times, half_times = (
+        time_side_by_side({name: problem.step(loss) for name, loss in losses.items()}, rounds, DEVICE)
+        for problem in (full, half)
+    )
+    exact, rows = full.exact_weight_gradient(), []
+    for name, loss in losses.items():
+        error = (full.step(loss)()[1] - exact).norm() / exact.norm()
+        rows.append((name, times[name], half_times[name], f"{full.scratch_mib(loss):,.0f}", f"{error:.1e}"))
+    print_table(("", "ms", "ms, half masked", "MiB above the gradients", "weight gradient's error"), *rows)
+
+
+def scaling(rounds: int) -> None:
+    # Narrow, so that the gradients are small beside any scratch that grows.
+    base = SIZE._replace(width=64)
+    sizes = base, base._replace(tokens=10 * base.tokens), base._replace(classes=10 * base.classes)
+    losses = linear_cross_entropy, mean_logprob
+    rows = [(size, *(f"{Problem(size).scratch_mib(loss):,.0f}" for loss in losses)) for size in sizes]
+    print_table(("MiB above the gradients", "`linear_cross_entropy`", "`token_logprobs`"), *rows)
+
+
+def logprobs(rounds: int) -> None:
+    problem = Problem(SIZE)
+    losses = {"`linear_cross_entropy`": linear_cross_entropy, "`token_logprobs`": mean_logprob}
+    compare({name: problem.step(loss) for name, loss in losses.items()}, rounds)
+
+
+def model(rounds: int) -> None:
+    import transformers
+
+    # No layers, so that nothing dilutes the overhead.
+    config = transformers.LlamaConfig(
+        vocab_size=SIZE.classes, hidden_size=SIZE.width, num_hidden_layers=0, num_attention_heads=1
+    )
+    with DEVICE:
+        llama = chunk_head(transformers.AutoModelForCausalLM.from_config(config, dtype=SIZE.dtype))
+        ids = torch.randint(SIZE.classes, (1, SIZE.tokens))
+
+    def direct() -> torch.Tensor:
+        hidden = llama.model(ids, use_cache=False).last_hidden_state
+        return linear_cross_entropy(hidden, llama.lm_head.weight, F.pad(ids[:, 1:], (0, 1), value=-100))
+
+    def chunked() -> torch.Tensor:
+        return llama(ids, labels=ids, use_cache=False).loss
+
+    def step(loss) -> Step:
+        return lambda: torch.autograd.grad(loss(), list(llama.parameters()))
+
+    compare({"the loss called directly": step(direct), "`chunk_head`": step(chunked)}, rounds)
+
+
+def compare(steps: dict[str, Step], rounds: int) -> None:
+    times = time_side_by_side(steps, 3 * rounds, DEVICE)
+    first = next(iter(times.values())).median
+    print_table(("", "ms", "ratio"), *((name, t, f"{t.median / first:.3f}") for name, t in times.items()))
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (peers, scaling, logprobs, model)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--rounds", type=int, default=15 if DEVICE.type == "cuda" else 5)
+    arguments = parser.parse_args()
+    print(f"{SIZE}, {SIZE.dtype}; {hardware(DEVICE)}. Medians and quartiles.\n")
+    for name in arguments.only:
+        sections[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
