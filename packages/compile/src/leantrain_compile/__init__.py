@@ -15,6 +15,7 @@ from ._versions import (
     select_by_version,
     torch_at_least,
 )
+from ._warm_start import load_compile_cache, save_compile_cache
 
 __all__ = [
     "CompileError",
@@ -30,9 +31,11 @@ __all__ = [
     "compile_report",
     "find_blocks",
     "has_capability",
+    "load_compile_cache",
     "parse_version",
     "requires_capability",
     "requires_torch",
+    "save_compile_cache",
     "select_by_version",
     "torch_at_least",
     "uncompile_model",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._compat import CAPABILITIES
-from ._versions import constant_when_compiled, refusing
+from ._versions import constant_when_compiled, refusing, unsupported
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -32,7 +32,17 @@ def capabilities() -> dict[str, bool]:
 
 def requires_capability(name: str) -> Callable[[_Function], _Function]:
     """Like `requires_torch`, for a capability. The error names the missing API and its first version."""
+    return refusing(_missing(name))
+
+
+def require_capability(name: str, user: str) -> None:
+    """The same check at call time. A probe may import Dynamo, which importing this package must not."""
+    if (missing := _missing(name)) is not None:
+        raise unsupported(user, missing)
+
+
+def _missing(name: str) -> str | None:
     if has_capability(name):
-        return refusing(None)
+        return None
     api, since = CAPABILITIES[name]
-    return refusing(f"torch {since} or later with {api.replace(':', '.')}")
+    return f"torch {since} or later with {api.replace(':', '.')}"

@@ -87,6 +87,10 @@ def requires_torch(version: str, *, nightly: str | None = None) -> Callable[[_Fu
     return refusing(None if torch_at_least(version, nightly=nightly) else f"torch {needed}")
 
 
+def unsupported(user: str, missing: str) -> UnsupportedTorchError:
+    return UnsupportedTorchError(f"{user} needs {missing}, found {torch.__version__}.")
+
+
 def refusing(missing: str | None) -> Callable[[_Function], _Function]:
     def decorate(target: _Function) -> _Function:
         if missing is None:
@@ -94,7 +98,7 @@ def refusing(missing: str | None) -> Callable[[_Function], _Function]:
 
         @functools.wraps(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
         def refuse(*args: Any, **kwargs: Any) -> None:
-            raise UnsupportedTorchError(f"{target.__qualname__} needs {missing}, found {torch.__version__}.")
+            raise unsupported(target.__qualname__, missing)
 
         if isinstance(target, type):  # stays a class, for isinstance and for subclasses
             target.__init__ = refuse  # type: ignore[misc]
@@ -120,4 +124,4 @@ def select_by_version(choices: Mapping[str, _Value]) -> _Value:
     for version in versions:
         if torch_at_least(version):
             return choices[version]
-    raise UnsupportedTorchError(f"The oldest choice needs torch {versions[-1]}, found {torch.__version__}.")
+    raise unsupported("The oldest choice", f"torch {versions[-1]}")

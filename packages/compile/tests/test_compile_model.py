@@ -1,0 +1,210 @@
+"""`compile_model` as a transform: in place, repeatable, reversible, and with no effect on other code."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx.experimental import _config as shape_config
+
+from compile_models import Block, Stack, assert_same_step, compiled_copy, features, step
+from leantrain_compile import (
+    MissingCompilerError,
+    compile_loss,
+    compile_model,
+    compile_report,
+    torch_at_least,
+    uncompile_model,
+)
+
+pytestmark = pytest.mark.version_sensitive
+
+
+def test_the_default_follows_the_torch_version():
+    reference = Stack()
+    model = copy.deepcopy(reference)
+    assert compile_model(model) is model
+    for length in (5, 9, 30):
+        assert_same_step(model, reference, features(length))
+    report = compile_report(model)
+    assert report.compiled_blocks == ([f"layers.{i}" for i in range(4)] if torch_at_least("2.5") else ["Stack"])
+    assert report.graphs == 1
+    assert report.compile_seconds > 0
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_the_override_and_a_backend_of_ones_own(whole_model):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    reference = Stack()
+    model = compiled_copy(reference, backend=backend, whole_model=whole_model, fullgraph=True)
+    assert_same_step(model, reference, features())
+    (graph,) = graphs
+    assert sum(node.target == "tanh" for node in graph.graph.nodes) == (4 if whole_model else 1)
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_names_stay_and_state_dicts_load_both_ways(whole_model):
+    plain, model = Stack(), compiled_copy(Stack(), whole_model=whole_model)
+    step(model, features())
+    assert [name for name, _ in model.named_parameters()] == [name for name, _ in plain.named_parameters()]
+    model.load_state_dict(plain.state_dict(), strict=True)
+    assert_same_step(model, plain, features())
+    Stack().load_state_dict(model.state_dict(), strict=True)
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_twice_is_once_and_it_comes_off(whole_model):
+    reference = Stack()
+    model = compiled_copy(reference, whole_model=whole_model)
+    step(model, features())
+    step(compile_model(model, backend="aot_eager"), features())
+    assert compile_report(model).graphs == 1
+    assert {runs.compiled for runs in compile_report(model).blocks.values()} == {2}
+
+    assert uncompile_model(model) is model
+    assert [vars(module).keys() for module in model.modules()] == [vars(m).keys() for m in reference.modules()]
+    assert_same_step(model, reference, features())
+    with pytest.raises(ValueError, match="call one of them first"):
+        compile_report(model)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_copy_is_compiled_and_keeps_its_gradients_to_itself(duplicate, whole_model):
+    reference = Stack()
+    model = compiled_copy(reference, whole_model=whole_model)
+    step(model, features())
+    model.zero_grad()
+    twin = duplicate(model)
+    assert_same_step(twin, reference, features())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert compile_report(twin).graphs == 1
+
+
+def test_a_forward_that_was_patched_before_still_runs_and_comes_back():
+    model, calls = Stack(), []
+    plain = model.layers[1].forward
+    model.layers[1].forward = patched = lambda hidden: 2 * plain(hidden)
+    batch = features()
+    calls.append(step(model, batch))
+    compile_model(model, backend="aot_eager", whole_model=False)
+    torch.testing.assert_close(step(model, batch), calls[0])
+    assert uncompile_model(model).layers[1].forward is patched
+
+
+@pytest.mark.parametrize("place", ["layers.2", "layers.2.up"])
+def test_a_hook_added_after_the_first_call_fires(place):
+    reference = Stack()
+    model = compiled_copy(reference)
+    step(model, features())
+    handles = [
+        each.get_submodule(place).register_forward_hook(lambda module, args, output: output * 3)
+        for each in (model, reference)
+    ]
+    assert_same_step(model, reference, features())
+    for handle in handles:
+        handle.remove()
+    assert_same_step(model, reference, features())
+
+
+def test_frozen_embeddings_add_no_graph():
+    reference = Stack()
+    reference.embed.requires_grad_(False)
+    model = compiled_copy(reference)
+    assert_same_step(model, reference, features())
+    assert compile_report(model).graphs == 1
+
+
+def test_no_setting_leaks():
+    configs = torch._dynamo.config, torch._inductor.config, shape_config
+    before = [config.shallow_copy_dict() for config in configs]
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(torch._dynamo.config.shallow_copy_dict())
+        return graph.forward
+
+    step(compiled_copy(Stack(), backend=backend), features())
+    assert seen[0] != before[0]
+    assert [config.shallow_copy_dict() for config in configs] == before
+
+
+def test_many_models_do_not_share_a_limit():
+    for _ in range(20):
+        model = compiled_copy(Stack(depth=2), backend="eager", strict=True, max_recompiles=0)
+        step(model, features())
+        assert compile_report(model).graphs == 1
+
+
+def test_a_deleted_model_is_freed():
+    model = compiled_copy(Stack())
+    step(model, features())
+    weight = weakref.ref(model.layers[-1].up.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_inside_the_users_own_compile():
+    reference = Stack()
+    outer = torch.compile(compiled_copy(reference), backend="aot_eager", fullgraph=True)
+    batch = features()
+    torch.testing.assert_close(outer(**batch), reference(**batch))
+
+
+@pytest.mark.parametrize("make", [lambda: F.cross_entropy, nn.CrossEntropyLoss])
+def test_a_loss_on_its_own(make):
+    loss = compile_loss(make())
+    assert compile_loss(loss) is loss
+    for length in (5, 9, 40):
+        logits, target = torch.randn(length, 11, requires_grad=True), torch.randint(11, (length,))
+        actual, expected = loss(logits, target), F.cross_entropy(logits, target)
+        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(torch.autograd.grad(actual, logits), torch.autograd.grad(expected, logits))
+    assert compile_report(loss).graphs == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"backend": "inducter"}, ValueError, "'inducter' is unknown. Use 'inductor'"),
+        ({"backend": 3}, TypeError, "backend must be"),
+        ({"mode": "fastest"}, RuntimeError, "mode"),
+        ({"options": {"no_such_option": 1}}, RuntimeError, "no_such_option"),
+        ({"max_recompiles": -1}, ValueError, "max_recompiles"),
+        ({"blocks": nn.Conv2d}, ValueError, "no module that matches"),
+        ({"blocks": Block, "whole_model": True}, ValueError, "contradict"),
+    ],
+)
+def test_a_bad_argument_leaves_the_model_as_it_was(options, error, message):
+    model = Stack()
+    with pytest.raises(error, match=message):
+        compile_model(model, **options)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_model_with_no_blocks():
+    with pytest.raises(ValueError, match=r"no repeated blocks. Pass blocks= .* or whole_model=True"):
+        compile_model(nn.Linear(2, 2))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no C++ compiler")
+def test_a_missing_compiler():
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
+        with pytest.raises(MissingCompilerError, match=r"no-such-compiler was not found\. Install one"):
+            compile_model(Stack())
+        step(compiled_copy(Stack()), features())
