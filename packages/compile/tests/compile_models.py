@@ -36,7 +36,7 @@ class Block(nn.Module):
 class Stack(nn.Module):
     def __init__(self, block=Block, depth=4):
         super().__init__()
-        self.embed, self.head = nn.Linear(3, 8), nn.Linear(8, 1)
+        self.embed, self.head = nn.Linear(3, 8), nn.Linear(8, 2)
         self.layers = nn.ModuleList(block(index) for index in range(depth))
 
     def forward(self, inputs):

@@ -25,7 +25,10 @@ def names(model, blocks=None):
 def test_lists_dicts_sequentials_and_attributes():
     assert names(Stack(depth=2)) == ["layers.0", "layers.1"]
     assert names(holding(x=nn.ModuleDict({"0": Block(), "1": OtherBlock()}))) == ["x.0", "x.1"]
-    assert names(holding(x=nn.ModuleDict({"a": Block(), "b": Block(), "norm": nn.LayerNorm(8)}))) == ["x.a", "x.b"]
+    assert names(holding(x=nn.ModuleDict({"a": Block(), "b": Block(), "norm": nn.LayerNorm(8)}))) == [
+        "x.a",
+        "x.b",
+    ]
     assert names(nn.Sequential(nn.Linear(3, 8), Block(), Block(), nn.Linear(8, 1))) == ["1", "2"]
     assert names(holding(a=Block(), b=Block(), head=nn.Linear(8, 1))) == ["a", "b"]
     assert names(holding(x=nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]))) == ["x.0", "x.1"]
@@ -69,8 +72,12 @@ def test_a_vision_tower_and_its_language_model():
 
 
 def test_stages_are_opened():
-    config = transformers.SwinConfig(image_size=16, patch_size=2, embed_dim=4, depths=[2, 2], num_heads=[1, 2])
-    assert [type(block).__name__ for block in find_blocks(transformers.SwinModel(config))] == 4 * ["SwinLayer"]
+    config = transformers.SwinConfig(
+        image_size=16, patch_size=2, embed_dim=4, depths=[2, 2], num_heads=[1, 2]
+    )
+    assert [type(block).__name__ for block in find_blocks(transformers.SwinModel(config))] == 4 * [
+        "SwinLayer"
+    ]
 
 
 def test_instances_classes_and_predicates():

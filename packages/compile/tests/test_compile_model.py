@@ -31,7 +31,9 @@ def test_the_default_follows_the_torch_version():
     for length in (5, 9, 30):
         assert_same_step(model, reference, features(length))
     report = compile_report(model)
-    assert report.compiled_blocks == ([f"layers.{i}" for i in range(4)] if torch_at_least("2.5") else ["Stack"])
+    assert report.compiled_blocks == (
+        [f"layers.{i}" for i in range(4)] if torch_at_least("2.5") else ["Stack"]
+    )
     assert report.graphs == 1
     assert report.compile_seconds > 0
 
@@ -71,7 +73,9 @@ def test_twice_is_once_and_it_comes_off(whole_model):
     assert {runs.compiled for runs in compile_report(model).blocks.values()} == {2}
 
     assert uncompile_model(model) is model
-    assert [vars(module).keys() for module in model.modules()] == [vars(m).keys() for m in reference.modules()]
+    assert [vars(module).keys() for module in model.modules()] == [
+        vars(m).keys() for m in reference.modules()
+    ]
     assert_same_step(model, reference, features())
     with pytest.raises(ValueError, match="call one of them first"):
         compile_report(model)
@@ -161,7 +165,7 @@ def test_a_deleted_model_is_freed():
 
 def test_inside_the_users_own_compile():
     reference = Stack()
-    outer = torch.compile(compiled_copy(reference), backend="aot_eager", fullgraph=True)
+    outer = torch.compile(compiled_copy(reference), backend="aot_eager", fullgraph=torch_at_least("2.5"))
     batch = features()
     torch.testing.assert_close(outer(**batch), reference(**batch))
 

@@ -38,7 +38,9 @@ def test_an_index_that_is_not_used_costs_nothing():
 def test_an_index_that_is_used_is_named():
     reference = Stack(Indexed, depth=12)
     model = compiled_copy(reference, backend="eager")
-    with pytest.warns(CompileWarning, match=r"max_recompiles=7: layers\.8: the attribute `self\.index`") as seen:
+    with pytest.warns(
+        CompileWarning, match=r"max_recompiles=7: layers\.8: the attribute `self\.index`"
+    ) as seen:
         assert_same_step(model, reference, features())
     assert len([warning for warning in seen if warning.category is CompileWarning]) == 1
     assert "Keep it in a buffer" in str(compile_report(model))
@@ -48,7 +50,7 @@ def test_strict_mode_raises_at_the_first_recompile_past_the_allowance():
     model = compiled_copy(Stack(), dynamic=False, max_recompiles=2, strict=True)
     for length in (3, 4, 5):
         step(model, features(length))
-    with pytest.raises(CompileError, match=r"has another shape\. Leave dynamic=True"):
+    with pytest.raises(CompileError, match=r"has another shape.* Leave dynamic=True"):
         step(model, features(6))
 
 
@@ -79,7 +81,10 @@ def under_autocast(model):
         (lambda model: model(torch.randn(1, 5, 3)), "a batch of one"),
         (lambda model: model.double()(torch.randn(2, 5, 3).double()), "another dtype"),
         (lambda model: (model.layers[0].up.requires_grad_(False), model(**features())), "require a gradient"),
-        (lambda model: (model.layers[0].up.register_forward_hook(lambda *_: None), model(**features())), "hook"),
+        (
+            lambda model: (model.layers[0].up.register_forward_hook(lambda *_: None), model(**features())),
+            "hook",
+        ),
     ],
 )
 def test_each_recompile_has_a_cause_in_plain_words(change, cause):
@@ -107,12 +112,17 @@ def test_a_graph_break_has_a_cause_a_place_and_a_remedy():
 def test_a_block_without_a_graph_is_reported_at_once(strict):
     model = compiled_copy(Stack(Uncompilable), strict=strict)
     expectation = pytest.raises if strict else pytest.warns
-    with expectation(CompileError if strict else CompileWarning, match=r"layers\.0 ran eagerly, because the code"):
+    with expectation(
+        CompileError if strict else CompileWarning, match=r"layers\.0 ran eagerly, because the code"
+    ):
         step(model, features())
     assert compile_report(model).compiled_blocks == []
 
 
 def test_compilation_that_is_switched_off_is_reported():
     model = compiled_copy(Stack())
-    with torch._dynamo.config.patch(disable=True), pytest.warns(CompileWarning, match="TORCH_COMPILE_DISABLE"):
+    with (
+        torch._dynamo.config.patch(disable=True),
+        pytest.warns(CompileWarning, match="TORCH_COMPILE_DISABLE"),
+    ):
         step(model, features())

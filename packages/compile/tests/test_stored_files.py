@@ -80,7 +80,9 @@ def saved(tmp_path, monkeypatch):
     """A cache file, and the list of payloads that have reached torch."""
     loaded = []
     monkeypatch.setattr(torch.compiler, "save_cache_artifacts", lambda: (b"compiled\ncode", None))
-    monkeypatch.setattr(torch.compiler, "load_cache_artifacts", lambda payload: loaded.append(payload) or True)
+    monkeypatch.setattr(
+        torch.compiler, "load_cache_artifacts", lambda payload: loaded.append(payload) or True
+    )
     save_compile_cache(tmp_path / "cache")
     return tmp_path / "cache", loaded
 

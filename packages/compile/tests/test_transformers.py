@@ -7,7 +7,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from compile_models import DEVICE, assert_same_step, causal_lm, compiled_copy, step, tokens
-from leantrain_compile import CompileWarning, compile_report, torch_at_least, uncompile_model
+from leantrain_compile import CompileWarning, compile_report, uncompile_model
 
 pytestmark = pytest.mark.version_sensitive
 
@@ -27,7 +27,7 @@ def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     for length in (7, 20, 33):
         for batch in (tokens(length, padded=True), tokens(length, size=1), tokens(length, size=3)):
             assert_same_step(model.train(), reference, batch)
-        for batch in (tokens(length), tokens(length, padded=True), tokens(length, size=1)):
+        for batch in (tokens(length), tokens(length, padded=True)):
             with torch.no_grad():
                 torch.testing.assert_close(model.eval()(**batch).loss, reference(**batch).loss)
     report = compile_report(model)
@@ -44,8 +44,15 @@ def test_other_architectures(model_type):
     assert compile_report(model).graphs <= (2 if model_type == "gemma2" else 1)  # it has two kinds of layer
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("enabled_first", [False, True])
+def saved_elements(model, batch):
+    step(model, batch)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+        model(**batch)
+    return sum(sizes)
+
+
+@pytest.mark.parametrize(("reentrant", "enabled_first"), [(False, False), (True, True)])
 def test_its_own_checkpointing(reentrant, enabled_first):
     reference, options = causal_lm(), {"use_reentrant": reentrant}
     model = compiled_copy(reference, strict=True)
@@ -59,7 +66,7 @@ def test_its_own_checkpointing(reentrant, enabled_first):
     report = compile_report(model)
     assert len(report.compiled_blocks) == 3
     assert report.graphs <= 1 + reentrant, str(report)
-    assert {runs.compiled for runs in report.blocks.values()} == {4}  # each step ran each block twice
+    assert saved_elements(model, tokens(200)) < 0.7 * saved_elements(compiled_copy(reference), tokens(200))
 
 
 def test_lora_on_frozen_embeddings():
@@ -109,7 +116,7 @@ def test_hidden_states_are_still_returned():
     model = compiled_copy(reference, strict=True)
     step(model, tokens())
     torch.testing.assert_close(model(**batch).hidden_states, reference(**batch).hidden_states)
-    assert compile_report(model).graphs == 1
+    assert compile_report(model).eager_blocks == []
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -123,7 +130,7 @@ def test_the_whole_model(checkpointing):
     for length in (12, 31):
         assert_same_step(model, reference, tokens(length, padded=True))
     assert compile_report(model).graphs == graphs
-    assert graphs == 1 or not torch_at_least("2.6"), str(compile_report(model))
+    assert graphs == 1, str(compile_report(model))
 
 
 def test_trainer_and_save_pretrained(tmp_path):

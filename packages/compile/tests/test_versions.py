@@ -146,6 +146,11 @@ def test_a_new_version_without_the_api(pretend, monkeypatch):
         has_capability("teleportation")
 
 
+def test_compiling_a_gate_leaves_the_callers_name_for_it_alone():
+    torch.compile(lambda x: x + torch_at_least("2.0"), backend="eager", fullgraph=True)(torch.ones(1))
+    assert torch_at_least("2.0") is True
+
+
 def test_each_capability_arrives_in_the_version_that_messages_name():
     assert capabilities() == {name: torch_at_least(entry.since) for name, entry in CAPABILITIES.items()}
 

@@ -24,7 +24,11 @@ class Size(NamedTuple):
 
 
 # The heads of Gemma 2 2B and of SmolLM2-135M.
-SIZE = Size(8192, 2304, 256000, torch.bfloat16) if DEVICE.type == "cuda" else Size(2048, 576, 49152, torch.float32)
+SIZE = (
+    Size(8192, 2304, 256000, torch.bfloat16)
+    if DEVICE.type == "cuda"
+    else Size(2048, 576, 49152, torch.float32)
+)
 
 
 class Problem:

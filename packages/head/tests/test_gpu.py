@@ -36,7 +36,9 @@ def test_the_kernels_are_in_use(dtype):
 
 @pytest.mark.parametrize("kind", ["plain", "soft-capped", "multiplied", "biased", "general"])
 def test_a_chunked_model(kind):
-    reference = with_head(Normalised) if kind == "general" else tiny(LINEAR_HEADS[kind][0], **LINEAR_HEADS[kind][1])
+    reference = (
+        with_head(Normalised) if kind == "general" else tiny(LINEAR_HEADS[kind][0], **LINEAR_HEADS[kind][1])
+    )
     reference.to(DEVICE)
     assert_same_step(chunked_copy(reference), reference, gpu_batch())
 

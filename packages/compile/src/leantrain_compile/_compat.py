@@ -3,6 +3,7 @@
 Dynamo is imported inside the functions: importing it is slow, and patches parts of torch.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -71,8 +72,33 @@ def optimize(
         dynamic=dynamic,
         guard_fail_fn=lambda failure: on_guard_failure(failure.reason),
     )
+    if not SHARES_GRAPHS_BETWEEN_MODULES:
+        decorate.callback = _without_saved_tensor_hooks(decorate.callback)
     compiled: Callable[..., Any] = decorate(function)
     return compiled
+
+
+def _without_saved_tensor_hooks(trace: Callable[..., Any]) -> Callable[..., Any]:
+    """torch 2.4 shows the fake tensors of a trace to an enclosing checkpoint, which counts them as saved."""
+
+    @functools.wraps(trace)
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+            return trace(*args, **kwargs)
+
+    return shielded
+
+
+def make_transformers_traceable() -> None:
+    """Dynamo before 2.6 cannot index a dict of the class through an instance, so it would break the graph
+    at each attention layer. The same dict as an attribute of the instance behaves alike, and is traced."""
+    if torch_at_least("2.6"):
+        return
+    registries = {"modeling_utils": "ALL_ATTENTION_FUNCTIONS", "masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS"}
+    for module, name in registries.items():
+        registry: Any = getattr(sys.modules.get(f"transformers.{module}"), name, None)
+        if hasattr(registry, "_global_mapping"):
+            registry._global_mapping = registry._global_mapping
 
 
 def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
@@ -93,6 +119,8 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     ]
     if shared and not SHARES_GRAPHS_BETWEEN_MODULES:
         wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", True))
+        # There, that switch would also make a variable of each whole number in a module.
+        wanted.append((torch._dynamo.config, "specialize_int", True))
     settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
 
     @contextmanager
@@ -132,6 +160,10 @@ class DynamoLog:
             if count != self._messages.get(message, 0):
                 found.setdefault(message, None)
         return list(found.items())
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def cpp_compiler_names() -> list[str]:

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ._compat import DynamoLog, optimize, resolve_backend, tracing_settings
+import torch
+
+from ._compat import DynamoLog, make_transformers_traceable, optimize, resolve_backend, tracing_settings
 from ._explain import explain_graph_break, explain_recompile
 from ._report import BlockRuns, Event
 
@@ -51,10 +53,11 @@ class Compiler:
         self._failed_guards: list[str] = []
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
         self._settings = tracing_settings(1 + options.max_recompiles + _SPARE_GRAPHS, shared=shared)
+        make_transformers_traceable()
         # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
         code = _call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
         self._compiled = optimize(
-            types.FunctionType(code, _call.__globals__),
+            types.FunctionType(code, globals() | {"torch": torch}),  # torch 2.4 assumes that name
             self._compile_graph,
             fullgraph=options.fullgraph,
             dynamic=options.dynamic,

@@ -15,7 +15,7 @@ _NAME = r"(?P<name>[A-Za-z_][^\s,]*)"
 # The first pattern that matches counts.
 _RECOMPILES = [
     (r"grad_mode|\.training\b", "it switched between training and evaluation", _ONCE),
-    (r"autocast", "autocast was switched or changed its dtype", "Run every step under the same autocast."),
+    (r"[Aa]utocast", "autocast was switched or changed its dtype", "Run every step under the same autocast."),
     (
         r"GLOBAL_STATE changed: (?P<name>.*)",
         "torch's global state changed: {name}",
@@ -44,8 +44,8 @@ _RECOMPILES = [
     ),
     (
         r"tensor '(?P<name>.*?)' stride mismatch",
-        "`{name}` has another memory layout",
-        "Call .contiguous() on it.",
+        "`{name}` has another shape or memory layout",
+        "Leave dynamic=True, and pass it contiguous.",
     ),
     (
         rf"{_NAME} is None|___check_obj_id\((?P<also>[^,]*mask[^,]*),"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._compat import is_view
 from ._compiler import Compiler
 from ._kv_cache import holds_cache
 from ._report import BlockRuns
@@ -42,9 +43,8 @@ class CompiledForward:
         if holds_cache(args, kwargs):
             self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=not torch.is_grad_enabled())
             return function(*args, **kwargs) if module is None else function(module, *args, **kwargs)
-        if self.compiler.shared and args and _is_first_to_train(self._module(), args[0]):
-            # Above frozen embeddings only this block's input needs no gradient; that would add a graph.
-            args = (args[0].detach().requires_grad_().clone(), *args[1:])
+        if self.compiler.shared and args and type(args[0]) is Tensor:
+            args = (_like_any_other_input(args[0], self._module()), *args[1:])
         return self.compiler.run(self.name, self.runs, function, module, args, kwargs)
 
     def _target(self) -> tuple[Callable[..., Any], nn.Module | None]:
@@ -53,14 +53,13 @@ class CompiledForward:
         return (type(module).forward, module) if self.replaced is None else (self.replaced, None)
 
 
-def _is_first_to_train(module: nn.Module | None, hidden: Any) -> bool:
-    if not isinstance(hidden, Tensor) or hidden.requires_grad or not torch.is_grad_enabled():
-        return False
-    return (
-        hidden.is_floating_point()
-        and module is not None
-        and any(p.requires_grad for p in module.parameters())
-    )
+def _like_any_other_input(hidden: Tensor, block: nn.Module | None) -> Tensor:
+    """The first block's input may be a view, or need no gradient. Either would give it a graph of its own."""
+    assert block is not None
+    could_train = torch.is_grad_enabled() and hidden.is_floating_point()
+    if could_train and not hidden.requires_grad and any(p.requires_grad for p in block.parameters()):
+        return hidden.detach().requires_grad_().clone()
+    return hidden.clone() if is_view(hidden) else hidden
 
 
 class CompiledFunction:

@@ -12,7 +12,7 @@ _Value = TypeVar("_Value")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _RELEASE = re.compile(r"v?(\d+)\.(\d+)(?:\.(\d+))?(?P<suffix>(?:[-+._]|a|b|rc|dev)\S*)?")
-_PRERELEASE = re.compile(r"[-._]?(a|b|rc|dev)\d*")
+_PRERELEASE = re.compile(r"[-._]?(a|b|rc|dev)\d*\b")
 _NIGHTLY = re.compile(r"dev(\d{8})")
 
 
@@ -57,6 +57,8 @@ def _parse_date(date: str | datetime.date) -> datetime.date:
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    # Older releases store the result among the caller's globals under this name, replacing the function.
+    function.__code__ = function.__code__.replace(co_name=f"{function.__name__}_constant")
     return function
 
 

@@ -26,7 +26,9 @@ def save_compile_cache(path: str | os.PathLike[str]) -> None:
     require_capability("cache_artifacts", "save_compile_cache")
     artifacts = torch.compiler.save_cache_artifacts()
     if artifacts is None:
-        raise RuntimeError("inductor has cached nothing in this process. Run a step first, with its caches on.")
+        raise RuntimeError(
+            "inductor has cached nothing in this process. Run a step first, with its caches on."
+        )
     payload = artifacts[0]
     header = {
         "format": _FORMAT,

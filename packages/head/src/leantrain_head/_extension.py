@@ -67,7 +67,9 @@ def _extended_class(plain: type[nn.Module], extension: type[Extension]) -> type[
 
     namespace = {"forward": forward, "_plain_class": plain, "_extension": extension}
     names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
-    return _classes.setdefault((plain, extension), type(plain.__name__, (extension, plain), namespace | names))
+    return _classes.setdefault(
+        (plain, extension), type(plain.__name__, (extension, plain), namespace | names)
+    )
 
 
 def _new_extended(plain: type[nn.Module], extension: type[Extension]) -> nn.Module:

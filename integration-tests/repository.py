@@ -1,0 +1,16 @@
+"""Where things are, and a way to run Python outside the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {path.name: path for path in sorted(ROOT.glob("packages/*/src/leantrain_*"))}
+
+
+def run_python(folder, *arguments, **options):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, **options
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -1,0 +1,98 @@
+"""Each package stands alone: in its imports, in what importing it does, and when it is vendored."""
+
+import ast
+import shutil
+import sys
+
+import pytest
+
+from repository import ROOT, SOURCES, run_python
+
+REQUIRED = {"torch", "typing_extensions"}
+# Extras, and the only files that may import them.
+OPTIONAL = {"triton": {"_triton_tiles.py", *(path.name for path in ROOT.glob("kernels/*.py"))}}
+
+
+def absolute_imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def source_files(package):
+    return [*SOURCES[package].glob("*.py"), *SOURCES[package].glob("_kernels/*.py")]
+
+
+@pytest.mark.parametrize("package", SOURCES)
+def test_a_package_imports_neither_another_nor_itself_by_name(package):
+    for file in source_files(package):
+        allowed = REQUIRED | {extra for extra, files in OPTIONAL.items() if file.name in files}
+        imported = {name.split(".")[0] for name in absolute_imports(file)}
+        assert imported - sys.stdlib_module_names <= allowed, file
+
+
+@pytest.mark.parametrize("package", SOURCES)
+def test_its_tests_and_benchmarks_import_no_other_package(package):
+    for file in SOURCES[package].parents[1].glob("*/*.py"):
+        assert {name.split(".")[0] for name in absolute_imports(file)} & SOURCES.keys() <= {package}, file
+
+
+@pytest.mark.parametrize("package", SOURCES)
+def test_private_torch_imports_are_in_compat(package):
+    for file in source_files(package):
+        private = [name for name in absolute_imports(file) if name.startswith("torch") and "._" in name]
+        assert file.name == "_compat.py" or not private, file
+
+
+IMPORT = """
+import importlib, os, sys, warnings, torch
+
+def state():
+    return (
+        dict(os.environ), list(warnings.filters), torch.get_rng_state().tolist(), torch.cuda.is_initialized(),
+        dict(vars(torch.nn.Module)), dict(vars(torch.nn.functional)), torch.get_float32_matmul_precision(),
+    )
+
+before, loaded = state(), set(sys.modules)
+importlib.import_module(sys.argv[1])
+assert state() == before
+print(*set(sys.modules) - loaded)
+"""
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("package", SOURCES)
+def test_importing_changes_nothing(package, tmp_path):
+    loaded = set(run_python(tmp_path, "-c", IMPORT, package).split())
+    assert loaded & {*SOURCES, "torch._dynamo", "triton", "transformers"} == {package}
+    assert list(tmp_path.iterdir()) == []
+
+
+VENDORED = """
+import torch
+from first import lean_compile, lean_head
+from second import lean_head as other_head
+
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph.code + "".join(part.code for part in graph.children()))
+    return graph.forward
+
+hidden, weight, target = torch.randn(9, 4, requires_grad=True), torch.randn(11, 4), torch.arange(9)
+expected = torch.nn.functional.cross_entropy(hidden @ weight.T, target)
+for copy in (lean_head, other_head):
+    loss = lean_compile.compile_loss(copy.linear_cross_entropy, backend=backend, fullgraph=True)
+    torch.testing.assert_close(loss(hidden, weight, target), expected)
+assert "first__lean_head" in graphs[0] and "second__lean_head" in graphs[1], graphs
+"""
+
+
+@pytest.mark.version_sensitive
+def test_two_vendored_copies_each_run_their_own_ops(tmp_path):
+    for framework in ("first", "second"):
+        for name, source in SOURCES.items():
+            shutil.copytree(source, tmp_path / framework / name.replace("leantrain", "lean"))
+    hide_the_originals = f"import sys; sys.modules.update(dict.fromkeys({list(SOURCES)}))"
+    assert run_python(tmp_path, "-c", hide_the_originals + VENDORED + "print(len(graphs))").split() == ["2"]

@@ -1,0 +1,110 @@
+"""Every task of the project. `nox --list` names them; arguments after `--` go to the task's command."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+DEFAULT_TORCH = "torch==2.13.0"
+TORCH_VERSIONS = [f"2.{minor}" for minor in range(4, 17)]
+NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
+# Later releases of these need torch 2.6.
+LIBRARIES_BEFORE_2_6 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2"]
+
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
+
+
+def group(*names: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PYPROJECT, *names)
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    session.install(*requirements, "--editable", ".")
+
+
+def pytest(session: nox.Session, *arguments: str) -> None:
+    # One process for each core, so one thread for each process.
+    parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
+    session.run("pytest", *parallel, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def finetune(session: nox.Session) -> None:
+    """Fine-tune a model with the recipe."""
+    install(session, DEFAULT_TORCH, *group("recipe"))
+    session.run("python", "integration-tests/finetune", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run all tests on the default torch."""
+    install(session, DEFAULT_TORCH, *group("test", "recipe", "triton"))
+    pytest(session)
+
+
+@nox.session(venv_backend="uv|virtualenv")
+@nox.parametrize("version", TORCH_VERSIONS, ids=TORCH_VERSIONS)
+def torch(session: nox.Session, version: str) -> None:
+    """Run the version-sensitive tests on one torch, with the Triton that it brings."""
+    libraries = LIBRARIES_BEFORE_2_6 if version in ("2.4", "2.5") else group("recipe")
+    install(session, f"torch=={version}.*", *libraries, *group("test"))
+    version_tests(session)
+
+
+@nox.session(venv_backend="uv|virtualenv", reuse_venv=False)
+def nightly(session: nox.Session) -> None:
+    """Run the version-sensitive tests on the latest nightly build of torch."""
+    session.install("--pre", "torch", "--index-url", NIGHTLY_INDEX)
+    install(session, *group("test", "recipe", "triton"))
+    version_tests(session)
+
+
+def version_tests(session: nox.Session) -> None:
+    session.run("python", "-m", "leantrain_compile")
+    pytest(session, "-m", "version_sensitive")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.install(*group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Run mypy on the source."""
+    session.install(DEFAULT_TORCH, *group("types", "recipe"))
+    session.run("mypy", *session.posargs)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build the sdist and the wheel of the bundle and of each package, into dist/."""
+    session.install("build")
+    shutil.rmtree("dist", ignore_errors=True)
+    for project in (Path(), *PACKAGES):
+        session.run("python", "-m", "build", "--outdir", "dist", str(project))
+
+
+@nox.session
+@nox.parametrize("script", ["head/benchmarks/losses", "compile/benchmarks/cold_start"], ids=["head", "compile"])
+def bench(session: nox.Session, script: str) -> None:
+    """Measure one package beside its peers. Run nothing else meanwhile."""
+    gpu_peers = group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()
+    install(session, DEFAULT_TORCH, *group("recipe"), *gpu_peers)
+    session.run("python", f"packages/{script}.py", *session.posargs)
+
+
+@nox.session
+def architectures(session: nox.Session) -> None:
+    """Check chunk_head on every causal LM of transformers, and write the table in the docs."""
+    install(session, DEFAULT_TORCH, *group("recipe"))
+    script = "packages/head/benchmarks/architectures.py"
+    session.run("python", script, "--output", "docs/head-architectures.md", *session.posargs)
