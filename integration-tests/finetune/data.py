@@ -105,6 +105,8 @@ def _from_json_lines(path: Path, text: str, tokenizer: Tokenizer) -> Iterator[Ex
         except json.JSONDecodeError as error:
             problem = f"not JSON ({error.msg} at column {error.colno}). Each line must be one whole object."
             raise DataError(f"{path}, line {number}: {problem}") from None
+        except RecursionError:
+            raise DataError(f"{path}, line {number}: not JSON that can be read; it nests too deeply.") from None
         except (DataError, jinja2.TemplateError) as error:
             raise DataError(f"{path}, line {number}: {error}") from None
 
@@ -165,6 +167,8 @@ def _encode(
     text: str, spans: list[tuple[int, int]] | None, tokenizer: Tokenizer, special_tokens: bool
 ) -> Example:
     """Tokens that overlap one of the character `spans` are trained on; with None, all are."""
+    if re.search("[\ud800-\udfff]", text):
+        raise DataError("holds half of a surrogate pair, as from a cut emoji. Remove that escape.")
     encoded = tokenizer(text, add_special_tokens=special_tokens, return_offsets_mapping=True, verbose=False)
     ids = encoded["input_ids"]
     labels = [
