@@ -94,7 +94,9 @@ def build(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("script", ["head/benchmarks/losses", "compile/benchmarks/cold_start"], ids=["head", "compile"])
+@nox.parametrize(
+    "script", ["head/benchmarks/losses", "compile/benchmarks/cold_start"], ids=["head", "compile"]
+)
 def bench(session: nox.Session, script: str) -> None:
     """Measure one package beside its peers. Run nothing else meanwhile."""
     gpu_peers = group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()

@@ -51,7 +51,10 @@ def test_dpo_and_grpo_equal_their_definitions_on_full_logits():
 
     margin = (logprobs[:2] - logprobs[2:] - reference[:2] + reference[2:]).sum(1)
     dpo = F.softplus(-0.1 * margin).mean()
-    advantage, ratio = (rewards[:, None] - rewards.mean()) / (rewards.std() + 1e-4), logprobs.exp() / old.exp()
+    advantage, ratio = (
+        (rewards[:, None] - rewards.mean()) / (rewards.std() + 1e-4),
+        logprobs.exp() / old.exp(),
+    )
     clipped = advantage * torch.where(advantage > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
     divergence = reference.exp() / logprobs.exp() - (reference - logprobs) - 1
     grpo = (0.04 * divergence - clipped)[:, 3:].mean()
@@ -60,7 +63,9 @@ def test_dpo_and_grpo_equal_their_definitions_on_full_logits():
         (page["dpo_loss"](hidden, weight, target, reference), dpo),
         (page["grpo_loss"](hidden, weight, target, old, reference, rewards), grpo),
     ):
-        gradients = [torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for loss in (actual, expected)]
+        gradients = [
+            torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for loss in (actual, expected)
+        ]
         torch.testing.assert_close((actual, gradients[0]), (expected, gradients[1]))
 
 

@@ -24,9 +24,14 @@ def test_the_wheel(project, tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob(f"{project}-*.whl"))) as wheel:
         files = {name: wheel.read(name) for name in wheel.namelist()}
     code = {name: content for name, content in files.items() if ".dist-info/" not in name}
-    assert code == {name: content for package in packages for name, content in expected_files(package).items()}
+    assert code == {
+        name: content for package in packages for name, content in expected_files(package).items()
+    }
 
     about = {name.rpartition("/")[2]: content for name, content in files.items() if name not in code}
     assert about["LICENSE"] == (ROOT / "LICENSE").read_bytes()
     required = [line for line in about["METADATA"].decode().splitlines() if line.startswith("Requires-Dist")]
-    assert [line.split()[1] for line in required if "extra" not in line] == ["torch>=2.4", "typing-extensions>=4.8"]
+    assert [line.split()[1] for line in required if "extra" not in line] == [
+        "torch>=2.4",
+        "typing-extensions>=4.8",
+    ]

@@ -30,7 +30,9 @@ def tokenizer():
     core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=TEMPLATE)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="</s>", chat_template=TEMPLATE
+    )
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +50,9 @@ def model_folder(tokenizer, tmp_path_factory):
 def finetune(model, output, *options, **environment):
     command = [sys.executable, ROOT / "integration-tests/finetune", "--model", model, "--output", output]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", **environment}
-    return subprocess.run([*command, "--steps=4", "--lr=1e-2", *options], capture_output=True, text=True, env=environment)
+    return subprocess.run(
+        [*command, "--steps=4", "--lr=1e-2", *options], capture_output=True, text=True, env=environment
+    )
 
 
 def losses(result, output):
@@ -79,7 +83,9 @@ def test_it_follows_stock_and_saves_a_plain_model(model_folder, padded_pairs, tm
 
 def test_lora_with_accumulation_follows_one_large_stock_batch(model_folder, padded_pairs, tmp_path):
     common = padded_pairs, "--lora"
-    lean = finetune(model_folder, tmp_path / "lean", *common, "--batch-size=1", "--accumulate=4", "--no-compile")
+    lean = finetune(
+        model_folder, tmp_path / "lean", *common, "--batch-size=1", "--accumulate=4", "--no-compile"
+    )
     stock = finetune(model_folder, tmp_path / "stock", *common, "--batch-size=4", "--stock")
     assert losses(lean, tmp_path / "lean") == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
     before, after = weights(model_folder), weights(tmp_path / "lean")
@@ -126,7 +132,9 @@ def test_prompts_are_masked(load, tokenizer, record, trained):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-@pytest.mark.parametrize(("name", "text"), [("a.txt", "é\nb\n\nc d"), ("a.jsonl", '{"text": "é"}\n{"text": "b"}')])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", "é\nb\n\nc d"), ("a.jsonl", '{"text": "é"}\n{"text": "b"}')]
+)
 def test_ordinary_variants_read_like_the_clean_file(load, name, text, newline, encoding):
     assert len(load(text, name)) == 2
     assert load(f"\n{text}\n\n".replace("\n", newline).encode(encoding), name) == load(text, name)

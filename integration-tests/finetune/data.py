@@ -106,7 +106,9 @@ def _from_json_lines(path: Path, text: str, tokenizer: Tokenizer) -> Iterator[Ex
             problem = f"not JSON ({error.msg} at column {error.colno}). Each line must be one whole object."
             raise DataError(f"{path}, line {number}: {problem}") from None
         except RecursionError:
-            raise DataError(f"{path}, line {number}: not JSON that can be read; it nests too deeply.") from None
+            raise DataError(
+                f"{path}, line {number}: not JSON that can be read; it nests too deeply."
+            ) from None
         except (DataError, jinja2.TemplateError) as error:
             raise DataError(f"{path}, line {number}: {error}") from None
 

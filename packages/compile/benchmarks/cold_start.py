@@ -125,7 +125,8 @@ def main() -> None:
         print(json.dumps(measure(arguments.child[0], LENGTHS[: int(arguments.child[1])])))
         return
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}. Medians and ranges.\n")
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{hardware}, {versions}. Medians and ranges.\n")
     for name in arguments.only:
         sections[name](arguments.rounds)
 

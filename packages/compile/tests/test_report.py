@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from compile_models import Block, Stack, assert_same_step, compiled_copy, features, step
-from leantrain_compile import CompileError, CompileWarning, compile_report
+from leantrain_compile import CompileError, CompileWarning, compile_report, parse_version
 
 pytestmark = pytest.mark.version_sensitive
 
@@ -35,6 +35,7 @@ def test_an_index_that_is_not_used_costs_nothing():
     assert str(compile_report(model)).startswith("12 of 12 blocks ran compiled, in 1 graph that took")
 
 
+@pytest.mark.skipif(parse_version(torch.__version__)[:2] == (2, 5), reason="it makes the index a graph input")
 def test_an_index_that_is_used_is_named():
     reference = Stack(Indexed, depth=12)
     model = compiled_copy(reference, backend="eager")
@@ -57,7 +58,7 @@ def test_strict_mode_raises_at_the_first_recompile_past_the_allowance():
 def test_reaching_dynamos_limit_is_a_reported_fall_back():
     model = compiled_copy(Stack(depth=2), backend="eager", dynamic=False, max_recompiles=0)
     with pytest.warns(CompileWarning) as seen:  # noqa: PT031
-        for length in range(2, 14):
+        for length in range(2, 32):
             step(model, features(length))
     assert any("reached the limit on graphs" in str(warning.message) for warning in seen)
     assert compile_report(model).eager_blocks == ["layers.0", "layers.1"]

@@ -41,13 +41,16 @@ def test_other_architectures(model_type):
     model = compiled_copy(reference, strict=True)
     for length in (9, 14):
         assert_same_step(model, reference, tokens(length, padded=True))
-    assert compile_report(model).graphs <= (2 if model_type == "gemma2" else 1)  # it has two kinds of layer
+    # Gemma 2 has two kinds of layer, and torch 2.4 traces one of them twice.
+    assert compile_report(model).graphs <= (3 if model_type == "gemma2" else 1)
 
 
 def saved_elements(model, batch):
     step(model, batch)
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: sizes.append(tensor.numel()), lambda _: None
+    ):
         model(**batch)
     return sum(sizes)
 

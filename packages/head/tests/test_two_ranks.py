@@ -1,6 +1,7 @@
 """Each scenario runs on two real gloo processes, which are started once for all of them."""
 
 import copy
+import os
 import traceback
 import warnings
 from datetime import timedelta
@@ -156,7 +157,8 @@ def run_rank(rank, folder):
         except BaseException:  # pytest's own failures are not Exceptions
             outcome = traceback.format_exc()
         (folder / f"{name}.{rank}").write_text(outcome)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an orderly shutdown
 
 
 @pytest.fixture(scope="module")

@@ -66,13 +66,13 @@ def optimize(
     """`torch.compile`, which by itself does not say why it recompiles."""
     import torch._dynamo
 
-    decorate = torch._dynamo.optimize(
+    decorate: Any = torch._dynamo.optimize(
         backend,
         nopython=fullgraph,
         dynamic=dynamic,
         guard_fail_fn=lambda failure: on_guard_failure(failure.reason),
     )
-    if not SHARES_GRAPHS_BETWEEN_MODULES:
+    if not SHARES_GRAPHS_BETWEEN_MODULES and hasattr(decorate, "callback"):
         decorate.callback = _without_saved_tensor_hooks(decorate.callback)
     compiled: Callable[..., Any] = decorate(function)
     return compiled
@@ -94,7 +94,10 @@ def make_transformers_traceable() -> None:
     at each attention layer. The same dict as an attribute of the instance behaves alike, and is traced."""
     if torch_at_least("2.6"):
         return
-    registries = {"modeling_utils": "ALL_ATTENTION_FUNCTIONS", "masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS"}
+    registries = {
+        "modeling_utils": "ALL_ATTENTION_FUNCTIONS",
+        "masking_utils": "ALL_MASK_ATTENTION_FUNCTIONS",
+    }
     for module, name in registries.items():
         registry: Any = getattr(sys.modules.get(f"transformers.{module}"), name, None)
         if hasattr(registry, "_global_mapping"):
@@ -117,9 +120,9 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
         (shapes, "use_duck_shape", False),
         (torch._dynamo.config, "cache_size_limit", most_graphs),
     ]
-    if shared and not SHARES_GRAPHS_BETWEEN_MODULES:
-        wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", True))
-        # There, that switch would also make a variable of each whole number in a module.
+    if not SHARES_GRAPHS_BETWEEN_MODULES:
+        wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", shared))
+        # With dynamic shapes, 2.4 makes a variable of each whole number in a module, and fails on some.
         wanted.append((torch._dynamo.config, "specialize_int", True))
     settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
 
@@ -160,6 +163,13 @@ class DynamoLog:
             if count != self._messages.get(message, 0):
                 found.setdefault(message, None)
         return list(found.items())
+
+
+def eager_is_forced() -> bool:
+    """Whether the caller is inside ``torch.compiler.set_stance("force_eager")``."""
+    from torch._dynamo import eval_frame
+
+    return bool(hasattr(eval_frame, "_stance") and eval_frame._stance.stance == "force_eager")
 
 
 def is_view(tensor: torch.Tensor) -> bool:

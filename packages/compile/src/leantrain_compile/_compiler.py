@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._compat import DynamoLog, make_transformers_traceable, optimize, resolve_backend, tracing_settings
+from ._compat import (
+    DynamoLog,
+    eager_is_forced,
+    make_transformers_traceable,
+    optimize,
+    resolve_backend,
+    tracing_settings,
+)
 from ._explain import explain_graph_break, explain_recompile
 from ._report import BlockRuns, Event
 
@@ -88,7 +95,7 @@ class Compiler:
                 guard = self._failed_guards[0]  # of the graph that was used last
                 self.recompiles.append(Event(name, *explain_recompile(guard), None, guard))
         if self._graph_runs == graph_runs:
-            self.ran_eagerly(name, runs, self._why_eager(), expected=False)
+            self.ran_eagerly(name, runs, self._why_eager(), expected=eager_is_forced())
         else:
             runs.compiled += 1
         allowance = self.options.max_recompiles
@@ -102,6 +109,8 @@ class Compiler:
             self._complain(reason, f"{name} ran eagerly, because {reason}")
 
     def _why_eager(self) -> str:
+        if eager_is_forced():
+            return "torch.compiler.set_stance asked for that."
         if len(self.recompiles) >= self.options.max_recompiles + _SPARE_GRAPHS:
             return (
                 f"it reached the limit on graphs: {self.recompiles[-1].cause}. {self.recompiles[-1].remedy}"
@@ -109,8 +118,8 @@ class Compiler:
         if self.graph_breaks:
             return f"{self.graph_breaks[-1].cause}. {self.graph_breaks[-1].remedy}"
         return (
-            "Dynamo made no graph. Check for TORCH_COMPILE_DISABLE, torch.compiler.set_stance or an active "
-            "dispatch mode, such as a FLOP counter."
+            "Dynamo made no graph. Check for TORCH_COMPILE_DISABLE, or an active dispatch mode such as a "
+            "FLOP counter."
         )
 
     def _complain(self, kind: str, message: str) -> None:

@@ -59,13 +59,18 @@ _RECOMPILES = [
         "If this repeats, remove the branch, loop or chunking that depends on that size.",
     ),
     (
-        r"(?P<name>self\.[^\s,]*) == ",
+        r"(?P<name>self\.[^\s,]*)(?: == |, \d+\))",
         "the attribute `{name}` differs between blocks, or changed",
         "Keep it in a buffer as a tensor, or use it outside the block.",
     ),
     (rf"{_NAME} == ", "the Python value `{name}` changed", "Pass it as a tensor."),
 ]
 _GRAPH_BREAKS = [
+    (
+        r"(cache_size|recompile)_limit",
+        "it reached the limit on graphs",
+        "Remove the cause of the recompiles.",
+    ),
     (
         r"\.item|tolist|scalar",
         "a tensor is read into a Python value",

@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch  # noqa: F401 (before 2.6, the code that Dynamo writes for a frame assumes this name)
 from torch import nn
 
 from ._checks import check_chunk_bytes

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from ._compat import autocast_dtype, is_traced
 from ._formula import Evaluator, Formula, Node, autocast_as
@@ -64,6 +63,8 @@ def _flatten(formula: Formula) -> Formula:
 
 
 def _map_traced(function: Callable[..., Tensor], formulas: Sequence[Formula], mask: Tensor | None) -> Tensor:
+    from torch.utils.checkpoint import checkpoint  # slow to import on older releases
+
     tokens = formulas[0].shape[0]
     size = tokens // _TRACED_CHUNKS + 2  # never 0 or 1, which the compiler would specialise on
 

@@ -4,6 +4,7 @@ import functools
 from types import MethodType
 from typing import Any, ClassVar
 
+import torch  # noqa: F401 (before 2.6, the code that Dynamo writes for a frame assumes this name)
 from torch import nn
 
 _classes: dict[tuple[type, type], type[nn.Module]] = {}

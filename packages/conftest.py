@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-# Triton reads this when it is first imported.
+# Triton reads this when it is first imported, which the tests of any package may cause.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
