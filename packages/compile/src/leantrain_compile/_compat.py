@@ -7,7 +7,8 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -184,6 +185,23 @@ def cpp_compiler_names() -> list[str]:
 
     names = config.cpp.cxx
     return [name for name in ([names] if isinstance(names, str) else names) if name]
+
+
+@contextmanager
+def cpp_toolchain_warming() -> Iterator[None]:
+    """Before its first CPU kernel, inductor probes the vector instructions and precompiles its headers.
+    That is a third of a cold start and needs no graph, so it runs beside the tracing."""
+    from torch._inductor import codecache
+
+    def warm() -> None:
+        with suppress(Exception):  # the real build meets the same fault, and reports it
+            # Asking for a kernel prepares everything; only using the answer would build it.
+            codecache.CppPythonBindingsCodeCache.load_pybinding_async([], 'extern "C" void kernel() {}')
+
+    with ThreadPoolExecutor(1) as thread:
+        if hasattr(codecache, "_precompile_header"):
+            thread.submit(warm)
+        yield
 
 
 def remove_pre_hooks(module: torch.nn.Module, kind: type) -> None:

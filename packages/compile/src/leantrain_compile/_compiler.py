@@ -5,12 +5,14 @@ import time
 import types
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 from ._compat import (
     DynamoLog,
+    cpp_toolchain_warming,
     eager_is_forced,
     make_transformers_traceable,
     optimize,
@@ -56,7 +58,7 @@ class Compiler:
         self.graph_breaks: list[Event] = []
         self.recompiles: list[Event] = []
         self._complaints: set[str] = set()
-        self._graph_runs = 0
+        self._graph_runs, self._has_run = 0, False
         self._failed_guards: list[str] = []
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
         self._settings = tracing_settings(1 + options.max_recompiles + _SPARE_GRAPHS, shared=shared)
@@ -83,7 +85,7 @@ class Compiler:
         log, graphs, graph_runs, start = DynamoLog(), self.graphs, self._graph_runs, time.perf_counter()
         self._failed_guards.clear()
         try:
-            with self._settings():
+            with self._settings(), self._head_start(args):
                 result = self._compiled(function, module, *args, **kwargs)
         finally:
             # Checkpointing ends a recomputation early by raising through here.
@@ -107,6 +109,11 @@ class Compiler:
         runs.eager, runs.eager_reason = runs.eager + 1, reason
         if not expected:
             self._complain(reason, f"{name} ran eagerly, because {reason}")
+
+    def _head_start(self, args: tuple[Any, ...]) -> AbstractContextManager[None]:
+        first, self._has_run = not self._has_run, True
+        on_cpu = first and any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args[:1])
+        return cpp_toolchain_warming() if on_cpu and self.options.backend == "inductor" else nullcontext()
 
     def _why_eager(self) -> str:
         if eager_is_forced():
