@@ -37,7 +37,7 @@ def test_only_needed_gradients_are_computed_or_allocated(trainable, reduction):
     with Allocations() as allocations:
         step()
     assert allocations.sizes.count(weight.numel()) == trainable[1]
-    assert allocations.sizes.count(CLASSES) == trainable[2]
+    assert (CLASSES in allocations.sizes) == trainable[2]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

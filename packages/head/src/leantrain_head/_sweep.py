@@ -23,6 +23,7 @@ from ._summary import (
     token_values,
 )
 from ._tiling import choose_tiling
+from ._torch_tiles import exponentials_to_gradient, exponentiate
 from ._vocabulary import Vocabulary
 
 
@@ -101,14 +102,19 @@ class _Sweep:
         self.gradients[2].zero_()
 
         self.fused = None if any(needs) else self.engine.project_and_summarize
+        # The torch path too can work inside the tile, which spares the gradient a second exp().
+        plain = dtype == self.wide and settings.softcap is None and not settings.entropy
+        self.exponentiates = plain and not self.engine.uses_kernels
+        self.tile_peaks: dict[int, Tensor] = {}
+        reads_twice = summarizes and any(needs)
         self.tiling = choose_tiling(
             max(1, len(self.counted)),
             self.vocabulary.widest,
             dtype,
             self.device,
             settings.chunk_bytes,
-            reads_twice=summarizes and any(needs),
-            in_place=self.engine.uses_kernels,
+            reads_twice=reads_twice,
+            in_place=self.engine.uses_kernels or (reads_twice and plain and self.weight.dtype == dtype),
         )
         self.buffer: Tensor | None = None
 
@@ -127,10 +133,12 @@ class _Sweep:
                 self.fused(block.hidden, weight, self.bias, target, self.smoothing, self.settings)
             )
         else:
-            parts = []
+            parts, summarize = [], exponentiate if self.exponentiates else self.engine.summarize
             for columns, weight, smoothing, tile in self._tiles(block):
                 self._project(block, columns, weight, tile)
-                parts.append(self.engine.summarize(tile, target - columns.start, smoothing, self.settings))
+                parts.append(summarize(tile, target - columns.start, smoothing, self.settings))
+                if self.exponentiates and self.tiling.keeps_logits:
+                    self.tile_peaks[columns.start] = Summary(*parts[-1]).peak
                 if self.settings.predict:
                     Summary(*parts[-1]).predicted.add_(columns.start)
                 if len(parts) == 32:  # keeps memory level however large the vocabulary
@@ -153,7 +161,10 @@ class _Sweep:
         for columns, weight, smoothing, tile in self._tiles(block):
             if not self.tiling.keeps_logits:
                 self._project(block, columns, weight, tile)
-            self.engine.write_gradient(tile, target - columns.start, smoothing, stacked, self.settings)
+            if (peak := self.tile_peaks.get(columns.start)) is not None:
+                exponentials_to_gradient(tile, peak, target - columns.start, smoothing, stacked)
+            else:
+                self.engine.write_gradient(tile, target - columns.start, smoothing, stacked, self.settings)
             if needs_hidden:
                 accumulate(block_gradient, tile, weight, first=columns.start == 0, alpha=alpha)
             if needs_weight:

@@ -6,7 +6,7 @@ import torch
 
 MIB = 2**20
 _ALIGNMENT = 16
-# The torch path makes up to three tile-sized temporaries, so a tile is a small part of the limit.
+# Where the work makes tile-sized temporaries, a tile is a small part of the limit.
 _TILES_PER_CHUNK = 24
 
 

@@ -9,7 +9,12 @@ from ._summary import SUMMARY_ROWS, Coefficients, Summary
 
 def summarize(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: Settings) -> Tensor:
     """Summarize a tile of projections and leave it unchanged. Columns count from the tile's first."""
-    logits = _logits(tile, settings)
+    return exponentiate(tile.to(accumulation_dtype(tile.dtype), copy=True), target, smoothing, settings)
+
+
+def exponentiate(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: Settings) -> Tensor:
+    """Summarize an fp32 or fp64 tile, and overwrite it with ``exp(logits - peak)``."""
+    logits = _to_logits(tile, settings)
     summary = logits.new_zeros(SUMMARY_ROWS, len(tile))
     rows = Summary(*summary)
     lowest = torch.finfo(logits.dtype).min
@@ -19,16 +24,14 @@ def summarize(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: 
     rows.target.copy_(logits.gather(1, column).where(inside, 0)[:, 0])
     if settings.predict:
         rows.predicted.copy_(logits.argmax(1))
-    shifted = logits - rows.peak[:, None]
+    shifted = logits.sub_(rows.peak[:, None])
     if smoothing is not None:
         rows.mass.copy_(smoothing.sum())
         rows.gap.sub_(shifted.mv(smoothing))
-    if settings.entropy:
-        exponentials = shifted.exp()
-        torch.sum(shifted.clamp_(min=lowest).mul_(exponentials), 1, out=rows.moment)
-    else:
-        exponentials = shifted.exp_()
-    torch.sum(exponentials, 1, out=rows.total)
+    floored = shifted.clamp(min=lowest) if settings.entropy else None
+    torch.sum(shifted.exp_(), 1, out=rows.total)
+    if floored is not None:
+        torch.sum(floored.mul_(tile), 1, out=rows.moment)
     return summary
 
 
@@ -37,30 +40,39 @@ def write_gradient(
 ) -> None:
     """Overwrite a tile of projections with their gradient."""
     by = Coefficients(*coefficients[:, :, None])
-    logits = _logits(tile, settings)
+    logits = _to_logits(tile.to(accumulation_dtype(tile.dtype)), settings)
     slope = None if settings.softcap is None else logits.div(settings.softcap).square_().neg_().add_(1)
     shifted = logits.sub_(by.peak)
     factor = by.softmax
     if settings.entropy:
         # exp() is zero long before the floor, which keeps -inf out of the product.
         factor = shifted.clamp(min=-1e3).mul_(by.entropy).add_(by.softmax)
-    gradient = shifted.exp_().mul_(factor)
-    column, inside = _locate(target, tile)
-    gradient.scatter_add_(1, column, by.onehot.where(inside, 0))
-    if smoothing is not None:
-        gradient.addcmul_(by.smoothing, smoothing)
+    gradient = _add_targets(shifted.exp_().mul_(factor), target, smoothing, by)
     if slope is not None:
         gradient.mul_(slope)
     if gradient is not tile:
         tile.copy_(gradient)
 
 
-def _logits(tile: Tensor, settings: Settings) -> Tensor:
-    """The scaled and capped logits, which are the tile itself if there is nothing to do."""
-    logits = tile.to(accumulation_dtype(tile.dtype))
+def exponentials_to_gradient(
+    tile: Tensor, peak: Tensor, target: Tensor, smoothing: Tensor | None, coefficients: Tensor
+) -> None:
+    """`write_gradient` for a tile that `exponentiate` left with this `peak`. Soft-caps and entropy need
+    the logits themselves."""
+    by = Coefficients(*coefficients[:, :, None])
+    _add_targets(tile.mul_((peak[:, None] - by.peak).exp_().mul_(by.softmax)), target, smoothing, by)
+
+
+def _add_targets(gradient: Tensor, target: Tensor, smoothing: Tensor | None, by: Coefficients) -> Tensor:
+    column, inside = _locate(target, gradient)
+    gradient.scatter_add_(1, column, by.onehot.where(inside, 0))
+    return gradient if smoothing is None else gradient.addcmul_(by.smoothing, smoothing)
+
+
+def _to_logits(tile: Tensor, settings: Settings) -> Tensor:
     if settings.softcap is not None:
-        return logits.mul(settings.scale / settings.softcap).tanh_().mul_(settings.softcap)
-    return logits if settings.scale == 1 else logits * settings.scale
+        return tile.mul_(settings.scale / settings.softcap).tanh_().mul_(settings.softcap)
+    return tile if settings.scale == 1 else tile.mul_(settings.scale)
 
 
 def _locate(target: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:
