@@ -31,7 +31,7 @@ CAPABILITIES = {
     "compiler_stance": Capability("torch.compiler:set_stance", "2.6"),
     "fully_shard": Capability("torch.distributed.fsdp:fully_shard", "2.6"),
     "checkpoint_side_effects": Capability(
-        "torch._dynamo.config:skip_fwd_side_effects_in_bwd_under_checkpoint", "2.6"
+        "torch._dynamo.config:skip_fwd_side_effects_in_bwd_under_checkpoint", "2.10"
     ),
     "cache_artifacts": Capability("torch.compiler:save_cache_artifacts", "2.7"),
     "nested_compile_region": Capability("torch.compiler:nested_compile_region", "2.8"),
@@ -108,13 +108,19 @@ def make_transformers_traceable() -> None:
 def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     """A context under which blocks are traced, and which leaves other compiled code alone."""
     import torch._dynamo
+    from torch._dynamo.side_effects import SideEffects
     from torch.fx.experimental import _config as shapes
 
     wanted: list[tuple[Any, str, Any]] = [
         # transformers sets a global inside its checkpointed layers. Refused, the layer would run eagerly.
         (torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),
+        # The same for torch 2.6 to 2.9, which have the mechanism but no switch.
+        (SideEffects, "should_allow_side_effects_under_checkpoint", _is_under_checkpoint),
         # Else a hook that is added inside a block after its first call never fires.
         (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
+        # Else a parameter that is frozen or unfrozen after the first call may go unnoticed.
+        (torch._dynamo.config, "skip_tensor_guards_with_matching_dict_tags", False),
+        (torch._dynamo.config, "use_recursive_dict_tags_for_guards", False),
         # With dynamic shapes, an epsilon would become an input, at the price of tracing twice.
         (torch._dynamo.config, "specialize_float", True),
         # Else a first length that happens to equal another size is tied to it, and the next recompiles.
@@ -131,10 +137,19 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     def applied() -> Iterator[None]:
         with ExitStack() as stack:
             for config, name, value in settings:
-                stack.enter_context(config.patch(name, value))
+                if isinstance(config, type):
+                    stack.callback(setattr, config, name, getattr(config, name))
+                    setattr(config, name, value)
+                else:
+                    stack.enter_context(config.patch(name, value))
             yield
 
     return applied
+
+
+def _is_under_checkpoint(side_effects: Any) -> bool:
+    graph = side_effects.output_graph_weakref()
+    return bool(graph and graph.current_tx.output.current_tracer.under_activation_checkpoint)
 
 
 class DynamoLog:

@@ -34,9 +34,8 @@ def fused_loss_sum(operands: Operands, settings: Settings) -> Tensor:
 
 def _needs(operands: Operands) -> tuple[bool, ...]:
     # Not `ctx.needs_input_grad`, which is true under no_grad as well.
-    return tuple(
-        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in operands[:3]
-    )
+    tensors = operands.hidden, operands.weight, operands.bias
+    return tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
 
 
 class _Values(torch.autograd.Function):
