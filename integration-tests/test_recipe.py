@@ -130,6 +130,22 @@ def test_prompts_are_masked(load, tokenizer, record, trained):
     assert tokenizer.decode([label for label in example.labels if label != -100]) == trained
 
 
+@pytest.mark.parametrize(
+    ("template", "trained"),
+    [
+        (TEMPLATE + "{% if not add_generation_prompt %}</s>{% endif %}", "hello</s>4</s></s>"),
+        (
+            TEMPLATE.replace("{{ m.c", "{{ '()' if loop.last and m.role == 'assistant' }}{{ m.c"),
+            "hello</s>()4</s>",
+        ),
+    ],
+)
+def test_templates_that_treat_the_last_turn_differently(load, tokenizer, monkeypatch, template, trained):
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    (example,) = load(json.dumps({"messages": CHAT}))
+    assert tokenizer.decode([label for label in example.labels if label != -100]) == trained
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 @pytest.mark.parametrize(

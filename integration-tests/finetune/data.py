@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import random
 import re
 import sys
@@ -51,7 +52,8 @@ def load_examples(path: Path | None, tokenizer: Tokenizer, max_length: int) -> l
     if not examples:
         raise DataError(f"{path or 'The text'} has nothing to train on within --max-length {max_length}.")
     if cut:
-        print(f"{cut} of {len(whole)} examples were cut to --max-length {max_length}.", file=sys.stderr)
+        outcome = f"were cut to --max-length {max_length}, or left out where the prompt alone fills it"
+        print(f"{cut} of {len(whole)} examples {outcome}.", file=sys.stderr)
     return examples
 
 
@@ -91,9 +93,9 @@ def _read(path: Path) -> str:
 
 
 def _is_json_lines(path: Path, text: str) -> bool:
-    return (
-        path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'[\s\[]*\{\s*"', text) is not None
-    )
+    suffix = path.suffix.lower()
+    looks_so = suffix != ".txt" and re.match(r'[\s\[]*\{\s*"', text) is not None
+    return looks_so or suffix in (".jsonl", ".ndjson", ".json")
 
 
 def _from_json_lines(path: Path, text: str, tokenizer: Tokenizer) -> Iterator[Example]:
@@ -153,28 +155,43 @@ def _from_messages(messages: list[Any], tokenizer: Tokenizer) -> Example:
             messages[:count], tokenize=False, add_generation_prompt=prompting
         )
 
+    # Templates may end a chat with an extra token, or dress its last turn, so prefixes need not agree.
     text, spans = render(len(messages)), []
     for index in replies:
-        before, after = render(index, prompting=True), render(index + 1)
-        if not (text.startswith(before) and text.startswith(after)):
+        reply = messages[index]["content"].strip()
+        start = _shared_length(text, render(index, prompting=True))
+        found = text.find(reply, start)
+        if found < 0:
             raise DataError(
-                "this model's chat template rewrites earlier turns, so the replies cannot be located. "
+                "this model's chat template changes the assistant's replies, so they cannot be located. "
                 'Use "prompt" and "completion".'
             )
-        spans.append((len(before), len(after)))
+        end = found + len(reply)
+        closing = render(index + 1).rpartition(reply)[2] if reply else render(index + 1)[start:]
+        spans.append((start, end + _shared_length(text[end:], closing)))
     return _encode(text, spans, tokenizer, special_tokens=False)
+
+
+def _shared_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are not paths)
 
 
 def _encode(
     text: str, spans: list[tuple[int, int]] | None, tokenizer: Tokenizer, special_tokens: bool
 ) -> Example:
-    """Tokens that overlap one of the character `spans` are trained on; with None, all are."""
+    """Tokens that end in one of the character `spans` are trained on; with None, all are."""
     if re.search("[\ud800-\udfff]", text):
         raise DataError("holds half of a surrogate pair, as from a cut emoji. Remove that escape.")
-    encoded = tokenizer(text, add_special_tokens=special_tokens, return_offsets_mapping=True, verbose=False)
+    encoded = tokenizer(
+        text, add_special_tokens=special_tokens, return_offsets_mapping=bool(spans), verbose=False
+    )
     ids = encoded["input_ids"]
+    if spans is None:
+        return Example(ids, ids)
+    if "offset_mapping" not in encoded:
+        raise DataError('this tokenizer gives no offsets, so prompts cannot be masked. Use "text".')
     labels = [
-        token if spans is None or any(start < high and low < end for low, high in spans) else IGNORED
-        for token, (start, end) in zip(ids, encoded["offset_mapping"], strict=True)
+        token if any(low < end <= high for low, high in spans) else IGNORED
+        for token, (_, end) in zip(ids, encoded["offset_mapping"], strict=True)
     ]
     return Example(ids, labels)

@@ -133,6 +133,42 @@ def test_frozen_embeddings_add_no_graph():
     assert compile_report(model).graphs == 1
 
 
+class Overwriting(Block):
+    def forward(self, hidden):
+        return super().forward(hidden.relu_())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_write_to_the_input_reaches_the_caller(frozen):
+    reference = Stack(Overwriting)
+    reference.embed.requires_grad_(not frozen)
+    outcomes, inputs = [], features()["inputs"]
+    for model in (compiled_copy(reference), reference):
+        hidden = model.embed(inputs)
+        loss = (model.layers[0](hidden) + hidden).square().sum()
+        loss.backward()
+        outcomes.append((loss, [parameter.grad for parameter in model.parameters()]))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_is_refused(duplicate):
+    model = compiled_copy(Stack())
+    with pytest.raises(RuntimeError, match=r"shallow copy of the compiled layers\.0"):
+        duplicate(model.layers[0])(torch.ones(8))
+
+
+def test_a_forward_that_is_wrapped_afterwards_is_reported_and_comes_off():
+    reference = Stack()
+    model = compiled_copy(reference, whole_model=True)
+    inner = model.forward
+    model.forward = lambda inputs: inner(inputs)
+    assert_same_step(model, reference, features())
+    assert compile_report(model).graphs == 1
+    assert_same_step(uncompile_model(model), reference, features())
+    assert inner.runs.compiled == 1
+
+
 def test_no_setting_leaks():
     configs = torch._dynamo.config, torch._inductor.config, shape_config
     before = [config.shallow_copy_dict() for config in configs]

@@ -122,6 +122,36 @@ def test_a_block_without_a_graph_is_reported_at_once(strict):
     assert compile_report(model).compiled_blocks == []
 
 
+class Activation(torch.nn.Module):
+    def forward(self, hidden):
+        return hidden.tanh()
+
+
+class BranchingInALoop(Block):
+    def __init__(self, index):
+        super().__init__(index)
+        self.activation = Activation()
+
+    def forward(self, hidden):
+        for _ in range(2):
+            if hidden.square().sum() > 0:
+                hidden = self.down(self.activation(self.up(hidden)))
+        return hidden
+
+
+def test_a_compiled_activation_does_not_make_a_compiled_block():
+    with pytest.raises(CompileError, match=r"layers\.0 ran eagerly"):
+        step(compiled_copy(Stack(BranchingInALoop), backend="eager", strict=True), features())
+
+
+def test_parametrized_layers_are_named():
+    model = Stack()
+    for layer in model.layers:
+        torch.nn.utils.parametrizations.weight_norm(layer.up)
+    with pytest.raises(CompileError, match=r"`self\.up` has another class in each block"):
+        step(compiled_copy(model, backend="eager", max_recompiles=1, strict=True), features())
+
+
 def test_compilation_that_is_switched_off_is_reported():
     model = compiled_copy(Stack())
     with (

@@ -1,13 +1,16 @@
 """Stock transformers models, at their default configuration."""
 
+import functools
+
 import peft
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from compile_models import DEVICE, assert_same_step, causal_lm, compiled_copy, step, tokens
-from leantrain_compile import CompileWarning, compile_report, uncompile_model
+from leantrain_compile import CompileWarning, compile_report, torch_at_least, uncompile_model
 
 pytestmark = pytest.mark.version_sensitive
 
@@ -114,12 +117,34 @@ def test_a_cache_that_training_asks_for_is_given_and_reported():
     assert model.config.use_cache
 
 
-def test_hidden_states_are_still_returned():
-    reference, batch = causal_lm(), {**tokens(), "output_hidden_states": True}
+def test_so_is_the_default_cache_of_an_evaluation_without_labels():
+    model = compiled_copy(causal_lm().eval())
+    with torch.no_grad(), pytest.warns(CompileWarning, match="pass use_cache=False"):
+        assert model(tokens()["input_ids"]).past_key_values is not None
+
+
+def test_hidden_states_and_attentions_are_still_returned():
+    reference = causal_lm(attn_implementation="eager")
+    batch = {**tokens(), "output_hidden_states": True, "output_attentions": True}
+    model = compiled_copy(reference, backend="eager", strict=True)
+    actual, expected = model(**batch), reference(**batch)
+    torch.testing.assert_close(actual.hidden_states, expected.hidden_states)
+    torch.testing.assert_close(actual.attentions, expected.attentions)
+    assert compile_report(model).graphs == 1
+
+
+@pytest.mark.skipif(not torch_at_least("2.10"), reason="older releases cannot trace the experts")
+@pytest.mark.parametrize("checkpointing", ["its own", "around each block"])
+def test_a_mixture_of_experts_with_its_auxiliary_loss(checkpointing):
+    reference = causal_lm("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
     model = compiled_copy(reference, strict=True)
-    step(model, tokens())
-    torch.testing.assert_close(model(**batch).hidden_states, reference(**batch).hidden_states)
-    assert compile_report(model).eager_blocks == []
+    if checkpointing == "its own":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    else:
+        for layer in model.model.layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    assert_same_step(model, reference, tokens())
+    assert compile_report(model).graphs == 1, str(compile_report(model))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized, type_before_parametrizations
 
 Blocks = nn.Module | type[nn.Module] | Iterable[nn.Module | type[nn.Module]] | Callable[[nn.Module], bool]
 _Members = Callable[[nn.Module], list[nn.Module]]
@@ -28,7 +28,7 @@ def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Modul
 
 def structure(module: nn.Module) -> tuple[object, ...]:
     """Equal for modules that can share a graph."""
-    classes = tuple(type(part) for part in module.modules())
+    classes = tuple(map(type_before_parametrizations, module.modules()))
     return classes, tuple((p.shape, p.dtype, p.requires_grad) for p in module.parameters())
 
 

@@ -178,7 +178,8 @@ class DynamoLog:
         for message, count in self._all_messages().items():
             if count != self._messages.get(message, 0):
                 found.setdefault(message, None)
-        return list(found.items())
+        # DDP splits graphs at its buckets, and files that among the breaks.
+        return [(reason, place) for reason, place in found.items() if "DDPOptimizer" not in reason]
 
 
 def eager_is_forced() -> bool:
@@ -186,6 +187,24 @@ def eager_is_forced() -> bool:
     from torch._dynamo import eval_frame
 
     return bool(hasattr(eval_frame, "_stance") and eval_frame._stance.stance == "force_eager")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def reads_weights(graph: torch.fx.GraphModule) -> bool:
+    return any(
+        "parameters" in node.name or node.op in ("call_module", "get_attr") for node in graph.graph.nodes
+    )
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from ._compat import (
     eager_is_forced,
     make_transformers_traceable,
     optimize,
+    reads_weights,
     resolve_backend,
     tracing_settings,
 )
@@ -58,7 +59,8 @@ class Compiler:
         self.graph_breaks: list[Event] = []
         self.recompiles: list[Event] = []
         self._complaints: set[str] = set()
-        self._graph_runs, self._has_run = 0, False
+        self.cache_was_requested = True  # false while the model makes one by default
+        self._graph_runs, self._weighted_runs, self._has_run = 0, 0, False
         self._failed_guards: list[str] = []
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
         self._settings = tracing_settings(1 + options.max_recompiles + _SPARE_GRAPHS, shared=shared)
@@ -83,6 +85,7 @@ class Compiler:
         self, name: str, runs: BlockRuns, function: Callable[..., Any], module: Any, args: Any, kwargs: Any
     ) -> Any:
         log, graphs, graph_runs, start = DynamoLog(), self.graphs, self._graph_runs, time.perf_counter()
+        weighted_runs = self._weighted_runs
         self._failed_guards.clear()
         try:
             with self._settings(), self._head_start(args):
@@ -96,7 +99,9 @@ class Compiler:
             if recompiled:
                 guard = self._failed_guards[0]  # of the graph that was used last
                 self.recompiles.append(Event(name, *explain_recompile(guard), None, guard))
-        if self._graph_runs == graph_runs:
+        # After a break, Dynamo may give up on the block and still compile an activation inside it.
+        has_weights = self.graph_breaks and module is not None and any(True for _ in module.parameters())
+        if self._graph_runs == graph_runs or (has_weights and self._weighted_runs == weighted_runs):
             self.ran_eagerly(name, runs, self._why_eager(), expected=eager_is_forced())
         else:
             runs.compiled += 1
@@ -145,11 +150,13 @@ class Compiler:
                 self.graph_breaks.append(Event(name, *explanation, location, reason))
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        weighted = reads_weights(graph)
         compiled = self._backend(graph, inputs)
         self.graphs += 1
 
         def run_graph(*args: Any) -> Any:
             self._graph_runs += 1
+            self._weighted_runs += weighted
             return compiled(*args)
 
         return run_graph

@@ -21,7 +21,12 @@ _RECOMPILES = [
         "torch's global state changed: {name}",
         "Set it before the first step.",
     ),
-    (r"_hooks", "a hook was added or removed", "Register hooks before the first step."),
+    (r"_hooks", "its hooks changed, or differ between blocks", "Hook the block itself, not a part of it."),
+    (
+        r"___check_type_id\((?P<name>self\.[^,]*),",
+        "`{name}` has another class in each block, as parametrized layers have",
+        "Remove the parametrization, or raise max_recompiles to the number of blocks.",
+    ),
     (
         r"tensor '(?P<name>.*?)' requires_grad",
         "`{name}` began or ceased to require a gradient",

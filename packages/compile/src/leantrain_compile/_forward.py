@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import is_view
+from ._compat import is_in_func_transform, is_view, remove_pre_hooks, write_count
 from ._compiler import Compiler
 from ._kv_cache import holds_cache
+from ._output_capture import OutputCapture
 from ._report import BlockRuns
 
 _HAS_CACHE = "it was given a key-value cache. That is meant for generate(); elsewhere, pass use_cache=False."
@@ -27,39 +28,91 @@ class CompiledForward:
         self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory until a collection
         self.name, self.compiler, self.replaced = name, compiler, replaced
         self.runs = BlockRuns()
+        self._capture: OutputCapture | None = None  # made later: in a copy, the module is still empty here
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledForward, (self._module(), self.name, self.compiler, self.replaced)
 
+    @staticmethod
+    def of(module: nn.Module) -> "CompiledForward | None":
+        return vars(module).get("_compiled_forward")
+
+    def install(self) -> None:
+        # Also under a name of its own, because accelerate and others wrap `forward` again.
+        vars(self.module).update(forward=self, _compiled_forward=self)
+        self.module.register_forward_pre_hook(_RefuseShallowCopies())
+
+    def remove(self) -> None:
+        """If others have wrapped it since, it stays in their hands and passes calls through."""
+        attributes = vars(self.module)
+        remove_pre_hooks(self.module, _RefuseShallowCopies)
+        del attributes["_compiled_forward"]
+        if attributes.get("forward") is self:
+            del attributes["forward"]
+            if self.replaced is not None:
+                attributes["forward"] = self.replaced
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise RuntimeError(f"{self.name} was deleted. Keep the module, not only its forward.")
+        return module
+
     @property
     def __signature__(self) -> inspect.Signature:
-        function, module = self._target()
-        return inspect.signature(function if module is None else functools.partial(function, module))
+        return inspect.signature(self.replaced or functools.partial(type(self.module).forward, self.module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function, module = self._target()
-        if torch.compiler.is_compiling():  # inside another compiled region, which takes this in
-            return function(*args, **kwargs) if module is None else function(module, *args, **kwargs)
+        # Another compiled region takes this one in.
+        if torch.compiler.is_compiling() or self.of(self.module) is not self:
+            return self._run_eagerly(args, kwargs)
         if holds_cache(args, kwargs):
-            self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=not torch.is_grad_enabled())
-            return function(*args, **kwargs) if module is None else function(module, *args, **kwargs)
-        if self.compiler.shared and args and type(args[0]) is Tensor:
-            args = (_like_any_other_input(args[0], self._module()), *args[1:])
-        return self.compiler.run(self.name, self.runs, function, module, args, kwargs)
+            generating = self.compiler.cache_was_requested and not torch.is_grad_enabled()
+            self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=generating)
+            return self._run_eagerly(args, kwargs)
+        stand_in = _stand_in(args[0], self.module) if self.compiler.shared and args else None
+        if stand_in is None:
+            return self._run_compiled(args, kwargs)
+        writes = write_count(stand_in)
+        result = self._run_compiled((stand_in, *args[1:]), kwargs)
+        if write_count(stand_in) != writes:
+            args[0].copy_(stand_in)
+        return result
 
-    def _target(self) -> tuple[Callable[..., Any], nn.Module | None]:
-        module = self._module()
-        assert module is not None
-        return (type(module).forward, module) if self.replaced is None else (self.replaced, None)
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.module
+        self._capture = self._capture or OutputCapture(module)
+        target = (type(module).forward, module) if self.replaced is None else (self.replaced, None)
+        with self._capture.traceable():
+            return self.compiler.run(self.name, self.runs, *target, args, kwargs)
 
 
-def _like_any_other_input(hidden: Tensor, block: nn.Module | None) -> Tensor:
+class _RefuseShallowCopies:
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        forward = CompiledForward.of(module)
+        if forward is not None and forward._module() is not module:
+            raise RuntimeError(
+                f"This is a shallow copy of the compiled {forward.name}, and would run the original. "
+                "Use copy.deepcopy instead of copy.copy, and DistributedDataParallel instead of DataParallel."
+            )
+
+
+def _stand_in(hidden: Any, block: nn.Module) -> Tensor | None:
     """The first block's input may be a view, or need no gradient. Either would give it a graph of its own."""
-    assert block is not None
+    if type(hidden) is not Tensor or torch.is_inference_mode_enabled() or is_in_func_transform():
+        return None
     could_train = torch.is_grad_enabled() and hidden.is_floating_point()
     if could_train and not hidden.requires_grad and any(p.requires_grad for p in block.parameters()):
         return hidden.detach().requires_grad_().clone()
-    return hidden.clone() if is_view(hidden) else hidden
+    return hidden.clone() if is_view(hidden) else None
 
 
 class CompiledFunction:

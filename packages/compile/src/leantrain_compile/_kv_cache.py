@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._compiler import Compiler
+
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
@@ -20,11 +22,11 @@ def holds_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 class NoCacheForTraining:
     """A pre-hook: a call that trains or computes a loss gets no cache unless it asks for one."""
 
-    def __init__(self, positional: list[str]) -> None:
-        self.positional = positional
+    def __init__(self, positional: list[str], compilers: list[Compiler]) -> None:
+        self.positional, self.compilers = positional, compilers
 
     @classmethod
-    def install(cls, module: nn.Module) -> None:
+    def install(cls, module: nn.Module, compilers: list[Compiler]) -> None:
         config = getattr(module, "config", None)
         config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
         if not hasattr(config, "use_cache"):
@@ -33,12 +35,15 @@ class NoCacheForTraining:
         passes_on = "labels" in parameters and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         if "use_cache" in parameters or passes_on:
             positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-            module.register_forward_pre_hook(cls(positional), with_kwargs=True)
+            module.register_forward_pre_hook(cls(positional, compilers), with_kwargs=True)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {**dict(zip(self.positional, args, strict=False)), **kwargs}
         trains = given.get("labels") is not None or (module.training and torch.is_grad_enabled())
         asks = any(given.get(name) is not None for name in ("use_cache", *_CACHE_ARGUMENTS))
+        if not torch.compiler.is_compiling():
+            for compiler in self.compilers:
+                compiler.cache_was_requested = asks
         if asks or not trains or "use_cache" in self.positional[: len(args)]:
             return None
         return args, {**kwargs, "use_cache": False}

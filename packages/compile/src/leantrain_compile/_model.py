@@ -46,7 +46,7 @@ def compile_model(
     if whole_model and blocks is not None:
         raise ValueError("blocks and whole_model=True contradict each other; pass one of them.")
     chosen = find_blocks(model, blocks)
-    if not chosen and not whole_model and (blocks is not None or _compiled_forward(model) is None):
+    if not chosen and not whole_model and (blocks is not None or CompiledForward.of(model) is None):
         problem = "has no repeated blocks" if blocks is None else "has no module that matches `blocks`"
         raise ValueError(
             f"{type(model).__name__} {problem}. Pass blocks= with instances, classes or a predicate, or "
@@ -89,10 +89,8 @@ def uncompile_model(model: _Model) -> _Model:
     """Undo `compile_model`. A model that is not compiled is left alone."""
     for module in model.modules():
         remove_pre_hooks(module, NoCacheForTraining)
-        if (forward := _compiled_forward(module)) is not None:
-            del module.forward
-            if forward.replaced is not None:
-                module.forward = forward.replaced
+        if (forward := CompiledForward.of(module)) is not None:
+            forward.remove()
     return model
 
 
@@ -100,7 +98,7 @@ def compile_report(model: nn.Module | Callable[..., Any]) -> CompileReport:
     """What happened since `compile_model` or `compile_loss`: graphs, eager runs, breaks and recompiles."""
     parts: list[CompiledForward | CompiledFunction] = [model] if isinstance(model, CompiledFunction) else []
     if isinstance(model, nn.Module):
-        parts += filter(None, map(_compiled_forward, model.modules()))
+        parts += filter(None, map(CompiledForward.of, model.modules()))
     if not parts:
         raise ValueError(
             "Nothing here was compiled by compile_model or compile_loss; call one of them first."
@@ -118,7 +116,7 @@ def compile_report(model: nn.Module | Callable[..., Any]) -> CompileReport:
 def _compile(model: nn.Module, chosen: list[nn.Module], options: Options) -> None:
     if options.backend == "inductor":
         check_toolchain({parameter.device.type for parameter in model.parameters()})
-    compiled = [module for module in model.modules() if _compiled_forward(module) is not None]
+    compiled = [module for module in model.modules() if CompiledForward.of(module) is not None]
     covered = {part for module in compiled for part in module.modules()}
     groups: dict[object, list[nn.Module]] = {}
     for module in chosen:
@@ -129,15 +127,12 @@ def _compile(model: nn.Module, chosen: list[nn.Module], options: Options) -> Non
 
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     covered.update(part for module in chosen for part in module.modules() if part is not model)
+    for compiler, group in zip(compilers, groups.values(), strict=True):
+        for module in group:
+            CompiledForward(module, names[module], compiler, vars(module).get("forward")).install()
+    forwards = filter(None, map(CompiledForward.of, model.modules()))
+    all_compilers = list(dict.fromkeys(forward.compiler for forward in forwards))
     for module in model.modules():
         if module not in covered:
             remove_pre_hooks(module, NoCacheForTraining)
-            NoCacheForTraining.install(module)
-    for compiler, group in zip(compilers, groups.values(), strict=True):
-        for module in group:
-            module.forward = CompiledForward(module, names[module], compiler, vars(module).get("forward"))
-
-
-def _compiled_forward(module: nn.Module) -> CompiledForward | None:
-    forward = vars(module).get("forward")
-    return forward if isinstance(forward, CompiledForward) else None
+            NoCacheForTraining.install(module, all_compilers)

@@ -1,0 +1,48 @@
+"""Let compiled blocks feed transformers' collector of router logits, attentions and the like.
+
+Its hooks read a context variable, which Dynamo cannot trace: inside a checkpoint, the whole block would run
+eagerly. transformers has a plain variable for that, but sets it only when the whole model is compiled.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from ._compat import is_in_backward
+
+
+class OutputCapture:
+    def __init__(self, block: nn.Module) -> None:
+        self._opens_its_own = any(hasattr(part, "_can_record_outputs") for part in block.modules())
+        self._last_shape: dict[str, Any] | None = None
+
+    @contextmanager
+    def traceable(self) -> Iterator[None]:
+        variable: Any = getattr(
+            sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None
+        )
+        if self._opens_its_own or getattr(variable, "compiling", True):
+            yield
+            return
+        collector = variable.get()
+        # A checkpoint's second pass has no collector, but has to meet the graph of the first.
+        if not is_in_backward():
+            self._last_shape = _emptied(collector)
+        own = _emptied(self._last_shape)  # lists that grew from block to block would recompile each
+        if own is not None and collector is not None and "hidden_states" in own:
+            own["hidden_states"] = collector["hidden_states"]  # whose hook goes by their number
+        variable.global_var, variable.compiling = own, True
+        try:
+            yield
+        finally:
+            variable.global_var, variable.compiling = None, False
+        for key, values in (collector or {}).items():
+            if own is not None and isinstance(values, list) and own[key] is not values:
+                values.extend(own[key])
+
+
+def _emptied(collector: dict[str, Any] | None) -> dict[str, Any] | None:
+    return None if collector is None else {k: [] if isinstance(v, list) else v for k, v in collector.items()}
