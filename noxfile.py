@@ -12,8 +12,8 @@ nox.options.reuse_venv = "yes"
 DEFAULT_TORCH = "torch==2.13.0"
 TORCH_VERSIONS = [f"2.{minor}" for minor in range(4, 17)]
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
-# Later releases of these need torch 2.6.
-LIBRARIES_BEFORE_2_6 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2"]
+# Later releases refuse these versions of torch, or hold code that their Dynamo cannot trace.
+LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2"]
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
@@ -51,7 +51,7 @@ def tests(session: nox.Session) -> None:
 @nox.parametrize("version", TORCH_VERSIONS, ids=TORCH_VERSIONS)
 def torch(session: nox.Session, version: str) -> None:
     """Run the version-sensitive tests on one torch, with the Triton that it brings."""
-    libraries = LIBRARIES_BEFORE_2_6 if version in ("2.4", "2.5") else group("recipe")
+    libraries = LIBRARIES_BEFORE_2_7 if version in ("2.4", "2.5", "2.6") else group("recipe")
     install(session, f"torch=={version}.*", *libraries, *group("test"))
     version_tests(session)
 

@@ -91,7 +91,8 @@ def test_the_fused_loss(kind, compiled):
         return model.fused_loss(model.embed(ids).sin(), ids, label_smoothing=0.1)
 
     if compiled:
-        loss = torch.compile(loss, backend="aot_eager", fullgraph=DYNAMO_TRACES_TENSOR_SUBCLASSES)
+        whole = DYNAMO_TRACES_TENSOR_SUBCLASSES or kind != "adapted"
+        loss = torch.compile(loss, backend="aot_eager", fullgraph=whole)
     assert_same_loss(model, loss(ids), ids, label_smoothing=0.1)
 
 

@@ -24,7 +24,7 @@ __all__ = ["tree_map_only"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Older releases of Dynamo crash, or lose attributes, when traced code makes a tensor subclass.
-DYNAMO_TRACES_TENSOR_SUBCLASSES = tuple(int(part) for part in torch.__version__.split(".")[:2]) >= (2, 11)
+DYNAMO_TRACES_TENSOR_SUBCLASSES = tuple(int(part) for part in torch.__version__.split(".")[:2]) >= (2, 12)
 
 
 def never_compiled(function: _Function) -> _Function:

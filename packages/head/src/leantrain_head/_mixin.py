@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ._checks import check_chunk_bytes, check_number
 from ._compat import (
+    DYNAMO_TRACES_TENSOR_SUBCLASSES,
     compiled_if_dynamo_traces_subclasses,
     has_hooks,
     is_ordinary,
@@ -65,7 +66,8 @@ class ChunkedHeadMixin:
 
         Takes the options of `linear_cross_entropy`, except `group`. Adapters and hooks on the head apply.
         """
-        _extend_head(self)
+        if DYNAMO_TRACES_TENSOR_SUBCLASSES:  # and then must not see the head before its class changes
+            _extend_head(self)
         head = self.output_head()
         if isinstance(head, nn.Embedding):
             return linear_cross_entropy(hidden, head.weight, target, **options)
@@ -103,6 +105,8 @@ def _module_loss(
 ) -> Tensor:
     check_chunk_bytes(chunk_bytes)
     check_number("logit_scale", logit_scale, positive=True)
+    if not DYNAMO_TRACES_TENSOR_SUBCLASSES:
+        extend_projections(head)
     head_pass = HeadPass(chunk_bytes, for_loss=True, reported=[])
     logits = run_deferring(head, head_pass, lambda: head(hidden))
     if logit_scale != 1:
