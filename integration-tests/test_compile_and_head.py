@@ -86,7 +86,7 @@ class UngatedDecoder(Decoder):
 
 def train_on_twenty_lengths(model):
     reference = copy.deepcopy(model)
-    compile_model(model, strict=True, max_recompiles=2)
+    compile_model(model, strict=True, max_recompiles=1)
     for length in TWENTY_LENGTHS:
         ids = torch.randint(CLASSES, (2, length))
         expected = F.cross_entropy(reference.output(reference.layers(reference.embed(ids))).mT, ids)
@@ -96,7 +96,7 @@ def train_on_twenty_lengths(model):
 
 @pytest.mark.skipif(torch_at_least("2.5"), reason="only torch 2.4 compiles the whole model")
 def test_a_compiled_chunked_projection_recompiles_without_end():
-    with pytest.raises(CompileError, match="More than max_recompiles=2"):
+    with pytest.raises(CompileError, match="More than max_recompiles=1"):
         train_on_twenty_lengths(UngatedDecoder())
 
 

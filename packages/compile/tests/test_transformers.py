@@ -18,7 +18,8 @@ pytestmark = pytest.mark.version_sensitive
 def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     reference = causal_lm(num_hidden_layers=30)
     model = compiled_copy(reference, backend="inductor", strict=True)
-    for length in [16, *range(2, 300, 3)]:
+    first = 16 if torch_at_least("2.5") else 26  # torch 2.4 ties a first length to an equal hidden size
+    for length in [first, *range(2, 300, 3)]:
         if length % 10 == 6:
             assert_same_step(model, reference, tokens(length))
         else:
@@ -27,6 +28,11 @@ def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     assert len(report.compiled_blocks) == 30
     assert report.graphs == 1, str(report)
 
+
+def test_padding_a_batch_of_one_and_evaluation():
+    reference = causal_lm()
+    model = compiled_copy(reference, strict=True)
+    step(model, tokens(11))
     for length in (7, 20, 33):
         for batch in (tokens(length, padded=True), tokens(length, size=1), tokens(length, size=3)):
             assert_same_step(model.train(), reference, batch)

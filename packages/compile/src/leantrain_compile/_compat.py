@@ -201,10 +201,12 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def reads_weights(graph: torch.fx.GraphModule) -> bool:
-    return any(
+def reads_weights(graph: torch.fx.GraphModule, inputs: list[Any]) -> bool:
+    # By name too, because DDP and FSDP hand over plain tensors.
+    named = any(
         "parameters" in node.name or node.op in ("call_module", "get_attr") for node in graph.graph.nodes
     )
+    return named or any(isinstance(value, torch.nn.Parameter) for value in inputs)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -150,7 +150,7 @@ class Compiler:
                 self.graph_breaks.append(Event(name, *explanation, location, reason))
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
-        weighted = reads_weights(graph)
+        weighted = reads_weights(graph, inputs)
         compiled = self._backend(graph, inputs)
         self.graphs += 1
 

@@ -38,7 +38,7 @@ def linear_head(
     if softcap is not None:
         check_number("softcap", softcap, positive=True)
         softcap = softcap / temperature
-    if group is not None and not hasattr(group, "group_name"):
+    if group is not None and not torch.compiler.is_compiling() and not hasattr(group, "group_name"):
         raise TypeError(
             f"group must be a ProcessGroup, such as mesh.get_group(), got {type(group).__name__}."
         )
