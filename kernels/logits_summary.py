@@ -21,8 +21,8 @@ def _blank(ROWS: tl.constexpr):
 
 @triton.jit
 def _absorb(
-    peak, total, at_target, mass, gap, moment, predicted,
-    logits, column, inside, target, smoothing_ptr,
+    peak, total, mass, gap, moment, predicted,
+    logits, column, inside, smoothing_ptr,
     ENTROPY: tl.constexpr, PREDICT: tl.constexpr,
 ):  # fmt: skip
     """Extend a summary by a block of logits, whose columns are `column` where `inside`."""
@@ -40,13 +40,11 @@ def _absorb(
         moment = rescale * moment - rescale * drop * total
         moment += tl.sum(exponentials * tl.maximum(shifted, LOWEST), 1)
     total = rescale * total + tl.sum(exponentials, 1)
-    is_target = (column[None, :] == target[:, None]) & inside[None, :]
-    at_target += tl.sum(tl.where(is_target, logits, 0.0), 1)
     if smoothing_ptr is not None:
         weights = tl.load(smoothing_ptr + column, mask=inside, other=0.0)
         gap += drop * mass - tl.sum(weights[None, :] * tl.where(inside[None, :], shifted, 0.0), 1)
         mass += tl.sum(weights, 0)
-    return new_peak, total, at_target, mass, gap, moment, predicted
+    return new_peak, total, mass, gap, moment, predicted
 
 
 @triton.jit
@@ -71,14 +69,16 @@ def tile_summary_kernel(
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     target = tl.load(target_ptr + row)
     peak, total, at_target, mass, gap, moment, predicted = _blank(1)
+    # One load, where a search in the loop would make this kernel wait for arithmetic instead of memory.
+    projection = tl.load(tile_ptr + row * row_stride + target, (target >= 0) & (target < columns), other=0.0)
+    at_target += scale_and_cap(projection, scale, softcap, CAPPED)
     for start in range(0, columns, BLOCK_COLUMNS):
         column = start + tl.arange(0, BLOCK_COLUMNS)
         inside = column < columns
         block = tl.load(tile_ptr + row[:, None] * row_stride + column[None, :], inside[None, :], other=0.0)
-        peak, total, at_target, mass, gap, moment, predicted = _absorb(
-            peak, total, at_target, mass, gap, moment, predicted,
-            scale_and_cap(block, scale, softcap, CAPPED), column, inside, target, smoothing_ptr,
-            ENTROPY, PREDICT,
+        peak, total, mass, gap, moment, predicted = _absorb(
+            peak, total, mass, gap, moment, predicted,
+            scale_and_cap(block, scale, softcap, CAPPED), column, inside, smoothing_ptr, ENTROPY, PREDICT,
         )  # fmt: skip
     _store(summary_ptr, row, rows, peak, total, at_target, mass, gap, moment, predicted)
 
@@ -93,7 +93,7 @@ def projection_summary_kernel(
     """One program for each block of rows and part of the vocabulary. Logits never leave the registers."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     part = tl.program_id(1)
-    target = tl.load(target_ptr + row, mask=row < rows, other=-1)
+    target = tl.load(target_ptr + row, mask=row < rows, other=-1).to(tl.int32)
     # Rows and columns past the end read the last one, which keeps their masks out of the inner loop.
     hidden_rows = hidden_ptr + tl.minimum(row, rows - 1)[:, None] * width
     peak, total, at_target, mass, gap, moment, predicted = _blank(BLOCK_ROWS)
@@ -111,11 +111,10 @@ def projection_summary_kernel(
         if bias_ptr is not None:
             block += tl.load(bias_ptr + column, mask=inside, other=0.0).to(tl.float32)[None, :]
         # Rounded like the GEMM with which backward projects again, so that both see the same logits.
-        rounded = block.to(hidden_ptr.dtype.element_ty)
-        peak, total, at_target, mass, gap, moment, predicted = _absorb(
-            peak, total, at_target, mass, gap, moment, predicted,
-            scale_and_cap(rounded, scale, softcap, CAPPED), column, inside, target, smoothing_ptr,
-            ENTROPY, PREDICT,
+        logits = scale_and_cap(block.to(hidden_ptr.dtype.element_ty), scale, softcap, CAPPED)
+        at_target += tl.sum(tl.where((column[None, :] == target[:, None]) & inside[None, :], logits, 0.0), 1)
+        peak, total, mass, gap, moment, predicted = _absorb(
+            peak, total, mass, gap, moment, predicted, logits, column, inside, smoothing_ptr, ENTROPY, PREDICT
         )  # fmt: skip
     summary_ptr += part.to(tl.int64) * 7 * rows
     _store(summary_ptr, row, rows, peak, total, at_target, mass, gap, moment, predicted)

@@ -18,6 +18,8 @@ OPTIONAL = ("bias_ptr", "smoothing_ptr")
 POINTERS = {
     "target_ptr": "*i64",
     "smoothing_ptr": "*fp32",
+    "wide_ptr": "*fp32",
+    "factor_ptr": "*fp32",
     "summary_ptr": "*fp32",
     "coefficients_ptr": "*fp32",
 }
@@ -59,10 +61,14 @@ def main(architecture):
         ("fp16", torch.float16, True),
         ("fp32", torch.float32, False),
     ):
+        projection = tiles.projection_config(
+            dtype, extras=everything, rocm=rocm, hopper=architecture == "sm_90"
+        )
         for kernel, config in (
-            (tiles.tile_summary_kernel, tiles.TILE_SUMMARY_CONFIG),
+            (tiles.tile_summary_kernel, tiles.summary_config(extras=everything)),
             (tiles.logits_gradient_kernel, tiles.GRADIENT_CONFIG),
-            (tiles.projection_summary_kernel, tiles.projection_config(dtype, extras=everything, rocm=rocm)),
+            (tiles.projection_summary_kernel, projection),
+            (tiles.narrow_kernel, tiles.NARROW_CONFIG),
         ):
             compiled = build(kernel, config, name, everything, target)
             results[f"{kernel.__name__} {name} {'everything' if everything else 'plain'}"] = {

@@ -35,13 +35,12 @@ def kernels(monkeypatch):
     """Run the GPU's code path, with its half-precision GEMMs, on whatever device the tests use."""
 
     def engine(device, dtype):
-        fused = _triton_tiles.project_and_summarize
-        return _engine.Engine(dtype, _triton_tiles.summarize, _triton_tiles.write_gradient, fused)
+        return _engine.Engine(dtype, *(getattr(_triton_tiles, name) for name in _engine.Engine._fields[1:]))
 
     monkeypatch.setattr(_engine, "engine_for", engine)
     if DEVICE.type == "cpu":
         # Small enough for several blocks and parts, in a vocabulary that the interpreter gets through.
-        monkeypatch.setitem(_triton_tiles.TILE_SUMMARY_CONFIG, "BLOCK_COLUMNS", 128)
+        monkeypatch.setattr(_triton_tiles, "SUMMARY_COLUMNS", 128)
         monkeypatch.setitem(_triton_tiles.GRADIENT_CONFIG, "BLOCK_COLUMNS", 256)
         monkeypatch.setattr(_triton_tiles, "_TARGET_PROGRAMS", 2)
 
@@ -96,13 +95,21 @@ def test_the_forward_of_logprobs_runs_no_separate_gemm_and_writes_no_logits(kern
         pytest.param(torch.bfloat16, "none", marks=needs_gpu),
     ],
 )
-def test_half_precision_is_as_accurate_as_eager(kernels, dtype, reduction):
+def test_half_precision_is_as_accurate_as_eager(kernels, dtype, reduction, monkeypatch):
+    if DEVICE.type == "cpu" and dtype == torch.bfloat16:  # the interpreter truncates where a GPU rounds
+        monkeypatch.setattr(_triton_tiles, "narrow", _engine.Engine._field_defaults["narrow"])
     args = problem((24,), 32, 300, dtype, device=DEVICE)
     exact = with_gradients(plain_loss, *args, reduction=reduction, fp64=True)
     eager = with_gradients(plain_loss, *args, reduction=reduction)
     actual = with_gradients(linear_cross_entropy, *args, reduction=reduction)
     for got, plain, wanted in zip(actual, eager, exact, strict=True):
         assert relative_error(got, wanted) < 2 * relative_error(plain, wanted) + 1e-6
+
+
+@pytest.mark.parametrize("size", [1, 2048, 2049])
+def test_a_gradient_is_scaled_before_it_is_rounded(size):
+    gradient, factor = 1e-8 * torch.randn(size, device=DEVICE), torch.tensor(2.0**20, device=DEVICE)
+    assert _triton_tiles.narrow(gradient, factor, torch.float16).equal((gradient * factor).half())
 
 
 def test_fp16_tiles_keep_probabilities_below_fp16s_range(kernels):
@@ -191,9 +198,11 @@ def test_the_kernels_compile_ahead_of_time(target, matrix_instruction, shared_by
     )
     assert process.returncode == 0, process.stderr
     results = json.loads(process.stdout.splitlines()[-1])
-    assert len(results) == 9
+    assert len(results) == 12
     for name, result in results.items():
         assert result["binary_bytes"] > 0
         assert result["shared_bytes"] <= shared_bytes, name
-        assert result["spilled"] == 0, name
+        # Hopper's wide block spills, and is still the faster one there.
+        wide = (target, name) == ("sm_90", "projection_summary_kernel bf16 plain")
+        assert result["spilled"] <= (512 if wide else 0), name
     assert matrix_instruction in results["projection_summary_kernel bf16 plain"]["assembly"]

@@ -88,9 +88,9 @@ class CompiledForward:
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
         self._capture = self._capture or OutputCapture(module)
-        target = (type(module).forward, module) if self.replaced is None else (self.replaced, None)
+        function, owner = (type(module).forward, module) if self.replaced is None else (self.replaced, None)
         with self._capture.traceable():
-            return self.compiler.run(self.name, self.runs, *target, args, kwargs)
+            return self.compiler.run(self.name, self.runs, function, owner, args, kwargs)
 
 
 class _RefuseShallowCopies:

@@ -24,6 +24,7 @@ class Engine(NamedTuple):
     project_and_summarize: (
         Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Settings], Tensor] | None
     ) = None
+    narrow: Callable[[Tensor, Tensor, torch.dtype], Tensor] = _torch_tiles.narrow
 
     @property
     def uses_kernels(self) -> bool:
@@ -44,9 +45,9 @@ def engine_for(device: torch.device, dtype: torch.dtype) -> Engine:
 def checked_kernels(device: torch.device, dtype: torch.dtype) -> Engine:
     """The Triton engine if it agrees with the torch path on this device; otherwise the torch path."""
     try:
-        from ._triton_tiles import project_and_summarize, summarize, write_gradient
+        from ._triton_tiles import narrow, project_and_summarize, summarize, write_gradient
 
-        kernels = Engine(dtype, summarize, write_gradient, project_and_summarize)
+        kernels = Engine(dtype, summarize, write_gradient, project_and_summarize, narrow)
         plain = Settings(dtype)
         full = Settings(dtype, label_smoothing=0.1, scale=0.7, softcap=3.0, entropy=True, predict=True)
         for settings in (plain, full):
@@ -93,3 +94,4 @@ def _compare_with_torch(kernels: Engine, device: torch.device, settings: Setting
     _torch_tiles.write_gradient(tile, target, smoothing, factors, settings)
     tolerance = max(1e-4, 2 * torch.finfo(settings.dtype).eps)
     torch.testing.assert_close(gradient, tile, rtol=tolerance, atol=1e-5)
+    torch.testing.assert_close(kernels.narrow(tile.float(), factors.new_full((), 2), tile.dtype), 2 * tile)

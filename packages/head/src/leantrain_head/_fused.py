@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import _ops
+from . import _engine, _ops
+from ._compat import is_traced
 from ._settings import Settings
 from ._summary import (
     Summary,
@@ -83,7 +84,7 @@ class _LossSum(torch.autograd.Function):
         if torch.compiler.is_compiling():
             ctx.save_for_backward(*gradients)
         else:
-            ctx.gradients = gradients
+            ctx.gradients, ctx.weight_dtype = gradients, weight.dtype
             ctx.save_for_backward(*operands, summary)
         weights = target_weights(target, class_weight, settings.ignore_index)
         return cross_entropy(token_values(summary), weights, settings).sum()
@@ -95,8 +96,13 @@ class _LossSum(torch.autograd.Function):
             return _to_inputs([gradient * scale for gradient in ctx.saved_tensors], ctx.needs)
         # Scaled in place and handed over, so that no second weight-sized tensor exists.
         # Another backward through a retained graph has to make them again.
-        gradients, ctx.gradients = ctx.gradients or _remake_gradients(ctx), None
-        return _to_inputs([gradient.mul_(scale) for gradient in gradients], ctx.needs)
+        (hidden, weight, bias), ctx.gradients = ctx.gradients or _remake_gradients(ctx), None
+        if ctx.needs[1] and ctx.weight_dtype.itemsize < weight.itemsize and not is_traced(weight):
+            engine = _engine.engine_for(weight.device, ctx.settings.dtype)
+            weight = engine.narrow(weight, scale, ctx.weight_dtype)
+        else:
+            weight.mul_(scale)
+        return _to_inputs([hidden.mul_(scale), weight, bias.mul_(scale)], ctx.needs)
 
 
 def _remake_gradients(ctx: Any) -> list[Tensor]:

@@ -63,6 +63,11 @@ def exponentials_to_gradient(
     _add_targets(tile.mul_((peak[:, None] - by.peak).exp_().mul_(by.softmax)), target, smoothing, by)
 
 
+def narrow(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``gradient * factor`` in `dtype`. May overwrite `gradient`."""
+    return gradient.mul_(factor).to(dtype)
+
+
 def _add_targets(gradient: Tensor, target: Tensor, smoothing: Tensor | None, by: Coefficients) -> Tensor:
     column, inside = _locate(target, gradient)
     gradient.scatter_add_(1, column, by.onehot.where(inside, 0))

@@ -9,23 +9,29 @@ from torch import Tensor
 
 from ._kernels.logits_gradient import logits_gradient_kernel
 from ._kernels.logits_summary import projection_summary_kernel, tile_summary_kernel
+from ._kernels.narrow import narrow_kernel
 from ._settings import Settings
 from ._summary import SUMMARY_ROWS
 
-TILE_SUMMARY_CONFIG = {"BLOCK_COLUMNS": 4096, "num_warps": 8}
+SUMMARY_COLUMNS = 4096
 GRADIENT_CONFIG = {"BLOCK_COLUMNS": 4096, "num_warps": 8}
+NARROW_CONFIG = {"BLOCK": 2048, "num_warps": 4}
 # Enough programs to fill the largest GPUs several times over.
 _TARGET_PROGRAMS = 2048
 
 
-def projection_config(dtype: torch.dtype, *, extras: bool, rocm: bool) -> dict[str, int]:
-    """Sized for the least shared memory of each family: 99 KiB on sm_86 and sm_89, 64 KiB on CDNA.
+def summary_config(*, extras: bool) -> dict[str, int]:
+    return {"BLOCK_COLUMNS": SUMMARY_COLUMNS, "num_warps": 8 if extras else 4}
+
+
+def projection_config(dtype: torch.dtype, *, extras: bool, rocm: bool, hopper: bool) -> dict[str, int]:
+    """Sized for the least shared memory of each family: 227 KiB on Hopper, 99 on sm_86, 64 on CDNA.
 
     Entropy, prediction and smoothing are `extras`; they spill registers unless the block is narrower.
     """
     return {
         "BLOCK_ROWS": 128 if dtype.itemsize == 2 else 64,
-        "BLOCK_COLUMNS": 128 if dtype.itemsize == 2 and not extras else 64,
+        "BLOCK_COLUMNS": (256 if hopper else 128) if dtype.itemsize == 2 and not extras else 64,
         "BLOCK_WIDTH": 64 if dtype.itemsize == 2 else 32,
         "num_warps": 8,
         "num_stages": 2 if rocm else 3,
@@ -46,7 +52,7 @@ def summarize(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: 
             tile.stride(0),
             **_logit_arguments(settings),
             PREDICT=settings.predict,
-            **TILE_SUMMARY_CONFIG,
+            **summary_config(extras=_has_extras(settings, smoothing)),
         )
     return summary
 
@@ -78,8 +84,11 @@ def project_and_summarize(
     settings: Settings,
 ) -> Tensor:
     (rows, width), columns = hidden.shape, len(weight)
-    extras = settings.entropy or settings.predict or smoothing is not None
-    config = projection_config(hidden.dtype, extras=extras, rocm=torch.version.hip is not None)
+    rocm = torch.version.hip is not None
+    hopper = hidden.is_cuda and not rocm and torch.cuda.get_device_capability(hidden.device)[0] == 9
+    config = projection_config(
+        hidden.dtype, extras=_has_extras(settings, smoothing), rocm=rocm, hopper=hopper
+    )
     row_blocks = triton.cdiv(rows, config["BLOCK_ROWS"])
     column_blocks = triton.cdiv(columns, config["BLOCK_COLUMNS"])
     blocks_per_part = triton.cdiv(column_blocks, triton.cdiv(_TARGET_PROGRAMS, row_blocks))
@@ -102,6 +111,19 @@ def project_and_summarize(
             **config,
         )
     return summaries
+
+
+def narrow(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    result, size = torch.empty_like(gradient, dtype=dtype), gradient.numel()
+    with _on_device(gradient):
+        narrow_kernel[(triton.cdiv(size, NARROW_CONFIG["BLOCK"]),)](
+            gradient, result, factor, size, **NARROW_CONFIG
+        )
+    return result
+
+
+def _has_extras(settings: Settings, smoothing: Tensor | None) -> bool:
+    return settings.entropy or settings.predict or smoothing is not None
 
 
 def _logit_arguments(settings: Settings) -> dict[str, Any]:
