@@ -14,6 +14,7 @@ TORCH_VERSIONS = [f"2.{minor}" for minor in range(4, 17)]
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
 # Later releases refuse these versions of torch, or hold code that their Dynamo cannot trace.
 LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2"]
+BENCHMARKS = {"head": "losses", "compile": "cold_start", "sac": "budgets"}
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
@@ -43,7 +44,7 @@ def finetune(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run all tests on the default torch."""
-    install(session, DEFAULT_TORCH, *group("test", "recipe", "triton"))
+    install(session, DEFAULT_TORCH, *group("test", "recipe", "triton", "plot"))
     pytest(session)
 
 
@@ -80,7 +81,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Run mypy on the source."""
-    session.install(DEFAULT_TORCH, *group("types", "recipe"))
+    session.install(DEFAULT_TORCH, *group("types", "recipe", "plot"))
     session.run("mypy", *session.posargs)
 
 
@@ -94,14 +95,12 @@ def build(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize(
-    "script", ["head/benchmarks/losses", "compile/benchmarks/cold_start"], ids=["head", "compile"]
-)
-def bench(session: nox.Session, script: str) -> None:
+@nox.parametrize("package", list(BENCHMARKS), ids=list(BENCHMARKS))
+def bench(session: nox.Session, package: str) -> None:
     """Measure one package beside its peers. Run nothing else meanwhile."""
     gpu_peers = group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()
     install(session, DEFAULT_TORCH, *group("recipe"), *gpu_peers)
-    session.run("python", f"packages/{script}.py", *session.posargs)
+    session.run("python", f"packages/{package}/benchmarks/{BENCHMARKS[package]}.py", *session.posargs)
 
 
 @nox.session

@@ -10,7 +10,10 @@ from repository import ROOT, SOURCES, run_python
 
 REQUIRED = {"torch", "typing_extensions"}
 # Extras, and the only files that may import them.
-OPTIONAL = {"triton": {"_triton_tiles.py", *(path.name for path in ROOT.glob("kernels/*.py"))}}
+OPTIONAL = {
+    "triton": {"_triton_tiles.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
+    "matplotlib": {"_drawing.py"},
+}
 
 
 def absolute_imports(file):

@@ -1,0 +1,228 @@
+"""Plans beside torch's own ways to save memory, at several budgets. Prints Markdown tables.
+
+A budget is a share of the step's peak without any checkpointing. At each, the plan meets the fastest peer
+setting that fits: the settings are timed once to find it, and then the two are timed in alternation.
+"""
+
+import argparse
+import functools
+import platform
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._functorch import config as functorch_config
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+from leantrain_sac import BudgetError, Plan, measure_peak, plan, remove_policy
+from leantrain_sac._profile import profile_step
+from leantrain_sac._step_model import StepModel
+from subjects import DEVICE, ON_GPU, SUBJECTS, Subject, llama
+
+SHARES = (0.7, 0.5, 0.35, 0.2)
+COLUMNS = (
+    "budget",
+    "peak / budget",
+    "prediction",
+    "planning",
+    "time",
+    "best peer",
+    "its time",
+    "extra FLOPs",
+)
+RATIOS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
+GEMMS = [
+    getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "convolution", "_grouped_mm")
+]
+SAVE_GEMMS = {"context_fn": functools.partial(create_selective_checkpoint_contexts, GEMMS)}
+
+Setting = Callable[[], AbstractContextManager[None]]
+
+
+@contextmanager
+def forwards_replaced(blocks: list[torch.nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    for block in blocks:
+        block.forward = functools.partial(forward, block)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def plain_forward(block: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def checkpointed(**options: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: checkpoint(plain_forward, *args, use_reentrant=False, **options, **kwargs)
+
+
+class Contest:
+    """Under compile each block is compiled on its own, for the plan and for its peers alike."""
+
+    def __init__(self, subject: Subject, compiled: bool) -> None:
+        self.subject, self.compiled = subject, compiled
+        self.plain = self._compile(plain_forward)
+
+    def _compile(self, forward: Callable[..., Any], ratio: float = 1.0) -> Callable[..., Any]:
+        if not self.compiled:
+            return forward
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return forward(*args, **kwargs)
+
+        # Dynamo keeps graphs by code object, and does not guard on the ratio.
+        run.__code__ = run.__code__.replace(co_name=f"run_{id(run)}")
+        return functorch_config.patch(activation_memory_budget=ratio)(torch.compile(run, dynamic=False))
+
+    def peers(self) -> dict[str, Setting]:
+        blocks, full = self.subject.blocks, self._compile(checkpointed())
+        settings = {
+            "every block": (blocks, full),
+            "save GEMMs": (blocks, self._compile(checkpointed(**SAVE_GEMMS))),
+        }
+        for n in (2, 3, 4):
+            settings[f"1 block in {n}"] = blocks[::n], full
+        for n in (3, 4, 6):
+            settings[f"{n - 1} blocks in {n}"] = [b for i, b in enumerate(blocks, 1) if i % n], full
+        for ratio in RATIOS if self.compiled else ():
+            settings[f"ratio {ratio}"] = blocks, self._compile(plain_forward, ratio)
+        return {name: functools.partial(self.setting, *setting) for name, setting in settings.items()}
+
+    @contextmanager
+    def setting(self, blocks: Any = (), forward: Any = None) -> Iterator[None]:
+        others = [block for block in self.subject.blocks if block not in blocks]
+        with forwards_replaced(blocks, forward), forwards_replaced(others, self.plain):
+            yield
+
+    @contextmanager
+    def ours(self, found: Plan | None) -> Iterator[None]:
+        blocks = self.subject.blocks
+        for block in blocks if self.compiled else ():
+            block.compile(dynamic=False)
+        if found is not None:
+            found.apply(blocks)
+        try:
+            yield
+        finally:
+            for block in remove_policy(blocks):
+                block._compiled_call_impl = None
+
+    def seconds(self, setting: Setting) -> float:
+        synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
+        self.subject.model.zero_grad()
+        with setting():
+            synchronize()
+            start = time.perf_counter()
+            self.subject.step()
+            synchronize()
+            return time.perf_counter() - start
+
+    def peak(self, setting: Setting) -> int:
+        self.seconds(setting)
+        self.subject.model.zero_grad()
+        with setting():
+            return measure_peak(self.subject.step, DEVICE)
+
+    def gemm_flops(self, setting: Setting) -> int:
+        with setting(), FlopCounterMode(display=False) as counter:
+            self.subject.step()
+        counts = counter.get_flop_counts()["Global"]
+        return sum(flops for op, flops in counts.items() if "attention" not in str(op))
+
+    def medians(self, settings: dict[Any, Setting], rounds: int) -> dict[Any, float]:
+        """Each round runs every setting once, in a new order."""
+        shuffler, samples = random.Random(0), {name: [] for name in settings}
+        for _ in range(rounds):
+            for name in shuffler.sample(list(settings), len(settings)):
+                samples[name].append(self.seconds(settings[name]))
+        return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with DEVICE:
+        contest = Contest(subject := SUBJECTS[name](), compiled)
+    peers, plain_peak = contest.peers(), contest.peak(contest.setting)
+    peaks = {peer: contest.peak(setting) for peer, setting in peers.items()}
+    screened = contest.medians(peers, 3)
+    for share in shares:
+        budget, label = int(share * plain_peak), f"| {name} | {share} |"
+        best = min((peer for peer in peers if peaks[peer] <= budget), key=screened.get, default=None)
+        try:
+            with contest.ours(None):
+                start = time.perf_counter()
+                found = plan(*subject, budget)
+                planning = time.perf_counter() - start
+        except BudgetError as error:
+            print(
+                label,
+                f"needs {error.smallest / plain_peak:.2f} | | | | {best or 'none fits'} | | |",
+                flush=True,
+            )
+            continue
+        settings = {"plain": contest.setting, "ours": functools.partial(contest.ours, found)}
+        settings |= {"peer": peers[best]} if best else {}
+        peak, times = contest.peak(settings["ours"]), contest.medians(settings, rounds)
+        flops = {} if compiled else {side: contest.gemm_flops(setting) for side, setting in settings.items()}
+        cells = [
+            f"{peak / budget:.3f}",
+            f"{found.predicted_peak / peak - 1:+.1%}",
+            "" if compiled else f"{planning / times['ours']:.1f}",
+            f"{times['ours'] / times['plain']:.2f}",
+            best or "none fits",
+            f"{times['peer'] / times['plain']:.2f}" if best else "",
+            " / ".join(f"{flops[side] / flops['plain'] - 1:.1%}" for side in flops if side != "plain"),
+        ]
+        print(label, " | ".join(cells), "|", flush=True)
+
+
+def solving() -> None:
+    with DEVICE:
+        subject = llama(layers=120)
+    profile = profile_step(subject.blocks, subject.step, DEVICE)
+    for share in SHARES:
+        start = time.perf_counter()
+        model = StepModel(profile, 120, compiled=False, can_offload=False)
+        model.solve(int(share * model.peak((None,) * 120)))
+        print(f"Solving for 120 blocks at {share}: {time.perf_counter() - start:.2f} s")
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    device = torch.cuda.get_device_name() if ON_GPU else f"{cpu}, {torch.get_num_threads()} threads"
+    return f"{device}, torch {torch.__version__}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument(
+        "--only", nargs="+", choices=(parts := ["eager", "compiled", "solving"]), default=parts
+    )
+    parser.add_argument("--shares", nargs="+", type=float, default=SHARES)
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    print(hardware())
+    torch._dynamo.config.recompile_limit = 64  # one process tries the policies of all budgets
+    for mode in ("eager", "compiled"):
+        if mode in options.only:
+            print(f"\n| {mode} | {' | '.join(COLUMNS)} |\n" + "| --- " * (1 + len(COLUMNS)) + "|")
+            for name in options.models:
+                compare(name, mode == "compiled", options.shares, options.rounds)
+    if "solving" in options.only and not ON_GPU:
+        solving()
+
+
+if __name__ == "__main__":
+    main()

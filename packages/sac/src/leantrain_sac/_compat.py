@@ -1,0 +1,238 @@
+"""Every private torch import and every difference between torch versions.
+
+The compiler is imported inside the functions: importing it is slow, and patches parts of torch.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.traceback import has_preserved_node_meta
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+SUSPENDS_COMPILATION = hasattr(torch.compiler, "set_stance")  # from 2.6
+_TORCH_LEVELS: Any = getattr(torch.utils.checkpoint, "CheckpointPolicy", None)  # from 2.5
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing Dynamo until the first call."""
+    return _disable_dynamo(function)  # type: ignore[return-value]
+
+
+def compilation_suspended() -> Any:
+    return torch.compiler.set_stance("force_eager") if SUSPENDS_COMPILATION else nullcontext()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    marks = ("_compiled_call_impl", "_compiled_forward")
+    return "_orig_mod" in module._modules or any(vars(module).get(mark) for mark in marks)
+
+
+def graphs_compiled() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["stats"]["unique_graphs"])
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def registered_op_names() -> set[str]:
+    return {name.split(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_wrapper(kind: type) -> bool:
+    """True for subclasses that give operators their own meaning, such as DTensor."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Whether storage, dtype, offset, size and stride say all there is to say about it."""
+    keys = torch._C._dispatch_keys(tensor).raw_repr()
+    if keys not in _plain_by_keys:
+        special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+        dense = tensor.layout is torch.strided and torch._C._has_storage(tensor)
+        _plain_by_keys[keys] = dense and not (special or is_wrapper(type(tensor)) or tensor._is_zerotensor())
+    return _plain_by_keys[keys]
+
+
+_plain_by_keys: dict[int, bool] = {}
+
+
+def packed_by_parts(tensor: Any, pack: Callable[[Tensor], Callable[[], Tensor]]) -> Callable[[], Tensor]:
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    others = {name: part for name, part in parts.items() if not isinstance(part, Tensor)}
+    packed = {name: pack(part) for name, part in parts.items() if name not in others}
+    rebuild, size, stride = type(tensor).__tensor_unflatten__, tensor.size(), tensor.stride()
+    return lambda: rebuild(others | {name: part() for name, part in packed.items()}, context, size, stride)
+
+
+def is_in_autograd_function() -> bool:
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def current_backward_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def autocast_disabled() -> Any:
+    return torch._C._DisableAutocast()
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    backend = getattr(torch, device.type)
+    generator: torch.Generator = backend.default_generators[
+        backend.current_device() if device.index is None else device.index
+    ]
+    return generator
+
+
+@contextmanager
+def allocation_events(mark: str) -> Iterator[list[tuple[int, int] | None]]:
+    """Afterwards the list holds the address and size of each allocation on the CPU, a negative size for
+    each release, and None for each profiler range named `mark`."""
+    from torch._C._profiler import _ExtraFields_Allocation
+
+    ordered: list[tuple[int, int] | None] = []
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        # This digest of all operators takes longer than the step, and nothing here reads it.
+        profile._parse_kineto_results = lambda *_, **__: []
+        yield ordered
+    assert profile.kineto_results is not None
+    events: list[tuple[int, tuple[int, int] | None]] = []
+    nodes = profile.kineto_results.experimental_event_tree()
+    for node in nodes:
+        nodes += node.children
+        if node.name == mark:
+            events.append((node.start_time_ns, None))
+        elif node.name == "[memory]":
+            fields = node.extra_fields
+            if isinstance(fields, _ExtraFields_Allocation) and fields.device.type == "cpu":
+                events.append((node.start_time_ns, (fields.ptr, fields.alloc_size)))
+    ordered += [event for _, event in sorted(events, key=lambda event: event[0])]
+
+
+def before_optimizer_steps(hook: Callable[..., None]) -> Any:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    return register_optimizer_step_pre_hook(hook)
+
+
+def profiler_is_on() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+# Tracing and partitioning
+
+
+def allow_checkpoint_contexts() -> None:
+    """torch 2.4 refuses a checkpoint's `context_fn` under compile until this is set."""
+    if _TORCH_LEVELS is None:
+        from torch._dynamo import config
+
+        config._experimental_support_context_fn_in_torch_utils_checkpoint = True  # type: ignore[attr-defined]
+
+
+def is_in_graph_region() -> bool:
+    """Whether the checkpoint that is running is a node of a graph."""
+    return has_preserved_node_meta()
+
+
+def is_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def graph_being_traced() -> Graph | None:
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return None if mode is None else mode.tracer.graph
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size as it was in the traced call. One that depends on data counts as 1,024."""
+    hint = size if isinstance(size, int) else size.node.hint
+    return 1024 if hint is None else int(hint)
+
+
+def fake_clone(example: Any) -> Any:
+    with example.fake_mode:
+        return example.clone()
+
+
+def tag_for_torch(node: Node, *, saves: bool, binding: bool) -> None:
+    """torch's own tag survives the passes that replace a node."""
+    if _TORCH_LEVELS is None:
+        node.meta["recompute"] = int(not saves)
+    else:
+        level = f"{'MUST' if binding else 'PREFER'}_{'SAVE' if saves else 'RECOMPUTE'}"
+        node.meta["recompute"] = _TORCH_LEVELS[level]
+
+
+def torch_verdict(node: Node) -> tuple[bool, bool, str] | None:
+    """Whether torch's tag saves the node, whether it binds, and its name."""
+    tag = node.meta.get("recompute")
+    if _TORCH_LEVELS is None or not isinstance(tag, _TORCH_LEVELS):
+        return (False, False, "a checkpoint") if tag else None
+    return "RECOMPUTE" not in tag.name, tag.name.startswith("MUST"), tag.name.lower()
+
+
+def can_replay_random(node: Node) -> bool:
+    """torch restores the generator only for nodes that were tagged before the cut."""
+    verdict = torch_verdict(node)
+    return verdict is not None and not verdict[0]
+
+
+def mark_random_replay(node: Node, replays: bool) -> None:
+    if not replays and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        node.meta.pop("recompute", None)
+
+
+def torch_partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+@functools.cache
+def install_cut(choose: Callable[..., list[Node]]) -> None:
+    """Put `choose` in front of the step in which torch's partitioner picks the values to save.
+
+    Every backend and version goes through that step, whereas the setting for a custom partitioner is
+    inductor's alone, and recent. `choose` hands graphs without a policy on to torch.
+    """
+    from torch._functorch import partitioners
+
+    original = partitioners.choose_saved_values_set
+
+    @functools.wraps(original)
+    def choose_saved_values_set(graph: Graph, nodes: Any, *args: Any, **kwargs: Any) -> list[Node]:
+        in_backward = set(nodes.required_bw_nodes) - set(nodes.required_fw_nodes)
+        for node in graph.nodes:
+            if node in in_backward:
+                in_backward.update(node.users)
+        return choose(
+            graph, set(nodes.required_fw_nodes), in_backward, lambda: original(graph, nodes, *args, **kwargs)
+        )
+
+    partitioners.choose_saved_values_set = choose_saved_values_set  # type: ignore[assignment]

@@ -1,0 +1,50 @@
+"""Which module of a block is running: in eager mode, and in a graph that Dynamo made."""
+
+import re
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.fx.traceback import get_current_meta
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+
+class ModulePaths(ExitStack):
+    """Global hooks, for the time of one call, leave no trace on the modules."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self._block, self._running = block, [""]
+
+    def __enter__(self) -> "ModulePaths":
+        self._paths = {module: path for path, module in self._block.named_modules()}
+        self.enter_context(register_module_forward_pre_hook(self._enter))
+        self.enter_context(register_module_forward_hook(self._leave, always_call=True))
+        return self
+
+    def current(self) -> str:
+        return self._running[-1]
+
+    def _enter(self, module: nn.Module, *_: Any) -> None:
+        if module in self._paths:
+            self._running.append(self._paths[module])
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if module in self._paths:
+            self._running.pop()
+
+
+def traced_module_path(block_class: type) -> str:
+    """Dynamo records each running module as the Python expression by which it reached that module."""
+    stack = list(get_current_meta().get("nn_module_stack", {}).values())
+    if not stack:
+        return ""
+    blocks = [source for source, kind in stack if isinstance(kind, type) and issubclass(kind, block_class)]
+    # A block that is compiled on its own is a local variable, and not on the stack.
+    return ".".join(_names(stack[-1][0])[len(_names(blocks[-1])) if blocks else 1 :])
+
+
+def _names(source: str) -> list[str]:
+    """``getattr(L['self']._modules['mlp'], '0')`` gives self, mlp and 0."""
+    source = re.sub(r"getattr\(|^L\b|\bL\[|\._modules\b|\.__self__", "", source)
+    return re.findall(r"[^\s.,'\"\[\]()]+", source)

@@ -1,0 +1,95 @@
+"""What has to be known about an operator before it may run a second time."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._compat import OpOverload, schema_of
+
+_GEMMS = "mm addmm bmm baddbmm addbmm mv addmv convolution _scaled_mm _grouped_mm _int_mm"
+_ATTENTION = (
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_fused_attention_overrideable _flash_attention_forward _efficient_attention_forward"
+)
+_OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zero_"
+
+
+def gemm_ops() -> list[str]:
+    return [name for name in _GEMMS.split() if hasattr(torch.ops.aten, name)]
+
+
+def attention_ops() -> list[str]:
+    return [name for name in _ATTENTION.split() if hasattr(torch.ops.aten, name)]
+
+
+class Traits(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    is_view: bool
+    writes: tuple[str, ...]  # arguments
+    overwrites: bool  # without reading what was there
+    is_seeded: bool
+    is_collective: bool
+    is_uninitialised: bool
+    makes_buffer: bool  # of the kind that a hand-written kernel then fills
+    may_route: bool
+
+
+@functools.cache
+def traits_of(op: OpOverload) -> Traits:
+    schema = schema_of(op)
+    namespace, name = schema.name.split("::")
+    arguments = tuple(argument.name for argument in schema.arguments)
+    writes = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    # These two kinds write without saying so in their schemas.
+    if namespace == "c10d":
+        writes = list(arguments)
+    elif "batch_norm" in name and "training" in arguments and not writes:
+        writes = [argument for argument in arguments if argument.startswith("running_")]
+    only_reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
+    return Traits(
+        name=str(op),
+        arguments=arguments,
+        is_view=op.is_view or only_reshapes or name == "_unsafe_view" or namespace == "prim",
+        writes=tuple(writes),
+        overwrites=name in _OVERWRITERS.split() or writes == ["out"],
+        is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
+        is_collective="c10d" in namespace,
+        is_uninitialised="empty" in name or name.startswith("resize"),
+        makes_buffer=name == "clone" or any(word in name for word in ("zeros", "ones", "full")),
+        may_route=not any(word in name for word in ("pool", "attention", "norm", "_like", "new_", "_copy")),
+    )
+
+
+def argument(traits: Traits, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    position = traits.arguments.index(name) if name in traits.arguments else len(args)
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def draws_random_numbers(traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    # Attention counts as random even without dropout.
+    has_dropout = "dropout_p" not in traits.arguments or argument(traits, "dropout_p", args, kwargs)
+    return traits.is_seeded and bool(has_dropout)
+
+
+def why_never_repeated(traits: Traits, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
+    """The reason for which an operation is saved under any policy."""
+    if traits.is_collective:
+        return "a collective runs once"
+    # Indices made from real numbers: on a tie, or after one differently rounded bit, they would change.
+    makes_indices = traits.may_route and any(t.dtype in (torch.int64, torch.int32) for t in outputs)
+    if makes_indices and any(t.is_floating_point() for t in inputs):
+        return "routing is decided once"
+    return None
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    return [tensor for item in tree for tensor in tensors_in(item)] if isinstance(tree, list | tuple) else []

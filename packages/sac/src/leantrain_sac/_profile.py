@@ -1,0 +1,73 @@
+"""Run a step with every block recomputed, and record its blocks' graphs and its memory."""
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ._apply import Attachment, attach
+from ._block_graph import BlockGraph
+from ._compat import compilation_suspended
+from ._log import CallLog
+from ._memory import Meter
+from ._policy import Policy
+
+
+class Call(NamedTuple):
+    block: int
+    graph: BlockGraph
+    input_elements: int
+    input_bytes: int  # kept until backward
+    linked_bytes: int  # of these, the output of the call before
+
+
+class Interval(NamedTuple):
+    """From the moment at which a call enters a phase until the next such moment."""
+
+    call: int
+    phase: int
+    peak: int
+
+
+class Profile(NamedTuple):
+    calls: list[Call]
+    first_peak: int  # before any block
+    intervals: list[Interval]
+
+
+def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: torch.device) -> Profile:
+    meter, marks = Meter(device), []
+    logs: dict[CallLog, int] = {}
+
+    def enter_phase(log: CallLog, phase: int) -> None:
+        meter.mark()
+        marks.append((log, phase))
+
+    def new_log(block: int) -> CallLog:
+        log = CallLog(device, enter_phase, next(reversed(logs), None))
+        logs[log] = block
+        return log
+
+    for index, block in enumerate(blocks):
+        attach(block, Attachment(Policy(), planned=True, new_log=functools.partial(new_log, index)))
+    with compilation_suspended(), meter.running():
+        step()
+
+    # Equal operations get their median, which steadies the times and makes equal blocks equal.
+    samples = defaultdict(list)
+    for log in logs:
+        for signature, seconds in log.timings():
+            samples[signature].append(seconds)
+    medians = {signature: statistics.median_low(times) for signature, times in samples.items()}
+    calls = [
+        Call(block, log.graph(medians), log.input_elements, log.input_bytes, log.linked_bytes)
+        for log, block in logs.items()
+    ]
+    number = {log: index for index, log in enumerate(logs)}
+    first, *peaks = meter.peaks
+    intervals = [Interval(number[log], phase, peak) for (log, phase), peak in zip(marks, peaks, strict=True)]
+    return Profile(calls, first, intervals)

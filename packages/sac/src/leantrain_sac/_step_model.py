@@ -1,0 +1,179 @@
+"""Predict a step's memory and time under any policies, from its profile.
+
+The profile ran with every block recomputed. Another policy adds what its simulation holds beyond that
+one's, so gradients, the loss and everything outside the blocks enter as they were measured.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ._block_graph import BlockGraph, Usage
+from ._log import FIRST_REPLAY, WAITING
+from ._policy import Policy
+from ._profile import Profile
+from ._solver import Move, fastest, least_peaks
+
+FLOOR = Policy()
+_IN_A_RUN, _OFFLOADED = Policy(recompute_output=True), Policy(offload=True)
+_RECORDING_NANOSECONDS = 40_000  # for each operation of an eager block that has a policy
+_FUSION_GAIN = 4  # compiled, element-wise operations share their passes over memory
+_HOST_BYTES_PER_NANOSECOND = 20
+
+Assignment = tuple[Policy | None, ...]  # for each block
+_Phases = tuple[tuple[int, int], ...]  # calls, each with its phase
+
+
+class _Effect(NamedTuple):
+    extra: tuple[int, ...]  # bytes beyond the profile's, in each phase of a call
+    nanoseconds: int
+
+
+class StepModel:
+    def __init__(self, profile: Profile, blocks: int, *, compiled: bool, can_offload: bool) -> None:
+        self.profile, self.blocks, self.compiled, self.can_offload = profile, blocks, compiled, can_offload
+        self._usage = functools.cache(BlockGraph.usage)
+        self._graphs = [_fused(call.graph) if compiled else call.graph for call in profile.calls]
+        self._calls: dict[int, list[int]] = defaultdict(list)  # of each block, in the order of first calls
+        for index, call in enumerate(profile.calls):
+            self._calls[call.block].append(index)
+        self._order = list(self._calls)
+        self._together: list[tuple[int, ...]] = [() for _ in self._order]
+        self._owned = self._assign_intervals()
+        policies = functools.cache(BlockGraph.efficient_policies)
+        self._options: list[list[tuple[Assignment, Move]]] = []
+        for position, block in enumerate(self._order):
+            largest = max((self._graphs[call] for call in self._calls[block]), key=lambda g: sum(g.sizes))
+            menu = dict.fromkeys((None, FLOOR, *policies(largest)))
+            self._options.append([((policy,), self._move(position, (policy,))) for policy in menu])
+
+    def add_options_below_the_floor(self) -> None:
+        longest = 2 * math.isqrt(len(self._order)) + 2
+        for start, options in enumerate(self._options):
+            runs: list[Assignment] = [(_OFFLOADED,)] if self.can_offload else []
+            for end in range(start + 1, min(start + longest, len(self._order))):
+                before, after = (self._calls[block] for block in self._order[end - 1 : end + 1])
+                if (
+                    len(before) > 1
+                    or after != [before[0] + 1]
+                    or not self.profile.calls[after[0]].linked_bytes
+                ):
+                    break
+                runs.append((*[_IN_A_RUN] * (end - start), FLOOR))
+            options += [(run, self._move(start, run)) for run in runs]
+
+    def least_peak(self) -> int:
+        moves = [[move for _, move in options] for options in self._options]
+        return max(self.profile.first_peak, int(least_peaks(moves)[0]))
+
+    def solve(
+        self, budget: int, allows: Callable[[int, Policy | None], bool] = lambda block, policy: True
+    ) -> Assignment | None:
+        options = [
+            [(policies, move) for policies, move in menu if allows(block, policies[0])]
+            for block, menu in zip(self._order, self._options, strict=True)
+        ]
+        chosen = fastest([[move for _, move in menu] for menu in options], budget)
+        if chosen is None or budget < self.profile.first_peak:
+            return None
+        policies = [policy for start, index in chosen for policy in options[start][index][0]]
+        by_block = dict(zip(self._order, policies, strict=True))
+        return tuple(by_block.get(block) for block in range(self.blocks))
+
+    def timeline(self, assignment: Assignment) -> list[int]:
+        """The peak of each of the profile's intervals."""
+        effects = dict(self._effects(0, tuple(assignment[block] for block in self._order)))
+        extras, total, peaks = dict.fromkeys(effects, 0), 0, []
+        for call, phase, peak in self.profile.intervals:
+            total += effects[call].extra[phase] - extras[call]
+            extras[call] = effects[call].extra[phase]
+            peaks.append(peak + total)
+        return peaks
+
+    def peak(self, assignment: Assignment) -> int:
+        return max(self.profile.first_peak, *self.timeline(assignment))
+
+    def costs(self, assignment: Assignment) -> list[tuple[int, float]]:
+        """For each block: the bytes that it keeps until backward, and the seconds that it adds."""
+        kept, seconds = [0] * self.blocks, [0.0] * self.blocks
+        for index, effect in self._effects(0, tuple(assignment[block] for block in self._order)):
+            call = self.profile.calls[index]
+            floor = call.input_bytes + self._usage_of(index, FLOOR).held[WAITING]
+            kept[call.block] += floor + effect.extra[WAITING]
+            seconds[call.block] += effect.nanoseconds / 1e9
+        return list(zip(kept, seconds, strict=True))
+
+    def _usage_of(self, call: int, policy: Policy | None) -> Usage:
+        return self._usage(self._graphs[call], policy)
+
+    def _effects(self, start: int, policies: Assignment) -> Iterator[tuple[int, _Effect]]:
+        dropped = 0  # the inputs inside a run all come back when its last block starts its backward
+        previous = None
+        for block, policy in zip(self._order[start:], policies, strict=False):
+            for index in self._calls[block]:
+                call, operations = self.profile.calls[index], self._graphs[index].operations
+                floor = self._usage_of(index, FLOOR)
+                usage = floor if policy in (_IN_A_RUN, _OFFLOADED) else self._usage_of(index, policy)
+                extra = [held - least for held, least in zip(usage.held, floor.held, strict=True)]
+                time = usage.nanoseconds
+                if policy is not None and not self.compiled:
+                    time += _RECORDING_NANOSECONDS * len(operations)
+                dropped = dropped + call.linked_bytes if previous == _IN_A_RUN else 0
+                if policy == _IN_A_RUN:
+                    time += sum(operation.nanoseconds for operation in operations)
+                else:
+                    extra[WAITING] -= dropped
+                if policy == _OFFLOADED:
+                    moved = call.input_bytes + floor.held[WAITING]
+                    extra[WAITING] -= moved
+                    time += 2 * moved // _HOST_BYTES_PER_NANOSECOND
+                yield index, _Effect(tuple(extra), time)
+            previous = policy
+
+    def _move(self, start: int, policies: Assignment) -> Move:
+        effects = dict(self._effects(start, policies))
+
+        def extra(phases: _Phases) -> int:
+            return sum(effects[call].extra[phase] for call, phase in phases)
+
+        owned = [item for position in range(len(policies)) for item in self._owned[start + position].items()]
+        # A shared block counts with all calls that wait at once.
+        together = self._together[start + len(policies) - 1]
+        return Move(
+            span=len(policies),
+            need=max((peak + extra(phases) for phases, peak in owned), default=0),
+            kept=sum(effects[call].extra[WAITING] for call in together),
+            time=sum(effect.nanoseconds for effect in effects.values()),
+        )
+
+    def _assign_intervals(self) -> list[dict[_Phases, int]]:
+        """An interval belongs to the last block that is alive in it. For each block: the phases that its
+        calls are in, and the highest peak in those phases."""
+        position = {block: index for index, block in enumerate(self._order)}
+        owned: list[dict[_Phases, int]] = [{} for _ in self._order]
+        alive: dict[int, dict[int, int]] = defaultdict(dict)
+        finished = None
+        for call, phase, peak in self.profile.intervals:
+            if finished is not None and finished[1] != call:
+                alive[finished[0]].pop(finished[1], None)
+            place = position[self.profile.calls[call].block]
+            alive[place][call] = phase
+            self._together[place] = max(self._together[place], tuple(alive[place]), key=len)
+            last_phase = FIRST_REPLAY + 2 * len(self._graphs[call].stages) - 1
+            finished = (place, call) if phase == last_phase else None
+            owner = max(place for place, calls in alive.items() if calls)
+            phases = tuple(alive[owner].items())
+            owned[owner][phases] = max(peak, owned[owner].get(phases, peak))
+        return owned
+
+
+def _fused(graph: BlockGraph) -> BlockGraph:
+    operations = [
+        operation._replace(nanoseconds=1 + operation.nanoseconds // _FUSION_GAIN)
+        if operation.fusible
+        else operation
+        for operation in graph.operations
+    ]
+    return graph._replace(operations=tuple(operations))

@@ -1,0 +1,80 @@
+"""What only a GPU can show: its generator, its allocator, offloading and inductor's kernels."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from leantrain_sac import Policy, apply_policy, measure_peak, plan
+from sac_models import Lambda, assert_exact, outcome, stack, step_of
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def peak_of(model, step):
+    model.zero_grad()
+    return measure_peak(step)
+
+
+def attend(x, weight):
+    query = (x @ weight).view(1, -1, 1, 64).transpose(1, 2)
+    return x + nn.functional.scaled_dot_product_attention(query, query, query, dropout_p=0.2).view_as(x)
+
+
+@pytest.mark.parametrize(
+    "policy", [Policy(), Policy.save_gemms(), Policy(default="must_save", offload=True)], ids=repr
+)
+def test_dropout_attention_and_autocast(policy):
+    model = nn.Sequential(*stack(2, 64, dropout=0.2), Lambda(attend, 64)).cuda()
+    x = torch.randn(64, 64, device="cuda", requires_grad=True)
+    assert_exact(model, x, policy, torch.autocast("cuda", torch.bfloat16), steps=2)
+
+
+@pytest.mark.parametrize("share", [0.7, 0.3])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_plan_fits(share, compiled):
+    model, x = stack(12, 256).cuda(), torch.randn(16384, 256, device="cuda")
+    step, expected = step_of(model, x), outcome(copy.deepcopy(model), x)
+    for block in model if compiled else []:
+        block.compile()
+    step()
+    budget = int(share * peak_of(model, step))
+    found = plan(model, model, step, budget)
+    assert 0.85 * budget < peak_of(found.apply(model), step) <= budget
+    assert found.predicted_peak == pytest.approx(found.measured_peak, rel=0.05)
+    torch.testing.assert_close(outcome(model, x), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_offloading_goes_below_what_recomputation_can():
+    blocks = (Lambda(lambda x, weight: x + (x @ weight).tanh(), 64) for _ in range(36))
+    model, x = nn.Sequential(*blocks).cuda(), torch.randn(65536, 64, device="cuda")
+    step, expected = step_of(model, x), outcome(copy.deepcopy(model), x)
+    budget = peak_of(apply_policy(model, Policy()), step) // 4
+    found = plan(model, model, step, budget)
+    assert any(block.policy is not None and block.policy.offload for block in found.blocks)
+    assert peak_of(found.apply(model), step) <= budget
+    torch.testing.assert_close(outcome(model, x), expected, rtol=0, atol=0)
+
+
+def test_planning_works_where_the_plain_step_runs_out_of_memory():
+    model, x = stack(24, 256).cuda(), torch.randn(32768, 256, device="cuda")
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 3 * 2**30
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            step_of(model, x)()
+        found = plan(model, model, step_of(model, x), "2.5GiB")
+        assert 2**31 < peak_of(found.apply(model), step_of(model, x)) <= 2.5 * 2**30
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_compiled_dropout_masks_are_those_of_the_same_call():
+    block = nn.Sequential(nn.Tanh(), nn.Dropout(0.3), nn.Tanh(), nn.Dropout(0.3))
+    apply_policy([block], Policy(default="must_recompute"))
+    x = (torch.rand(4096, device="cuda") + 0.1).requires_grad_()
+    output = torch.compile(lambda x: block(x), fullgraph=True)(x)
+    output.sum().backward()
+    assert x.grad.bool().equal(output.bool())
