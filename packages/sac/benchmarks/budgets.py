@@ -1,6 +1,7 @@
 """Plans beside torch's own ways to save memory, at several budgets. Prints Markdown tables.
 
-A budget is a share of the step's peak without any checkpointing. At each, the plan meets the fastest peer
+A budget is a share of the step's peak without any checkpointing, with gradients already allocated.
+At each, the plan meets the fastest peer
 setting that fits: the settings are timed once to find it, and then the two are timed in alternation.
 """
 
@@ -117,7 +118,7 @@ class Contest:
 
     def seconds(self, setting: Setting) -> float:
         synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
-        self.subject.model.zero_grad()
+        self.subject.model.zero_grad(set_to_none=False)
         with setting():
             synchronize()
             start = time.perf_counter()
@@ -127,7 +128,6 @@ class Contest:
 
     def peak(self, setting: Setting) -> int:
         self.seconds(setting)
-        self.subject.model.zero_grad()
         with setting():
             return measure_peak(self.subject.step, DEVICE)
 

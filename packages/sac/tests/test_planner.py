@@ -88,6 +88,19 @@ def test_an_impossible_budget_names_the_smallest_and_what_fills_it():
     assert peak_of(found.apply(model), step_of(model, x)) <= error.value.smallest
 
 
+def test_gradients_that_exist_need_no_budget():
+    model, x = stack(6, 128), torch.randn(32, 128)
+    step = step_of(model, x)
+    with pytest.raises(BudgetError):
+        plan(model, model, step, "1MiB")
+    step()
+    before = copy.deepcopy([parameter.grad for parameter in model.parameters()])
+    found = plan(model, model, step, "1MiB")
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], before, rtol=0, atol=0)
+    found.apply(model)
+    assert measure_peak(step, "cpu") <= 2**20
+
+
 def test_planning_never_runs_the_unplanned_step_and_runs_at_most_six():
     model, x, peaks = deep(), torch.randn(1024, 32), []
     plain = peak_of(model, step_of(model, x))

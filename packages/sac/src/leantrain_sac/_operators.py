@@ -1,6 +1,5 @@
 """What has to be known about an operator before it may run a second time."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ _ATTENTION = (
     "_scaled_dot_product_fused_attention_overrideable _flash_attention_forward _efficient_attention_forward"
 )
 _OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zero_"
+_INDICES, _CONTAINERS = (torch.int64, torch.int32), (list, tuple, dict)
 
 
 def gemm_ops() -> list[str]:
@@ -39,8 +39,16 @@ class Traits(NamedTuple):
     may_route: bool
 
 
-@functools.cache
+_traits: dict[int, tuple[OpOverload, Traits]] = {}  # by id, because operators hash slowly
+
+
 def traits_of(op: OpOverload) -> Traits:
+    if id(op) not in _traits:
+        _traits[id(op)] = op, _read_traits(op)
+    return _traits[id(op)][1]
+
+
+def _read_traits(op: OpOverload) -> Traits:
     schema = schema_of(op)
     namespace, name = schema.name.split("::")
     arguments = tuple(argument.name for argument in schema.arguments)
@@ -81,15 +89,20 @@ def why_never_repeated(traits: Traits, inputs: Sequence[Tensor], outputs: Sequen
     if traits.is_collective:
         return "a collective runs once"
     # Indices made from real numbers: on a tie, or after one differently rounded bit, they would change.
-    makes_indices = traits.may_route and any(t.dtype in (torch.int64, torch.int32) for t in outputs)
-    if makes_indices and any(t.is_floating_point() for t in inputs):
-        return "routing is decided once"
+    for output in outputs:
+        if output.dtype in _INDICES and traits.may_route and any(t.is_floating_point() for t in inputs):
+            return "routing is decided once"
     return None
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    if isinstance(tree, dict):
-        tree = list(tree.values())
-    return [tensor for item in tree for tensor in tensors_in(item)] if isinstance(tree, list | tuple) else []
+    found = []
+    if isinstance(tree, _CONTAINERS):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif isinstance(item, _CONTAINERS):
+                found += tensors_in(item)
+    return found

@@ -1,5 +1,6 @@
 """Find the fastest plan within a budget: profile, solve, then run the answer to confirm it."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from ._memory import format_bytes, measure_peak, parse_bytes
 from ._plan import BlockPlan, Plan, class_name, parameter_count
 from ._policy import Policy
 from ._profile import profile_step
-from ._rehearsal import rehearsal
+from ._rehearsal import local, rehearsal
 from ._step_model import FLOOR, Assignment, StepModel
 
 _Item = TypeVar("_Item")
@@ -55,8 +56,25 @@ def plan(
         raise ValueError("model must be the module that contains all of the blocks.")
     if type(max_policies) is not int or max_policies < 1:
         raise ValueError(f"max_policies must be a whole number from 1, got {max_policies!r}.")
-    with attachments_preserved(modules), rehearsal(model, step) as reset:
-        return _Planner(model, modules, step, reset, max_policies, group).search(limit)
+
+    def search(*, accumulates: bool) -> Plan:
+        with attachments_preserved(modules), rehearsal(model, step, accumulates=accumulates) as reset:
+            return _Planner(model, modules, step, reset, max_policies, group).search(limit)
+
+    try:
+        return search(accumulates=False)  # such a plan also fits a step that finds its gradients allocated
+    except BudgetError:
+        if not all(_gather(any(parameter.grad is not None for parameter in model.parameters()), group)):
+            raise
+    return search(accumulates=True)
+
+
+def _gather(item: _Item, group: Any) -> list[_Item]:
+    if not (dist.is_available() and dist.is_initialized()):
+        return [item]
+    items = [item] * dist.get_world_size(group)
+    dist.all_gather_object(items, item, group)
+    return items
 
 
 class _Planner:
@@ -72,7 +90,8 @@ class _Planner:
         group: Any,
     ) -> None:
         self.blocks, self.step, self.reset = blocks, step, reset
-        self.max_policies, self.group = max_policies, group
+        self.max_policies = max_policies
+        self.gather: Callable[[Any], list[Any]] = functools.partial(_gather, group=group)
         owned = [*(parameter for block in blocks for parameter in block.parameters()), *model.parameters()]
         self.device = owned[0].device if owned else torch.device("cpu")
         self.kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in blocks]
@@ -82,7 +101,7 @@ class _Planner:
         self._measure(self.floor)  # also makes whatever a first step allocates for good
         ran_eagerly = any(attachment.eager_calls for attachment in map(attachment_of, blocks) if attachment)
         self.reset()
-        profiles = self._gather((profile_step(blocks, step, self.device), ran_eagerly))
+        profiles = self.gather((profile_step(blocks, step, self.device), ran_eagerly))
         if not all(any(call.graph.stages for call in profile.calls) for profile, _ in profiles):
             raise ValueError(
                 "No backward pass went through these blocks. step must call them with gradients enabled, "
@@ -93,7 +112,7 @@ class _Planner:
         self.model = StepModel(profile, len(blocks), compiled=not ran_eagerly, can_offload=on_gpu)
 
     def search(self, budget: int) -> Plan:
-        budget = min(self._gather(budget))
+        budget = min(self.gather(budget))
         if self.measured[self.floor] > budget and not self.model.compiled:
             self.model.add_options_below_the_floor()
         # What the model misses, such as a compiler's fusions. Each run measures it anew.
@@ -147,21 +166,14 @@ class _Planner:
             attach(block, None if policy is None else Attachment(policy, planned=True))
         graphs = graphs_compiled()
         peak, compiled = self._run(), graphs_compiled() > graphs
-        if any(self._gather(compiled)):  # compiling allocates too
+        if any(self.gather(compiled)):  # compiling allocates too
             peak = self._run()
-        self.measured[choice] = max(self._gather(peak))
+        self.measured[choice] = max(self.gather(peak))
         return self.measured[choice]
 
     def _run(self) -> int:
         self.reset()
         return measure_peak(self.step, self.device)
-
-    def _gather(self, item: _Item) -> list[_Item]:
-        if not (dist.is_available() and dist.is_initialized()):
-            return [item]
-        items = [item] * dist.get_world_size(self.group)
-        dist.all_gather_object(items, item, self.group)
-        return items
 
     def _plan(self, choice: Assignment, budget: int, predicted: int) -> Plan:
         calls, entries = self.model.profile.calls, []
@@ -183,7 +195,7 @@ class _Planner:
             cost[0] for block, cost in enumerate(self.model.costs(choice)) if phases.get(block) == WAITING
         )
         finished = [self.blocks[block] for block, phase in phases.items() if phase > WAITING]
-        gradients = sum(_local_bytes(p) for block in finished for p in block.parameters() if p.requires_grad)
+        gradients = sum(local(p).nbytes for block in finished for p in block.parameters() if p.requires_grad)
         place = {
             FORWARD: "in the forward pass of",
             WAITING: "outside the blocks (in the loss, perhaps), after",
@@ -206,8 +218,3 @@ class _Planner:
 
 def _count(pairs: Any, like: tuple[Any, Policy | None]) -> int:
     return sum(kind == like[0] for kind, _ in pairs)
-
-
-def _local_bytes(parameter: Any) -> int:
-    local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-    return int(local.numel() * local.element_size())

@@ -1,7 +1,6 @@
 """Policies, and the verdict that one gives on each operation of a call."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
@@ -103,14 +102,15 @@ class Judge:
 
     def __init__(self, book: Rulebook) -> None:
         self.book = book
-        self._seen: Counter[int] = Counter()
+        self._seen = [0] * len(book.rules)
         self._matched: set[int] = set()
 
-    def verdict(self, op: str, module: str, call: OpCall | None = None) -> Verdict:
+    def verdict(self, op: str, module: str, call: tuple[Any, ...] | None = None) -> Verdict:
+        """`call` holds the fields of an `OpCall`."""
         matches = []
         for index in self.book.covering(op, module):
             rule = self.book.rules[index]
-            if rule.where is None or (call is not None and rule.where(call)):
+            if rule.where is None or (call is not None and rule.where(OpCall(*call))):
                 if not rule.occurrence or self._seen[index] in rule.occurrence:
                     self._matched.add(index)
                     matches.append(self.book.verdicts[index])

@@ -12,13 +12,21 @@ from ._compat import before_optimizer_steps
 
 
 @contextmanager
-def rehearsal(model: nn.Module, step: Callable[[], object]) -> Iterator[Callable[[], None]]:
-    """Gives a function to call before each run of `step`: all runs start alike, and without gradients."""
+def rehearsal(
+    model: nn.Module, step: Callable[[], object], *, accumulates: bool = False
+) -> Iterator[Callable[[], None]]:
+    """Gives a function to call before each run of `step`, so that all runs start alike.
+
+    They start without gradients, or with `accumulates` from those that exist.
+    """
     if not callable(step):
         raise TypeError(f"step must be a function that runs forward and backward, got {type(step).__name__}.")
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    sums = [
+        (local(g), local(g).to("cpu", copy=True)) for g in gradients.values() if accumulates and g is not None
+    ]
     buffers = [
-        (module, name, buffer, buffer.detach().to("cpu", copy=True))
+        (module, name, buffer, local(buffer).to("cpu", copy=True))
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
     ]
@@ -26,13 +34,15 @@ def rehearsal(model: nn.Module, step: Callable[[], object]) -> Iterator[Callable
     states = random.getstate(), torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
 
     def reset() -> None:
-        for parameter in gradients:
-            parameter.grad = None
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient if accumulates else None
+        for gradient, content in sums:
+            gradient.copy_(content)
         for module, name, buffer, content in buffers:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)
-            if not buffer.detach().cpu().equal(content):
-                buffer.detach().copy_(content)
+            if not local(buffer).cpu().equal(content):
+                local(buffer).copy_(content)
         random.setstate(states[0])
         torch.set_rng_state(states[1])
         for gpu, state in zip(gpus, states[2], strict=True):
@@ -45,6 +55,12 @@ def rehearsal(model: nn.Module, step: Callable[[], object]) -> Iterator[Callable
         reset()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part, outside autograd."""
+    part: torch.Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+    return part
 
 
 def _refuse_optimizer(*_: Any) -> None:

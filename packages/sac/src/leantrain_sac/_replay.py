@@ -7,8 +7,8 @@ long as something that autograd still holds depends on it.
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -23,20 +23,22 @@ _step_numbers = itertools.count()
 class Value:
     """The content of one storage between two writes. All views of that storage share it."""
 
+    storage: UntypedStorage | None = None
+    alias: Tensor | None = None  # of `storage`, outside autograd
+    step: "Step | None" = None
+    readers = 0
+    joins_blocks = must_be_dropped = False
+    _write_count: int | None = None
+
     def __init__(self, storage: UntypedStorage, *, external: bool = False) -> None:
         self.nbytes, self.device, self.external = storage.nbytes(), storage.device, external
-        self.storage: UntypedStorage | None = None
-        self.step: Step | None = None
-        self.readers = 0
-        self.joins_blocks = False
-        self._watched: tuple[Tensor, int] | None = None
 
-    def keep(self, storage: UntypedStorage) -> None:
-        self.storage, self.step = storage, None
+    def keep(self, storage: UntypedStorage, alias: Tensor | None = None) -> None:
+        self.storage, self.alias, self.step = storage, alias, None
 
     def watch(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
-            self._watched = tensor.detach(), write_count(tensor)
+            self.alias, self._write_count = tensor.detach(), write_count(tensor)
 
     def offload(self) -> None:
         assert self.storage is not None
@@ -45,9 +47,9 @@ class Value:
 
     def load(self) -> UntypedStorage:
         assert self.storage is not None
-        if self._watched is not None and write_count(self._watched[0]) != self._watched[1]:
+        if self.alias is not None and self._write_count not in (None, write_count(self.alias)):
             raise RuntimeError(
-                f"A tensor of shape {list(self._watched[0].shape)} that backward needs was modified by an "
+                f"A tensor of shape {list(self.alias.shape)} that backward needs was modified by an "
                 "in-place operation after its block ran. Modify a clone, or wait until after backward."
             )
         if self.storage.device != self.device:
@@ -55,18 +57,17 @@ class Value:
         return self.storage
 
 
-class View(NamedTuple):
-    value: Value
-    dtype: torch.dtype
-    offset: int
-    size: torch.Size
-    stride: tuple[int, ...]
+class View:
+    __slots__ = ("dtype", "offset", "size", "stride", "value")
 
-    @classmethod
-    def of(cls, tensor: Tensor, value: Value) -> "View":
-        return cls(value, tensor.dtype, int(tensor.storage_offset()), tensor.size(), tensor.stride())
+    def __init__(self, tensor: Tensor, value: Value) -> None:
+        self.value, self.dtype = value, tensor.dtype
+        self.offset, self.size, self.stride = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def on(self, storage: UntypedStorage) -> Tensor:
+        alias = self.value.alias
+        if alias is not None and storage is self.value.storage and alias.dtype is self.dtype:
+            return alias.as_strided(self.size, self.stride, self.offset)  # twice as fast as what follows
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
         return blank.set_(storage, self.offset, self.size, self.stride)
 
@@ -98,25 +99,34 @@ class Step:
         # A position counts through the results, and then through `writes`.
         self.makes: list[tuple[int, weakref.ref[Value]]] = []
 
-    def run(self, storages: dict[Value, UntypedStorage]) -> list[UntypedStorage]:
-        args = _with_tensors(self.args, storages)
-        kwargs = {name: _with_tensors(item, storages) for name, item in self.kwargs.items()}
-        random = nullcontext() if self.random is None else self.random.restored()
-        with random, torch.set_grad_enabled(self.grad_enabled):
+    def run(self, storages: dict[Value, UntypedStorage]) -> list[Tensor]:
+        args, kwargs = _with_tensors(self.args, storages), self.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, _with_tensors(kwargs.values(), storages), strict=True))
+        torch.set_grad_enabled(self.grad_enabled)  # some operators choose their kernel by it
+        if self.random is None:
             results = tensors_in(self.op(*args, **kwargs))
-        return [*(result.untyped_storage() for result in results), *(storages[v] for v in self.writes)]
+        else:
+            with self.random.restored():
+                results = tensors_in(self.op(*args, **kwargs))
+        return results + [_as_bytes(storages[value]) for value in self.writes]
 
 
-def _with_tensors(item: Any, storages: dict[Value, UntypedStorage]) -> Any:
-    if isinstance(item, View):
-        return item.on(storages[item.value])
-    return [_with_tensors(part, storages) for part in item] if isinstance(item, list | tuple) else item
+def _with_tensors(items: Iterable[Any], storages: dict[Value, UntypedStorage]) -> list[Any]:
+    rebuilt = []
+    for item in items:
+        if type(item) is View:
+            item = item.on(storages[item.value])
+        elif type(item) is list:
+            item = _with_tensors(item, storages)
+        rebuilt.append(item)
+    return rebuilt
 
 
 def materialise(view: View, call: int) -> Tensor:
     """The tensor that `view` stands for, in the backward pass of `call`."""
     if view.value.storage is None:
-        with autocast_disabled():
+        with autocast_disabled(), torch.no_grad():
             _replay(view.value, call)
     return view.on(view.value.load())
 
@@ -144,12 +154,13 @@ def _run(step: Step, call: int, pending: Counter[Value], passing: dict[Value, Un
         made = reference()
         if made is None or made.storage is not None:
             continue
-        if results[position].nbytes() != made.nbytes:
+        storage = results[position].untyped_storage()
+        if storage.nbytes() != made.nbytes:
             raise RuntimeError(f"{step.op} gave another shape when it ran again. Put it in must_save.")
         if step.call == call or made.joins_blocks:
-            made.keep(results[position])
+            made.keep(storage, results[position])
         elif made in pending:
-            passing[made] = results[position]
+            passing[made] = storage
     for value in step.reads:
         pending[value] -= 1
         if not pending[value]:

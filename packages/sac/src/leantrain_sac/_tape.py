@@ -7,8 +7,8 @@ were taken, and only what a gradient needs is computed again.
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,8 +21,9 @@ from ._log import CallLog
 from ._operators import Traits, argument, draws_random_numbers, tensors_in, traits_of, why_never_repeated
 from ._policy import Judge, Verdict
 from ._replay import RandomState, Step, Value, View, copy_of, materialise
-from ._rules import OpCall
 
+_Writes = list[tuple[Tensor, Value]]  # each with its value from before
+_NOT_DENSE = "it is not a dense tensor"
 _call_numbers = itertools.count()
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
 _handed_on: "weakref.WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = weakref.WeakKeyDictionary()
@@ -35,11 +36,10 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self._judge, self._module_path, self._log = judge, module_path, log
         self._call = next(_call_numbers)
-        self._values: weakref.WeakKeyDictionary[UntypedStorage, Value] = weakref.WeakKeyDictionary()
+        self._values: dict[weakref.ref[UntypedStorage], Value] = {}
         self._kept: list[tuple[weakref.ref[Value], Tensor]] = []
         self._inputs: list[Value] = []
         self._state: list[Value] = []  # buffers and the like, after this call wrote to them
-        self._bound_to_drop: weakref.WeakSet[Value] = weakref.WeakSet()
         self._contexts = ExitStack()
 
     def __enter__(self) -> "Tape":
@@ -58,7 +58,7 @@ class Tape(TorchDispatchMode):
         for tensor in filter(has_plain_storage, tensors_in(inputs)):
             value, writes = _handed_on.get(tensor.untyped_storage(), (None, 0))
             if value is not None and writes == write_count(tensor):
-                self._values[tensor.untyped_storage()] = value
+                self._values[weakref.ref(tensor.untyped_storage())] = value
             elif tensor.grad_fn is not None:
                 self._inputs.append(self._value_of(tensor))
         if self._log is not None:
@@ -70,7 +70,7 @@ class Tape(TorchDispatchMode):
             if value.step is not None and self._judge.book.policy.recompute_output:
                 value.joins_blocks = True
                 _handed_on[tensor.untyped_storage()] = value, write_count(tensor)
-            elif value not in self._bound_to_drop:
+            elif not value.must_be_dropped:
                 self._keep(value, tensor)  # costs nothing: what comes next holds it too
                 if self._log is not None:
                     self._log.returned(value)
@@ -84,88 +84,96 @@ class Tape(TorchDispatchMode):
         traits = traits_of(op)
         if traits.is_view:
             return op(*args, **kwargs)
-        inputs = tensors_in((args, kwargs))
-        written = tensors_in([argument(traits, name, args, kwargs) for name in traits.writes])
+        inputs = tensors_in((*args, *kwargs.values()))
+        dense = [tensor for tensor in inputs if has_plain_storage(tensor)]
         module = self._module_path()
-        verdict = self._judge.verdict(traits.name, module, OpCall(op, module, args, kwargs))
-        obstacle = _obstacle(traits, inputs)
-        written = list({t.untyped_storage(): t for t in written if has_plain_storage(t)}.values())
-        before = [self._value_of(tensor) for tensor in written]
-        step = None
-        if obstacle is None and not verdict.saves:
-            step = self._record(op, traits, args, kwargs, written)
-        for value in before:
+        verdict = self._judge.verdict(traits.name, module, (op, module, args, kwargs))
+        obstacle = _NOT_DENSE if len(dense) < len(inputs) else _why_hidden_from_us(traits)
+        written = self._written(traits, args, kwargs) if traits.writes else []
+        step = None if obstacle or verdict.saves else self._record(op, traits, args, kwargs, written)
+        for _, value in written:
             if value.storage is not None and value.readers:
                 value.keep(copy_of(value.storage))
 
         result = op(*args, **kwargs) if self._log is None else self._log.timed(op, args, kwargs)
 
         outputs = tensors_in(result)
-        obstacle = obstacle or _obstacle(traits, outputs) or why_never_repeated(traits, inputs, outputs)
-        if any(
-            value.nbytes != t.untyped_storage().nbytes() for value, t in zip(before, written, strict=True)
-        ):
+        obstacle = obstacle or why_never_repeated(traits, inputs, outputs)
+        if not all(map(has_plain_storage, outputs)):
+            obstacle = _NOT_DENSE
+        if written and any(value.nbytes != tensor.untyped_storage().nbytes() for tensor, value in written):
             obstacle = "it resizes a tensor"
         if obstacle is not None:
             step, verdict = None, Verdict(True, True, obstacle)
-        made = self._register(inputs, outputs, written, before, step)
+        made = self._register(dense, outputs, written, step)
         if verdict.binding and not verdict.saves:
-            self._bound_to_drop.update(made)
+            for value in made:
+                value.must_be_dropped = True
         if self._log is not None:
             self._log.ran(op, module, inputs, step, made, verdict)
         return result
 
-    def _record(self, op: OpOverload, traits: Traits, args: Any, kwargs: Any, written: list[Tensor]) -> Step:
-        random = _random_state(traits, args, kwargs) if draws_random_numbers(traits, args, kwargs) else None
-        step = Step(op, self._call, random)
-        step.writes = [self._value_of(tensor) for tensor in written]
-        unread = [t for t in written if traits.overwrites and _fills_its_storage(t)]
+    def _written(self, traits: Traits, args: Any, kwargs: Any) -> _Writes:
+        tensors = tensors_in([argument(traits, name, args, kwargs) for name in traits.writes])
+        by_value = {self._value_of(tensor): tensor for tensor in tensors if has_plain_storage(tensor)}
+        return [(tensor, value) for value, tensor in by_value.items()]
+
+    def _record(self, op: OpOverload, traits: Traits, args: Any, kwargs: Any, written: _Writes) -> Step:
+        is_random = traits.is_seeded and draws_random_numbers(traits, args, kwargs)
+        step = Step(op, self._call, _random_state(traits, args, kwargs) if is_random else None)
+        unread = []
+        for tensor, value in written:
+            step.writes.append(value)
+            if traits.overwrites and _fills_its_storage(tensor):
+                unread.append(tensor)
         step.args = self._views(args, step, unread)
-        step.kwargs = {name: self._views(item, step, unread) for name, item in kwargs.items()}
+        if kwargs:
+            step.kwargs = dict(zip(kwargs, self._views(kwargs.values(), step, unread), strict=True))
         return step
 
-    def _views(self, item: Any, step: Step, unread: list[Tensor]) -> Any:
-        if isinstance(item, list | tuple):
-            return [self._views(part, step, unread) for part in item]
-        if not isinstance(item, Tensor):
-            return item
-        if unread and item is unread[0]:
-            return View.of(item, self._value_of(unread.pop()))
-        step.reads.append(self._read(item))
-        return View.of(item, step.reads[-1])
+    def _views(self, items: Iterable[Any], step: Step, unread: list[Tensor]) -> list[Any]:
+        views = []
+        for item in items:
+            if isinstance(item, Tensor):
+                if unread and item is unread[0]:
+                    value = self._value_of(unread.pop())
+                else:
+                    step.reads.append(value := self._read(item))
+                item = View(item, value)
+            elif isinstance(item, (list, tuple)):
+                item = self._views(item, step, unread)
+            views.append(item)
+        return views
 
     def _register(
-        self,
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        written: list[Tensor],
-        before: list[Value],
-        step: Step | None,
+        self, inputs: list[Tensor], outputs: list[Tensor], written: _Writes, step: Step | None
     ) -> list[Value]:
-        known = [tensor.untyped_storage() for tensor in inputs if has_plain_storage(tensor)]
-        made = []
-        for position, tensor in enumerate((*outputs, *written)):
-            is_write = position >= len(outputs)
-            if not has_plain_storage(tensor) or (not is_write and tensor.untyped_storage() in known):
-                continue
+        known = [tensor.untyped_storage() for tensor in inputs]
+        made = {}
+        for position, tensor in enumerate(outputs):
+            if (step is not None or has_plain_storage(tensor)) and (
+                storage := tensor.untyped_storage()
+            ) not in known:
+                known.append(storage)
+                made[position] = self._values[weakref.ref(storage)] = Value(storage)
+        for position, (tensor, before) in enumerate(written, len(outputs)):
             storage = tensor.untyped_storage()
-            value = Value(storage, external=is_write and before[position - len(outputs)].external)
-            self._values[storage] = value
-            known.append(storage)
+            value = self._values[weakref.ref(storage)] = Value(storage, external=before.external)
             if value.external:
                 self._state.append(value)
-                continue
-            made.append(value)
-            if step is not None:
+            else:
+                made[position] = value
+        if step is not None:
+            for position, value in made.items():
                 value.step = step
                 step.makes.append((position, weakref.ref(value)))
-        return made
+        return list(made.values())
 
     def _value_of(self, tensor: Tensor) -> Value:
-        storage = tensor.untyped_storage()
-        value = self._values.get(storage)
+        key = weakref.ref(storage := tensor.untyped_storage())
+        value = self._values.get(key)
         if value is None:
-            value = self._values[storage] = Value(storage, external=True)
+            value = self._values[key] = Value(storage, external=True)
         return value
 
     def _read(self, tensor: Tensor) -> Value:
@@ -181,23 +189,26 @@ class Tape(TorchDispatchMode):
             self._kept.append((weakref.ref(value), tensor))
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if type(tensor) in (Tensor, torch.nn.Parameter) and has_plain_storage(tensor):
+            view = View(tensor, self._read(tensor))
+            if self._log is None:
+                return functools.partial(materialise, view, self._call)
+            return functools.partial(_fetch, view, self._call, self._log)
         if is_wrapper(type(tensor)) and hasattr(tensor, "__tensor_flatten__"):
             return _compat.packed_by_parts(tensor, self._pack)
-        if not has_plain_storage(tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
-            whole = tensor if tensor.grad_fn is None else tensor.detach()
-            return lambda: whole
-        return functools.partial(_fetch, View.of(tensor, self._read(tensor)), self._call, self._log)
+        whole = tensor if tensor.grad_fn is None else tensor.detach()
+        return lambda: whole
 
     def _expose(self, tensor: Tensor) -> None:
         """Code with a raw pointer may write unseen, so no step can make this content again."""
         if has_plain_storage(tensor) and not self._value_of(tensor).external:
-            value = self._values[tensor.untyped_storage()] = Value(tensor.untyped_storage())
+            value = self._values[weakref.ref(tensor.untyped_storage())] = Value(tensor.untyped_storage())
             if self._log is not None:
                 self._log.exposed(value)
 
     def _seal(self) -> None:
         """Let go of what backward cannot reach, and guard the rest against later writes."""
-        inputs, state = weakref.WeakSet(self._inputs), weakref.WeakSet(self._state)
+        inputs, state = weakref.WeakSet(self._inputs), set(map(weakref.ref, self._state))
         kept, self._kept, self._inputs, self._state = self._kept, [], [], []
         self._values.clear()
         offloads = self._judge.book.policy.offload
@@ -205,7 +216,7 @@ class Tape(TorchDispatchMode):
             value = reference()
             if value is None or value.storage is not tensor.untyped_storage():
                 continue
-            if value in state:
+            if reference in state:
                 value.keep(copy_of(value.storage))  # the next call would write to it again
             elif offloads and tensor.is_cuda and (not value.external or value in inputs):
                 value.offload()
@@ -215,8 +226,8 @@ class Tape(TorchDispatchMode):
             self._log.ended(list(inputs))
 
 
-def _fetch(view: View, call: int, log: CallLog | None) -> Tensor:
-    with nullcontext() if log is None else log.reading(view.value):
+def _fetch(view: View, call: int, log: CallLog) -> Tensor:
+    with log.reading(view.value):
         return materialise(view, call)
 
 
@@ -245,12 +256,11 @@ class _PointerWatch(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _obstacle(traits: Traits, tensors: Sequence[Tensor]) -> str | None:
-    if traits.is_uninitialised or (
-        _compat.is_in_autograd_function() and (traits.makes_buffer or not _compat.SUSPENDS_COMPILATION)
-    ):
-        return "a kernel may write to it unseen"
-    return None if all(map(has_plain_storage, tensors)) else "it is not a dense tensor"
+def _why_hidden_from_us(traits: Traits) -> str | None:
+    in_function = (
+        traits.makes_buffer or not _compat.SUSPENDS_COMPILATION
+    ) and _compat.is_in_autograd_function()
+    return "a kernel may write to it unseen" if traits.is_uninitialised or in_function else None
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:
