@@ -212,6 +212,7 @@ def test_compile_inside_a_policy_is_reported(x):
 def test_a_compiled_policy_inside_torchs_checkpoint(x):
     model, graphs = apply_policy(stack(1), Policy.save_gemms()), Graphs()
     expected, compiled = outcome(model, x), graphs.compile(model)
+    compiled(x)  # torch 2.4 cannot compile inside a checkpoint
     actual = outcome(model, x, lambda x: checkpoint(compiled, x, use_reentrant=False))
     torch.testing.assert_close(actual, expected)
     assert [(ops_in(graph)["mm"], ops_in(graph)["gelu"]) for graph in graphs.backward] == [(4, 1)]
@@ -245,3 +246,17 @@ def test_inductor_holds_less_as_a_policy_saves_less():
         torch.testing.assert_close(outcome(apply_policy(model, policy), x), expected)
         peaks.append(measure_peak(step_of(model, x), "cpu"))
     assert 0.8 * peaks[0] > peaks[1] > peaks[2] / 0.8
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo allows no side effects in a checkpoint")
+def test_a_cache_is_appended_to_once_in_one_graph(x):
+    cache = []
+
+    def remember(x, weight):
+        cache.append(x @ weight)
+        return cache[-1].sin().exp()
+
+    graphs = graphs_of(Lambda(remember), x, Policy(strict=True))
+    torch.testing.assert_close(*cache)
+    assert ops_in(graphs.backward[-1])["sin"] == 1
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint

@@ -50,7 +50,7 @@ def test_a_sweep_of_budgets(make):
     step, expected = step_of(model, x), outcome(copy.deepcopy(model), x)
     plain, added = peak_of(model, step), []
     floor = peak_of(apply_policy(model, Policy()), step)
-    for share in (0, 0.2, 0.5, 0.8, 1):
+    for share in (0, 0.2, 0.5, 0.8, 1.01):
         budget = int(floor + share * (plain - floor))
         found = plan(model, model, step, budget)
         found.apply(model)

@@ -59,6 +59,7 @@ def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
         raise ValueError(f"every must be a whole number from 1, got {every!r}.")
     modules = list_blocks(blocks)
     check_module_rules(modules[::every], policy)
+    warn_of_other_checkpointing(modules)
     for index, block in enumerate(modules):
         attach(block, None if index % every else Attachment(policy))
     return blocks
@@ -107,6 +108,14 @@ def check_module_rules(blocks: list[nn.Module], policy: Policy) -> None:
             )
 
 
+def warn_of_other_checkpointing(blocks: list[nn.Module]) -> None:
+    if any(getattr(block, "gradient_checkpointing", None) is True for block in blocks):
+        _warn(
+            "These blocks also checkpoint themselves, and may recompute more than a policy says. "
+            "Call model.gradient_checkpointing_disable()."
+        )
+
+
 def attachment_of(block: nn.Module) -> Attachment | None:
     return vars(block).get("_attachment")
 
@@ -138,8 +147,6 @@ def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements
     key = None if attachment is None else attachment.key
     if attachment is not None and (attachment.policy.recompute_output or attachment.policy.offload):
         key = "eager"
-    if attachment is not None and attachment.new_log is not None and not _compat.SUSPENDS_COMPILATION:
-        key = "eager"
     vars(block).update(_attachment=attachment, _policy_key=key, _planned_elements=planned_elements)
 
 
@@ -165,10 +172,12 @@ class PolicyBlock(nn.Module):
             return _run_taped(self, forward, args, kwargs, _EAGER_ONLY)
 
         def region() -> Any:
+            _compat.region_began()
             if torch.compiler.is_compiling():
                 return forward(*args, **kwargs)
             return _run_taped(self, forward, args, kwargs, _GRAPH_BREAK)
 
+        _compat.begin_region()
         # The compiler ignores `preserve_rng_state`, but it is part of the graph, and so of each cache's key.
         return checkpoint(region, use_reentrant=False, context_fn=_contexts[key], preserve_rng_state=key)
 
@@ -182,14 +191,15 @@ class PolicyBlock(nn.Module):
 
 
 _EAGER_ONLY = "recompute_output and offload work only in eager mode. Drop them to compile it"
-_GRAPH_BREAK = "it has a graph break. TORCH_LOGS=graph_breaks shows where; a key-value cache is a usual cause"
+_GRAPH_BREAK = "it has a graph break. TORCH_LOGS=graph_breaks shows where"
 
 
 _classes: dict[type, type[nn.Module]] = {}
 
 
 def _with_policy(plain: type[nn.Module]) -> type[nn.Module]:
-    namespace = {"_plain_class": plain, "__module__": plain.__module__, "__qualname__": plain.__qualname__}
+    module = __name__ if plain.__module__.startswith("torch.") else plain.__module__  # Dynamo 2.4 skips those
+    namespace = {"_plain_class": plain, "__module__": module, "__qualname__": plain.__qualname__}
     if plain not in _classes:
         _classes[plain] = type(plain.__name__, (PolicyBlock, plain), namespace)
     return _classes[plain]

@@ -5,7 +5,7 @@ The compiler is imported inside the functions: importing it is slow, and patches
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +21,6 @@ __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-SUSPENDS_COMPILATION = hasattr(torch.compiler, "set_stance")  # from 2.6
 _TORCH_LEVELS: Any = getattr(torch.utils.checkpoint, "CheckpointPolicy", None)  # from 2.5
 
 
@@ -31,7 +30,15 @@ def never_compiled(function: _Function) -> _Function:
 
 
 def compilation_suspended() -> Any:
-    return torch.compiler.set_stance("force_eager") if SUSPENDS_COMPILATION else nullcontext()
+    """Compiled functions run as plain Python."""
+    if hasattr(torch.compiler, "set_stance"):  # from 2.6
+        return torch.compiler.set_stance("force_eager")
+    from unittest.mock import patch
+
+    from torch._dynamo import eval_frame
+
+    switch = "_maybe_set_eval_frame" if hasattr(eval_frame, "_maybe_set_eval_frame") else "set_eval_frame"
+    return patch.object(eval_frame, switch, lambda callback: None)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -64,15 +71,14 @@ def is_wrapper(kind: type) -> bool:
 
 def has_plain_storage(tensor: Tensor) -> bool:
     """Whether storage, dtype, offset, size and stride say all there is to say about it."""
-    keys = torch._C._dispatch_keys(tensor).raw_repr()
-    if keys not in _plain_by_keys:
-        special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-        dense = tensor.layout is torch.strided and torch._C._has_storage(tensor)
-        _plain_by_keys[keys] = dense and not (special or is_wrapper(type(tensor)) or tensor._is_zerotensor())
-    return _plain_by_keys[keys]
-
-
-_plain_by_keys: dict[int, bool] = {}
+    if type(tensor) is not Tensor and is_wrapper(type(tensor)):
+        return False
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return (
+        not (special or tensor._is_zerotensor())
+        and tensor.layout is torch.strided
+        and torch._C._has_storage(tensor)
+    )
 
 
 def packed_by_parts(tensor: Any, pack: Callable[[Tensor], Callable[[], Tensor]]) -> Callable[[], Tensor]:
@@ -153,6 +159,37 @@ def allow_checkpoint_contexts() -> None:
         from torch._dynamo import config
 
         config._experimental_support_context_fn_in_torch_utils_checkpoint = True  # type: ignore[attr-defined]
+
+
+def _at_trace_time(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"  # from 2.10
+_settings_before: list[bool] = []
+
+
+@_at_trace_time
+def begin_region() -> bool:
+    """A policy runs Python once, so the next checkpoint may have side effects, such as filling a cache."""
+    from torch._dynamo import config
+
+    if not _settings_before and hasattr(config, _SIDE_EFFECTS):
+        _settings_before.append(getattr(config, _SIDE_EFFECTS))
+        setattr(config, _SIDE_EFFECTS, True)
+    return True
+
+
+@_at_trace_time
+def region_began() -> bool:
+    """Dynamo has read the setting, and the user's own checkpoints get theirs back."""
+    from torch._dynamo import config
+
+    if _settings_before:
+        setattr(config, _SIDE_EFFECTS, _settings_before.pop())
+    return True
 
 
 def is_in_graph_region() -> bool:

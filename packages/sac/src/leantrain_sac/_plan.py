@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import nn
 
 from . import _drawing, _plan_file
-from ._apply import Attachment, Blocks, PolicyBlock, attach, check_module_rules, list_blocks
+from ._apply import (
+    Attachment,
+    Blocks,
+    PolicyBlock,
+    attach,
+    check_module_rules,
+    list_blocks,
+    warn_of_other_checkpointing,
+)
 from ._memory import format_bytes
 from ._policy import Policy
 from ._report import format_table
@@ -55,6 +63,7 @@ class Plan:
                     )
             if entry.policy is not None:
                 check_module_rules([block], entry.policy)
+        warn_of_other_checkpointing(modules)
         for block, entry in zip(modules, self.blocks, strict=True):
             # A measured plan's rules may name ops that only some batches run.
             planned = self.measured_peak is not None

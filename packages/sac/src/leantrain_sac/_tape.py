@@ -257,9 +257,7 @@ class _PointerWatch(TorchFunctionMode):
 
 
 def _why_hidden_from_us(traits: Traits) -> str | None:
-    in_function = (
-        traits.makes_buffer or not _compat.SUSPENDS_COMPILATION
-    ) and _compat.is_in_autograd_function()
+    in_function = traits.makes_buffer and _compat.is_in_autograd_function()
     return "a kernel may write to it unseen" if traits.is_uninitialised or in_function else None
 
 
