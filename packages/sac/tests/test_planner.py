@@ -158,7 +158,7 @@ def test_bad_steps_and_budgets():
     assert type(model[0]) is Residual
 
 
-@pytest.mark.parametrize("whole", [False, True], ids=["blocks", "model"])
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.version_sensitive)])
 def test_a_compiled_step(whole):
     model, x = stack(6, 32), torch.randn(1024, 32, requires_grad=True)
     expected, backend = outcome(copy.deepcopy(model), x), "aot_eager" if whole else "inductor"

@@ -123,9 +123,9 @@ def attachment_of(block: nn.Module) -> Attachment | None:
 def attach(block: nn.Module, attachment: Attachment | None, planned_elements: int | None = None) -> None:
     """`planned_elements` is the largest input for which a plan holds."""
     if attachment is None and planned_elements is None and "_plain_class" in vars(type(block)):
-        block.__class__ = vars(type(block))["_plain_class"]
+        _compat.change_class(block, vars(type(block))["_plain_class"])
     elif not isinstance(block, PolicyBlock) and (attachment is not None or planned_elements is not None):
-        block.__class__ = _with_policy(type(block))
+        _compat.change_class(block, _with_policy(type(block)))
     for name in ("_attachment", "_policy_key", "_planned_elements"):
         vars(block).pop(name, None)
     if isinstance(block, PolicyBlock):

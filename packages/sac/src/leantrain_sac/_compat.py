@@ -161,6 +161,12 @@ def allow_checkpoint_contexts() -> None:
         config._experimental_support_context_fn_in_torch_utils_checkpoint = True  # type: ignore[attr-defined]
 
 
+def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
+    module.__class__ = kind
+    if _TORCH_LEVELS is None:  # torch 2.4 does not guard on it, and would run its old graphs
+        torch.compiler.reset()
+
+
 def _at_trace_time(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
