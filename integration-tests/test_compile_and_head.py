@@ -16,9 +16,9 @@ CLASSES = 1031
 TWENTY_LENGTHS = range(17, 77, 3)
 
 
-def llama():
+def llama(layers=2):
     config = transformers.LlamaConfig(
-        vocab_size=CLASSES, hidden_size=16, intermediate_size=24, num_hidden_layers=2,
+        vocab_size=CLASSES, hidden_size=16, intermediate_size=24, num_hidden_layers=layers,
         num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2,
     )  # fmt: skip
     return transformers.LlamaForCausalLM(config)

@@ -1,0 +1,53 @@
+"""Policies and plans, with compiled blocks and a chunked head."""
+
+import copy
+
+import pytest
+
+from leantrain_compile import compile_model, compile_report
+from leantrain_head import chunk_head
+from leantrain_sac import Policy, Rule, apply_policy, measure_peak, plan, policy_report
+from test_compile_and_head import assert_same_gradients, batch_of, llama
+
+pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
+POLICY = Policy(must_save=[Rule("aten.mm", module="mlp")], default="must_recompute")
+
+
+@pytest.mark.parametrize(
+    "policy_first", [pytest.param(True, marks=pytest.mark.version_sensitive), False], ids=["documented", "reversed"]
+)
+def test_a_policy_holds_in_compiled_blocks(policy_first):
+    reference = llama()
+    model = chunk_head(copy.deepcopy(reference))
+    transforms = [
+        lambda: apply_policy(model.model.layers, POLICY),
+        lambda: compile_model(model, backend="aot_eager", strict=True),
+    ]
+    for transform in transforms if policy_first else transforms[::-1]:
+        transform()
+    for batch in map(batch_of, (17, 30, 41)):
+        assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
+    assert compile_report(model).graphs == 1
+    rows = policy_report(model, model.model.layers, lambda: model(**batch).loss.backward()).blocks[0]
+    gemms = {row.module: row.saved for row in rows if row.op == "aten.mm"}
+    assert (gemms["mlp.up_proj"], gemms["self_attn.q_proj"]) == (True, False)
+
+
+def test_a_plan_for_a_chunked_and_compiled_step():
+    reference, batch = llama(layers=6), batch_of(128)
+    model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**16)
+    compile_model(model, backend="aot_eager", strict=True)
+
+    def step():
+        model.zero_grad()
+        model(**batch).loss.backward()
+
+    step()
+    budget = measure_peak(step, "cpu") * 7 // 10
+    plan(model, model.model.layers, step, budget).apply(model.model.layers)
+    graphs = compile_report(model).graphs
+    assert measure_peak(step, "cpu") <= budget
+    for batch in map(batch_of, (17, 30)):
+        assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
+    assert compile_report(model).graphs == graphs
+    assert compile_report(model), str(compile_report(model))
