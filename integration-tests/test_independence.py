@@ -13,6 +13,7 @@ REQUIRED = {"torch", "typing_extensions"}
 OPTIONAL = {
     "triton": {"_triton_tiles.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
     "matplotlib": {"_drawing.py"},
+    "safetensors": {"_weights.py"},
 }
 
 

@@ -14,7 +14,9 @@ POLICY = Policy(must_save=[Rule("aten.mm", module="mlp")], default="must_recompu
 
 
 @pytest.mark.parametrize(
-    "policy_first", [pytest.param(True, marks=pytest.mark.version_sensitive), False], ids=["documented", "reversed"]
+    "policy_first",
+    [pytest.param(True, marks=pytest.mark.version_sensitive), False],
+    ids=["documented", "reversed"],
 )
 def test_a_policy_holds_in_compiled_blocks(policy_first):
     reference = llama()

@@ -214,6 +214,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     print(hardware())
+    # Without this, torch's checkpoint around a transformers layer is a graph break, and runs eagerly.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     torch._dynamo.config.recompile_limit = 64  # one process tries the policies of all budgets
     for mode in ("eager", "compiled"):
         if mode in options.only:

@@ -240,6 +240,11 @@ def torch_verdict(node: Node) -> tuple[bool, bool, str] | None:
     return "RECOMPUTE" not in tag.name, tag.name.startswith("MUST"), tag.name.lower()
 
 
+def is_bound_to_recompute(node: Node) -> bool:
+    """As a sharded weight's gather is, by a checkpoint of its own inside the block."""
+    return (torch_verdict(node) or ())[:2] == (False, True)
+
+
 def can_replay_random(node: Node) -> bool:
     """torch restores the generator only for nodes that were tagged before the cut."""
     verdict = torch_verdict(node)

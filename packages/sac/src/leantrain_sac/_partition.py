@@ -84,6 +84,8 @@ def _terms(node: Node, in_forward: bool, torch_recomputes: bool) -> _Terms:
     if _is_random(node) and not _compat.can_replay_random(node):
         return _Terms(None, 1, _reason(node))
     annotation = annotation_of(node)
+    if annotation is not None and annotation.verdict.saves and _compat.is_bound_to_recompute(node):
+        annotation = None
     verdict = _compat.torch_verdict(node) if annotation is None else annotation.verdict
     if verdict is None:
         return _FREE if torch_recomputes else _Terms(None, 1)

@@ -71,7 +71,7 @@ class Annotator(TorchDispatchMode):
             if reason := why_never_repeated(traits_of(op), tensors_in(args), tensors_in(result)):
                 verdict = Verdict(True, True, reason)
         for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - known):
-            if node.op == "call_function":
+            if node.op == "call_function" and not _compat.is_bound_to_recompute(node):
                 node.meta[_META_KEY] = Annotation(
                     verdict, str(op), module, self._region, self._key, not (is_filler or node.users)
                 )

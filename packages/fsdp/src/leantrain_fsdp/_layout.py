@@ -1,0 +1,122 @@
+"""How a model is sharded: over which ranks, in which precision, and in which units."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from . import _compat
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Blocks = nn.Module | Iterable[nn.Module]
+
+
+class Layout(NamedTuple):
+    mode: str
+    mesh: "DeviceMesh"  # the last dimension shards, and one before it replicates
+    param_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    reshard_after_forward: bool
+
+    @property
+    def device(self) -> torch.device:
+        kind = self.mesh.device_type
+        return (
+            torch.device(kind) if kind == "cpu" else torch.device(kind, getattr(torch, kind).current_device())
+        )
+
+    @property
+    def shard_group(self) -> dist.ProcessGroup:
+        return self.mesh.get_group(self.mesh.ndim - 1)
+
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [self.mesh.get_group(dimension) for dimension in range(self.mesh.ndim)]
+
+
+def find_layout(model: nn.Module) -> Layout | None:
+    """Also under the wrappers of FSDP1 and `torch.compile`."""
+    return next((vars(part)["_layout"] for part in model.modules() if "_layout" in vars(part)), None)
+
+
+def layout_of(model: nn.Module) -> Layout:
+    layout = find_layout(model) if isinstance(model, nn.Module) else None
+    if layout is None:
+        raise ValueError("This model is not sharded. Pass the model that shard() returned.")
+    return layout
+
+
+def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "shard needs a process group. Start the script with torchrun, and call "
+            "torch.distributed.init_process_group() first."
+        )
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+    kinds = {parameter.device.type for parameter in model.parameters()} - {"meta"}
+    if not isinstance(mesh, DeviceMesh):
+        shape, ranks = (dist.get_world_size(),) if mesh is None else mesh, dist.get_world_size()
+        if not isinstance(shape, tuple | list) or not all(type(size) is int and size > 0 for size in shape):
+            raise TypeError(f"mesh must be a DeviceMesh, or a shape such as (2, 8); got {mesh!r}.")
+        if math.prod(shape) != ranks or len(shape) not in (1, 2):
+            raise ValueError(
+                f"A mesh of shape {tuple(shape)} does not fit {ranks} ranks. Give (shards,) or "
+                f"(replicas, shards), with a product of {ranks}."
+            )
+        on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend()
+        kind = min(kinds - {"cpu"} or kinds, default="cuda" if on_gpu else "cpu")
+        with _compat.with_real_tensors():  # in a dry run too
+            mesh = init_device_mesh(kind, tuple(shape), mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    if mesh.ndim > 2 or (mesh.ndim == 2 and mesh.mesh_dim_names is None):
+        raise ValueError("A mesh has one dimension, or two with mesh_dim_names: replicas, then shards.")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"Rank {dist.get_rank()} is not in this mesh. Only a mesh's ranks call shard.")
+    if kinds - {"cpu", mesh.device_type}:
+        raise ValueError(f"The model is on {', '.join(kinds)}, and the mesh on {mesh.device_type}. Move one.")
+    fitting: DeviceMesh = mesh
+    return fitting
+
+
+def find_units(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
+    """The blocks that are gathered on their own, each in its outermost wrapper. The root has the rest."""
+    if isinstance(blocks, nn.ModuleDict | dict):
+        blocks = blocks.values()
+    elif isinstance(blocks, nn.Module) and not isinstance(blocks, nn.ModuleList | nn.Sequential):
+        blocks = [blocks]
+    given = list(blocks) if isinstance(blocks, Iterable) else [blocks]
+    parts = set(model.modules()) - {model}
+    if not all(isinstance(block, nn.Module) and block in parts for block in given):
+        raise ValueError("blocks must be modules inside the model, such as model.model.layers.")
+    outermost = {_compat.unwrapped(part): part for part in reversed(list(model.modules()))}
+    units = list(dict.fromkeys(outermost[_compat.unwrapped(block)] for block in given))
+    if not {part for unit in units for part in unit.modules() if part is not unit}.isdisjoint(units):
+        raise ValueError("One block lies inside another. Pass only one of them.")
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    repeats = Counter(part for _, part in model.named_modules(remove_duplicate=False))
+    tied = [unit for unit in units if any(everywhere[p] != n * repeats[unit] for p, n in uses(unit).items())]
+    if tied:
+        warnings.warn(
+            f"{len(tied)} blocks share a parameter with another module, so they are gathered with the root "
+            "and stay whole during the step. To shard more, pass smaller blocks.",
+            stacklevel=3,
+        )
+    return [unit for unit in units if unit not in tied]
+
+
+def replace_tensors(model: nn.Module, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
+    """Under each of their names, so that tied weights stay tied."""
+    for module in model.modules():
+        for store in _compat.tensor_stores(module):
+            store.update({name: replacements[old] for name, old in store.items() if old in replacements})

@@ -1,0 +1,100 @@
+"""One call for the three ways to shard."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from . import _compat, _hooked, _traced
+from ._layout import Blocks, Layout, find_layout, find_units, mesh_for
+from ._order import guard_the_order
+from ._weights import Source, WeightLoader
+
+_MODES: dict[str, type[_hooked.Fsdp2 | _traced.Traced | _hooked.Fsdp1]] = {
+    "fsdp2": _hooked.Fsdp2,
+    "traced": _traced.Traced,
+    "fsdp1": _hooked.Fsdp1,
+}
+
+
+def shard(
+    model: nn.Module,
+    blocks: Blocks,
+    *,
+    mode: Literal["fsdp2", "traced", "fsdp1"] = "fsdp2",
+    mesh: Any = None,
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    reshard_after_forward: bool = True,
+    weights: Source | None = None,
+    use_orig_params: bool = True,
+) -> nn.Module:
+    """Shard parameters, gradients and optimizer state over the ranks. Make the optimizer afterwards.
+
+    Works in place and returns `model`, except that "fsdp1" returns a wrapper. Gradients are averaged.
+
+    Args:
+        blocks: each is gathered for its own call. All else is gathered with the root.
+        mode: "fsdp2" is `fully_shard`; "traced" has its collectives inside the compiled graph.
+        mesh: a `DeviceMesh`, or a shape: (shards,) or (replicas, shards). By default all ranks shard.
+        param_dtype: of the gathered weights and the blocks' inputs. The shards keep their own dtype.
+        reduce_dtype: in which gradients are summed. By default that of the shards.
+        reshard_after_forward: False keeps the gathered weights for backward, which saves a gather.
+        weights: a safetensors file or folder, or a state dict, to read one block at a time. For a model
+            that was built on the meta device.
+        use_orig_params: as in FSDP1, and only for it. False cannot be compiled.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a module, got {type(model).__name__}.")
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}; got {mode!r}.")
+    if not all(
+        dtype is None or getattr(dtype, "is_floating_point", 0) for dtype in (param_dtype, reduce_dtype)
+    ):
+        raise TypeError("param_dtype and reduce_dtype must be floating dtypes, such as torch.bfloat16.")
+    if not use_orig_params and mode != "fsdp1":
+        raise ValueError('use_orig_params=False needs mode="fsdp1".')
+    if (before := find_layout(model)) is not None:
+        same_mesh = mesh is None or mesh == before.mesh or mesh == before.mesh.shape
+        if not same_mesh or before != Layout(
+            mode, before.mesh, param_dtype, reduce_dtype, reshard_after_forward
+        ):
+            raise ValueError(f"This model is already sharded, as {before}. Build it again to change that.")
+        sharded: nn.Module = _hooked.wrapper_of(model)
+        return sharded
+    root = _compat.uncompiled(model)
+    units = find_units(root, blocks)
+    layout = Layout(mode, mesh_for(root, mesh), param_dtype, reduce_dtype, reshard_after_forward)
+    sharder = _MODES[mode](model, units, layout, use_orig_params)
+    loader = WeightLoader(root, weights, layout.device)
+
+    # All checks have passed, and only now does the model change.
+    loader.make_buffers()
+    if param_dtype is not None:
+        for unit in (*units, root):
+            _compat.hook_inputs(_compat.unwrapped(unit), _CastInputs(param_dtype))
+    if mode != "traced":
+        guard_the_order(units, can_compile=use_orig_params)
+    for unit in units:
+        loader.fill(unit)
+        sharder.shard_block(unit)
+    loader.fill(root)
+    vars(root)["_layout"] = layout
+    return sharder.shard_root()
+
+
+class _CastInputs:
+    """FSDP's own cast is skipped when a checkpoint runs the block again, which changes the gradients."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._cast(args), self._cast(kwargs)
+
+    def _cast(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(self.dtype) if item.is_floating_point() else item
+        if type(item) is dict:
+            return {name: self._cast(part) for name, part in item.items()}
+        return type(item)([self._cast(part) for part in item]) if type(item) in (tuple, list) else item

@@ -1,0 +1,272 @@
+"""Sharding with checkpointing and torch.compile: the gradients, and what really ran."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils import checkpoint as torch_checkpoint
+
+from fsdp_models import (
+    FSDP1,
+    FSDP2,
+    MODES,
+    TRACED,
+    Block,
+    Model,
+    assert_same_gradients,
+    assert_trains_alike,
+    backward_in_one_process,
+    batch,
+    call_each,
+    count,
+    local_loss,
+    pair,
+    step_of,
+)
+from gloo_ranks import on_ranks
+from leantrain_fsdp import full_state_dict, shard, trace_report
+
+each_mode = pytest.mark.parametrize("mode", MODES)
+checkpoint = functools.partial(torch_checkpoint.checkpoint, use_reentrant=False)
+
+
+def wrappers(model):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block)
+
+
+def parts(model):
+    for block in model.blocks:
+        block.mlp = checkpoint_wrapper(block.mlp)
+
+
+class Checkpointed(Block):
+    def forward(self, x, table):
+        return checkpoint(super().forward, x, table)
+
+
+def function(model):
+    for block in model.blocks:
+        block.__class__ = Checkpointed
+
+
+def selective(model):
+    saved = [torch.ops.aten.addmm.default]
+    contexts = functools.partial(torch_checkpoint.create_selective_checkpoint_contexts, saved)
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block, context_fn=contexts)
+
+
+def call_in_pairs(blocks, x, table):
+    for start in (0, 2):
+        x = checkpoint(call_each, [blocks[start], blocks[start + 1]], x, table)
+    return x
+
+
+def pairs(model):
+    model.call = call_in_pairs
+
+
+def gelus_in_backward(model):
+    loss = local_loss(model, batch())
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    model.zero_grad()
+    gelus = [event for event in profile.events() if event.name == "aten::gelu"]
+    return sum(not any(child in gelus for child in event.cpu_children) for event in gelus)
+
+
+@pytest.mark.parametrize("style", [wrappers, parts, function, selective, pairs])
+@each_mode
+@on_ranks()
+def test_eager_checkpointing(mode, style):
+    model, reference = pair(mode, prepare=style)
+    assert gelus_in_backward(model) >= 4
+    report = trace_report(step_of(model))
+    assert (report.graphs, report.eager_checkpoints) == (0, 2 if style is pairs else 4)
+    assert count(report, "reduce_scatter") == 5
+    backward_in_one_process(reference)
+    assert_same_gradients(model, reference)
+
+
+def compile_blocks(model, backend="aot_eager"):
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "style", [pytest.param(wrappers, marks=pytest.mark.version_sensitive), parts, function, selective]
+)
+@each_mode
+@on_ranks()
+def test_four_compiled_blocks_are_four_regions_and_four_groups(mode, style):
+    def prepare(model):
+        style(model)
+        for index, block in enumerate(model.blocks):
+            model.blocks[index] = torch.compile(block, backend="aot_eager", fullgraph=True)
+
+    model, reference = pair(mode, prepare=prepare)
+    report = trace_report(step_of(model))
+    assert report.graphs == (1 if torch.__version__ >= "2.5" else 4)
+    assert (report.graph_breaks, report.compiled_checkpoints, report.eager_checkpoints) == ([], 4, 0)
+    assert count(report, "all_gather", "forward") == count(report, "reduce_scatter") == 1 + 4
+    assert count(report, "all_gather", "backward") == 4
+    backward_in_one_process(reference)
+    assert_same_gradients(model, reference)
+    assert gelus_in_backward(model) == 4
+
+
+def nothing(model):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("style", "regions"),
+    [
+        pytest.param(nothing, 0, marks=pytest.mark.version_sensitive),
+        (wrappers, 4),
+        (parts, 4),
+        (selective, 4),
+        (pairs, 2),
+    ],
+)
+@pytest.mark.parametrize("mode", [TRACED])
+@on_ranks()
+def test_traced_is_one_graph_that_gathers_again_in_backward(mode, style, regions):
+    model, reference = pair(mode, prepare=style)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    report = trace_report(step_of(compiled))
+    assert (report.graphs, report.compiled_checkpoints, report.eager_checkpoints) == (1, regions, 0)
+    assert [count(report, "all_gather", phase) for phase in ("forward", "backward")] == [5, 4]
+    backward_in_one_process(reference)
+    assert_same_gradients(model, reference)
+    assert gelus_in_backward(compiled) == (4 if regions else 0)
+
+
+@pytest.mark.parametrize("mode", [TRACED, FSDP2])
+@on_ranks()
+def test_inductor_sends_what_fsdp2_does_in_eager_mode(mode):
+    eager = trace_report(step_of(pair("fsdp2", Model(depth=2))[0]))
+    model, reference = pair(mode, Model(depth=2), wrappers)
+    for part in [model] if mode == "traced" else model.blocks:
+        part.compile(fullgraph=mode == "traced")
+    report = trace_report(step_of(model))
+    assert (report.graphs, report.compiled_checkpoints) == (1, 2)
+    assert sorted(report.collectives) == sorted(eager.collectives)
+    backward_in_one_process(reference)
+    assert_same_gradients(model, reference)
+    assert_trains_alike(model, reference)
+
+
+@each_mode
+@on_ranks()
+def test_weights_can_stay_gathered_for_backward(mode):
+    model, _ = pair(mode, reshard_after_forward=False)
+    run = torch.compile(model, backend="aot_eager") if mode == "traced" else model
+    assert count(trace_report(step_of(run)), "all_gather", "backward") == 0
+
+
+@pytest.mark.parametrize("style", [wrappers, pairs])
+@each_mode
+@on_ranks()
+def test_checkpointing_changes_no_gradient_in_bf16_with_an_fp32_table(mode, style):
+    states, plain = [], Model()
+    for prepare in (nothing, style):
+        model, _ = pair(mode, copy.deepcopy(plain), prepare, param_dtype=torch.bfloat16)
+        step_of(model)()
+        torch.optim.SGD(model.parameters(), 1.0).step()
+        states.append(full_state_dict(model))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@torch.compile(backend="aot_eager")
+def activation(x):
+    return x.sin() * x
+
+
+class Rows(torch.nn.Linear):
+    def forward(self, x, table):
+        return x + activation(super().forward(x[:1].expand(self.rows, -1))).mean(0)
+
+
+@each_mode
+@on_ranks()
+def test_two_blocks_pass_five_then_nine_rows_to_one_compiled_function(mode):
+    model = Model(depth=0)
+    for rows in (5, 9):
+        model.blocks.append(Rows(15, 15))
+        model.blocks[-1].rows = rows
+    assert_trains_alike(*pair(mode, model, wrappers))
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("mode", [FSDP2, FSDP1])
+@on_ranks()
+def test_shard_checkpoint_compile_is_refused(mode):
+    model, _ = pair(mode)
+    wrappers(model)
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="Checkpoint each block, compile it, and then call shard"):
+        step_of(model)()
+
+
+@pytest.mark.version_sensitive
+@on_ranks()
+def test_flat_parameters_work_eagerly_and_are_refused_under_compile():
+    model, reference = pair("fsdp1", prepare=wrappers, use_orig_params=False)
+    assert_trains_alike(model, reference)
+    with pytest.raises(RuntimeError, match="use_orig_params=True"):
+        step_of(torch.compile(model, backend="aot_eager"))()
+    with pytest.raises(ValueError, match="use_orig_params=True"):
+        pair("fsdp1", prepare=compile_blocks, use_orig_params=False)
+
+
+@pytest.mark.parametrize(("checkpointed", "lora"), [(False, False), (True, True)])
+@each_mode
+@on_ranks()
+def test_a_transformers_model_eager_and_compiled(mode, checkpointed, lora):
+    config = transformers.LlamaConfig(
+        vocab_size=37, hidden_size=16, intermediate_size=25, num_hidden_layers=2, num_attention_heads=4,
+        tie_word_embeddings=True, use_cache=False,
+    )  # fmt: skip
+    model = transformers.LlamaForCausalLM(config)
+    layers = model.model.layers
+    if lora:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False))
+    reference = copy.deepcopy(model)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # its hook is a graph break
+    model = shard(model, layers, mode=mode)
+
+    def loss(model, ids):
+        return model(input_ids=ids[None], labels=ids[None]).loss
+
+    assert_trains_alike(model, reference, loss=loss)
+    for part in [model] if mode == "traced" else [getattr(layer, "module", layer) for layer in layers]:
+        part.compile(backend="aot_eager", fullgraph=mode == "traced")
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        report = trace_report(lambda: loss(model, batch()).backward())
+    assert (report.graphs, report.compiled_checkpoints) == (1, 2 * checkpointed), str(report)
+    backward_in_one_process(reference, loss)
+    assert_same_gradients(model, reference, 1e-4)
+
+
+@pytest.mark.parametrize("mode", [TRACED])
+@on_ranks()
+def test_ranks_with_other_lengths_and_cache_warmth_agree_on_the_order(mode):
+    model, reference = pair(mode, prepare=wrappers)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        if dist.get_rank() == 0:
+            torch.compiler.reset()
+        assert_trains_alike(model, reference, compiled)
+    orders = [None, None]
+    dist.all_gather_object(orders, trace_report(step_of(compiled)).collectives)
+    assert orders[0] == orders[1]

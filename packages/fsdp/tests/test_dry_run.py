@@ -1,0 +1,82 @@
+"""A dry run against real ranks."""
+
+import ctypes
+import functools
+import gc
+import math
+import platform
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fsdp_models import FSDP2, MODES, Model, count
+from gloo_ranks import on_ranks
+from leantrain_fsdp import dry_run, shard, trace_report
+from test_composition import wrappers
+
+
+def build(mode, compiled=False, width=384):
+    model = Model(width, depth=24)
+    wrappers(model)
+    for block in model.blocks if compiled else ():
+        block.compile(backend="aot_eager")
+    model, ids = shard(model, model.blocks, mode=mode), torch.zeros(128, dtype=torch.int64)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        model(ids).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@on_ranks()
+def compare_with_real_ranks(mode, predicted):
+    """By resident memory: the profiler misses what gloo's threads free."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 2**16)  # large blocks are mapped on their own, and returned at once
+    build(mode, width=16)()
+    gc.collect()
+    libc.malloc_trim(0)
+    before, step = resident("RssAnon"), build(mode)
+    step()
+    peak = math.inf
+    for _ in range(5):  # on a busy machine, gloo's threads release some buffers late
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        step()
+        peak = min(peak, resident("VmHWM") - resident("RssFile") - before)
+    assert predicted.peak_bytes == pytest.approx(peak, rel=0.05), (predicted.peak_bytes, peak)
+    assert predicted.collectives == trace_report(step).collectives
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's counters")
+@pytest.mark.parametrize("mode", MODES)
+def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode):
+    predicted = dry_run(functools.partial(build, mode), 2)
+    assert not dist.is_initialized()
+    compare_with_real_ranks(mode=mode, predicted=predicted)
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_a_thousand_ranks_and_a_model_that_no_machine_holds(mode):
+    report = dry_run(functools.partial(build, mode, compiled=True, width=2**18), 1024)
+    assert (report.graphs, report.compiled_checkpoints, count(report, "reduce_scatter")) == (1, 24, 25)
+    block = 4 * 4 * 2**36
+    assert 2 * block < report.peak_bytes < 8 * block
+    assert str(report).startswith("peak: ")
+    assert "backward: 24 x reduce_scatter of 1,0" in str(report)
+
+
+@pytest.mark.parametrize("mode", [FSDP2])
+def test_a_failure_leaves_no_group_behind(mode):
+    with pytest.raises(TypeError, match="must return the step"):
+        dry_run(lambda: None, 8)
+    assert not dist.is_initialized()
