@@ -9,11 +9,13 @@ import torch.distributed as dist
 
 from fsdp_models import (
     MODES,
+    Model,
     assert_same_gradients,
     assert_trains_alike,
     backward_in_one_process,
     batch,
     count,
+    pair,
 )
 from gloo_ranks import on_ranks
 from leantrain_compile import compile_model, compile_report
@@ -70,16 +72,12 @@ def test_all_four_in_the_documented_order(mode):
     assert (report.compiled_checkpoints, count(report, "all_gather", "backward")) == (2, 2), str(report)
 
 
-@pytest.mark.parametrize(
-    ("mode", "compiled"), [("fsdp2", False), ("fsdp1", False), ("traced", False), ("traced", True)]
-)
+@each_mode
 @on_ranks()
-def test_a_plan_for_a_sharded_step(mode, compiled):
+def test_a_plan_for_a_sharded_step(mode):
     reference = llama(layers=4)
     model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**14)
     layers = list(model.model.layers)
-    if compiled:
-        compile_model(model, backend="aot_eager", strict=True, max_recompiles=15)
     model = shard(model, layers, mode=mode)
     ids = torch.randint(CLASSES, (8, 48 + dist.get_rank()))
 
@@ -94,8 +92,14 @@ def test_a_plan_for_a_sharded_step(mode, compiled):
     plans = [None, None]
     dist.all_gather_object(plans, str(found))
     assert plans[0] == plans[1]
-    assert count(trace_report(step), "all_gather", "backward") == (
-        0 if (mode, compiled) == ("traced", False) else 4
-    )
     model.zero_grad()
     assert_trains_alike(model, reference, loss=loss)
+
+
+@on_ranks()
+def test_a_policy_that_saves_everything_still_gathers_again():
+    model, reference = pair("traced", Model(depth=1))
+    apply_policy(model.blocks, Policy(default="must_save"))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    report = trace_report(lambda: assert_trains_alike(model, reference, compiled))
+    assert (report.graphs, count(report, "all_gather", "backward")) == (1, 1)

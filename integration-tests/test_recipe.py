@@ -47,8 +47,16 @@ def model_folder(tokenizer, tmp_path_factory):
     return folder
 
 
-def finetune(model, output, *options, **environment):
-    command = [sys.executable, ROOT / "integration-tests/finetune", "--model", model, "--output", output]
+def finetune(model, output, *options, launcher=(), **environment):
+    command = [
+        sys.executable,
+        *launcher,
+        ROOT / "integration-tests/finetune",
+        "--model",
+        model,
+        "--output",
+        output,
+    ]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", **environment}
     return subprocess.run(
         [*command, "--steps=4", "--lr=1e-2", *options], capture_output=True, text=True, env=environment
@@ -91,6 +99,16 @@ def test_lora_with_accumulation_follows_one_large_stock_batch(model_folder, padd
     before, after = weights(model_folder), weights(tmp_path / "lean")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if name.endswith("_proj.weight")}
+
+
+def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs, tmp_path):
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    common, lean = (padded_pairs, "--no-compile", "--save-every=2"), tmp_path / "lean"
+    stock = finetune(model_folder, tmp_path / "stock", padded_pairs, "--accumulate=4", "--stock")
+    assert len(losses(finetune(model_folder, lean, *common, "--accumulate=4", "--steps=2"), lean)) == 2
+    resumed = finetune(model_folder, lean, *common, "--accumulate=2", "--resume", launcher=torchrun)
+    assert losses(resumed, lean) == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
+    torch.testing.assert_close(weights(lean), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
 
 
 def assert_plain_message(result, message):

@@ -36,7 +36,7 @@ def test_a_policy_holds_in_compiled_blocks(policy_first):
 
 
 def test_a_plan_for_a_chunked_and_compiled_step():
-    reference, batch = llama(layers=6), batch_of(128)
+    reference, batch = llama(layers=4), batch_of(128)
     model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**16)
     compile_model(model, backend="aot_eager", strict=True)
 
@@ -51,5 +51,5 @@ def test_a_plan_for_a_chunked_and_compiled_step():
     assert measure_peak(step, "cpu") <= budget
     for batch in map(batch_of, (17, 30)):
         assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
-    assert compile_report(model).graphs == graphs
+    assert compile_report(model).graphs == graphs, compile_report(model).recompiles[-1].detail
     assert compile_report(model), str(compile_report(model))

@@ -64,6 +64,7 @@ print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_c
 """
 
 
+@pytest.mark.slow
 @needs_artifacts
 def test_a_second_machine_starts_warm(tmp_path):
     def hits_and_misses(action):

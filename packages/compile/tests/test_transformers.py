@@ -15,6 +15,7 @@ from leantrain_compile import CompileWarning, compile_report, torch_at_least, un
 pytestmark = pytest.mark.version_sensitive
 
 
+@pytest.mark.slow
 def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     reference = causal_lm(num_hidden_layers=30)
     model = compiled_copy(reference, backend="inductor", strict=True)
@@ -29,6 +30,7 @@ def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     assert report.graphs == 1, str(report)
 
 
+@pytest.mark.slow
 def test_padding_a_batch_of_one_and_evaluation():
     reference = causal_lm()
     model = compiled_copy(reference, strict=True)
@@ -44,6 +46,7 @@ def test_padding_a_batch_of_one_and_evaluation():
     assert report.eager_blocks == report.graph_breaks == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen2", "gpt2"])
 def test_other_architectures(model_type):
     reference = causal_lm(model_type, num_hidden_layers=6, resid_pdrop=0, attn_pdrop=0, embd_pdrop=0)
@@ -90,6 +93,7 @@ def test_lora_on_frozen_embeddings():
     assert compile_report(model).graphs == 1
 
 
+@pytest.mark.slow
 def test_an_encoder_and_a_decoder():
     config = transformers.T5Config(
         vocab_size=101, d_model=16, d_kv=4, d_ff=24, num_layers=4, num_heads=2, dropout_rate=0.0,
@@ -139,6 +143,7 @@ def test_hidden_states_and_attentions_are_still_returned():
     assert compile_report(model).graphs == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch_at_least("2.10"), reason="older releases cannot trace the experts")
 @pytest.mark.parametrize("checkpointing", ["its own", "around each block"])
 def test_a_mixture_of_experts_with_its_auxiliary_loss(checkpointing):

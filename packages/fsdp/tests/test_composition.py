@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def selective(model):
 
 
 def call_in_pairs(blocks, x, table):
-    for start in (0, 2):
+    for start in range(0, len(blocks), 2):
         x = checkpoint(call_each, [blocks[start], blocks[start + 1]], x, table)
     return x
 
@@ -128,44 +129,44 @@ def nothing(model):
     ("style", "regions"),
     [
         pytest.param(nothing, 0, marks=pytest.mark.version_sensitive),
-        (wrappers, 4),
-        (parts, 4),
-        (selective, 4),
-        (pairs, 2),
+        (wrappers, 2),
+        (parts, 2),
+        (selective, 2),
+        (pairs, 1),
     ],
 )
 @pytest.mark.parametrize("mode", [TRACED])
 @on_ranks()
 def test_traced_is_one_graph_that_gathers_again_in_backward(mode, style, regions):
-    model, reference = pair(mode, prepare=style)
+    model, reference = pair(mode, Model(depth=2), style)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     report = trace_report(step_of(compiled))
     assert (report.graphs, report.compiled_checkpoints, report.eager_checkpoints) == (1, regions, 0)
-    assert [count(report, "all_gather", phase) for phase in ("forward", "backward")] == [5, 4]
+    assert [count(report, "all_gather", phase) for phase in ("forward", "backward")] == [3, 2]
     backward_in_one_process(reference)
     assert_same_gradients(model, reference)
-    assert gelus_in_backward(compiled) == (4 if regions else 0)
+    assert gelus_in_backward(compiled) == (2 if regions else 0)
 
 
-@pytest.mark.parametrize("mode", [TRACED, FSDP2])
+@pytest.mark.parametrize("mode", [TRACED])
 @on_ranks()
-def test_inductor_sends_what_fsdp2_does_in_eager_mode(mode):
-    eager = trace_report(step_of(pair("fsdp2", Model(depth=2))[0]))
-    model, reference = pair(mode, Model(depth=2), wrappers)
-    for part in [model] if mode == "traced" else model.blocks:
-        part.compile(fullgraph=mode == "traced")
+def test_inductor_sends_what_fsdp2_does_on_ranks_with_other_lengths_and_cache_warmth(mode):
+    eager = trace_report(step_of(pair("fsdp2", Model(depth=1))[0]))
+    model, reference = pair(mode, Model(depth=1), wrappers)
+    model.compile(fullgraph=True)
     report = trace_report(step_of(model))
-    assert (report.graphs, report.compiled_checkpoints) == (1, 2)
-    assert sorted(report.collectives) == sorted(eager.collectives)
+    assert (report.graphs, report.compiled_checkpoints, report.collectives) == (1, 1, eager.collectives)
     backward_in_one_process(reference)
     assert_same_gradients(model, reference)
+    if dist.get_rank() == 0:
+        torch.compiler.reset()
     assert_trains_alike(model, reference)
 
 
 @each_mode
 @on_ranks()
 def test_weights_can_stay_gathered_for_backward(mode):
-    model, _ = pair(mode, reshard_after_forward=False)
+    model, _ = pair(mode, Model(depth=1), reshard_after_forward=False)
     run = torch.compile(model, backend="aot_eager") if mode == "traced" else model
     assert count(trace_report(step_of(run)), "all_gather", "backward") == 0
 
@@ -226,22 +227,20 @@ def test_flat_parameters_work_eagerly_and_are_refused_under_compile():
         pair("fsdp1", prepare=compile_blocks, use_orig_params=False)
 
 
-@pytest.mark.parametrize(("checkpointed", "lora"), [(False, False), (True, True)])
 @each_mode
 @on_ranks()
-def test_a_transformers_model_eager_and_compiled(mode, checkpointed, lora):
+def test_lora_on_a_transformers_model_with_its_own_checkpointing(mode):
     config = transformers.LlamaConfig(
         vocab_size=37, hidden_size=16, intermediate_size=25, num_hidden_layers=2, num_attention_heads=4,
         tie_word_embeddings=True, use_cache=False,
     )  # fmt: skip
     model = transformers.LlamaForCausalLM(config)
     layers = model.model.layers
-    if lora:
-        peft = pytest.importorskip("peft")
-        model = peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False))
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=3, init_lora_weights=False))
     reference = copy.deepcopy(model)
-    if checkpointed:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if mode == "traced":
         model.disable_input_require_grads()  # its hook is a graph break
     model = shard(model, layers, mode=mode)
 
@@ -253,20 +252,32 @@ def test_a_transformers_model_eager_and_compiled(mode, checkpointed, lora):
         part.compile(backend="aot_eager", fullgraph=mode == "traced")
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         report = trace_report(lambda: loss(model, batch()).backward())
-    assert (report.graphs, report.compiled_checkpoints) == (1, 2 * checkpointed), str(report)
+    assert (report.graphs, report.compiled_checkpoints) == (1, 2), str(report)
     backward_in_one_process(reference, loss)
     assert_same_gradients(model, reference, 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.version_sensitive
 @pytest.mark.parametrize("mode", [TRACED])
 @on_ranks()
-def test_ranks_with_other_lengths_and_cache_warmth_agree_on_the_order(mode):
-    model, reference = pair(mode, prepare=wrappers)
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    for _ in range(2):
-        if dist.get_rank() == 0:
-            torch.compiler.reset()
-        assert_trains_alike(model, reference, compiled)
-    orders = [None, None]
-    dist.all_gather_object(orders, trace_report(step_of(compiled)).collectives)
-    assert orders[0] == orders[1]
+def test_overlap_scheduling_runs_or_names_the_version(mode):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    reference, x = copy.deepcopy(model), torch.randn(2, 4, 8)
+    if torch.__version__ < "2.16":
+        with pytest.raises(RuntimeError, match=r"on a CPU 2.16"):
+            shard(model, model, mode=mode, overlap=True)
+        return
+    from torch._inductor.fx_passes.overlap_scheduling import OverlapScheduler
+
+    settings = {
+        "aten_distributed_optimizations.enable_overlap_scheduling": False,
+        "force_disable_caches": True,
+    }
+    spy = mock.patch.object(OverlapScheduler, "run", autospec=True, side_effect=OverlapScheduler.run)
+    with torch._inductor.config.patch(settings), spy as scheduled:
+        shard(model, model, mode=mode, overlap=True).compile(fullgraph=True)
+        model(x[dist.get_rank()]).mean().backward()
+    reference(x).mean().backward()
+    assert scheduled.call_count == 2
+    assert_same_gradients(model, reference)

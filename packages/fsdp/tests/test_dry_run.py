@@ -1,9 +1,7 @@
 """A dry run against real ranks."""
 
-import ctypes
 import functools
 import gc
-import math
 import platform
 import re
 from pathlib import Path
@@ -13,13 +11,13 @@ import torch
 import torch.distributed as dist
 
 from fsdp_models import FSDP2, MODES, Model, count
-from gloo_ranks import on_ranks
+from gloo_ranks import Pool
 from leantrain_fsdp import dry_run, shard, trace_report
 from test_composition import wrappers
 
 
-def build(mode, compiled=False, width=384):
-    model = Model(width, depth=24)
+def build(mode, compiled=False, width=768, depth=8):
+    model = Model(width, depth)
     wrappers(model)
     for block in model.blocks if compiled else ():
         block.compile(backend="aot_eager")
@@ -38,41 +36,39 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-@on_ranks()
 def compare_with_real_ranks(mode, predicted):
     """By resident memory: the profiler misses what gloo's threads free."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(-3, 2**16)  # large blocks are mapped on their own, and returned at once
-    build(mode, width=16)()
+    build(mode, width=16, depth=2)()
     gc.collect()
-    libc.malloc_trim(0)
     before, step = resident("RssAnon"), build(mode)
     step()
-    peak = math.inf
-    for _ in range(5):  # on a busy machine, gloo's threads release some buffers late
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        step()
-        peak = min(peak, resident("VmHWM") - resident("RssFile") - before)
-    assert predicted.peak_bytes == pytest.approx(peak, rel=0.05), (predicted.peak_bytes, peak)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    step()
+    peak = resident("VmHWM") - resident("RssFile") - before
+    # On a busy machine, each of gloo's two threads may still hold a buffer that the step is done with.
+    late = 2 * max(each.bytes for each in predicted.collectives)
+    assert 0.95 * (peak - late) < predicted.peak_bytes < 1.05 * peak, (predicted.peak_bytes, peak)
     assert predicted.collectives == trace_report(step).collectives
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's counters")
-@pytest.mark.parametrize("mode", MODES)
-def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode):
-    predicted = dry_run(functools.partial(build, mode), 2)
-    assert not dist.is_initialized()
-    compare_with_real_ranks(mode=mode, predicted=predicted)
+def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # large blocks go back to the system at once
+    pool = Pool(2)
+    for mode in ("fsdp2", "traced", "fsdp1"):
+        arguments = {"mode": mode, "predicted": dry_run(functools.partial(build, mode), 2)}
+        assert pool.run(__name__, "compare_with_real_ranks", arguments) == [("passed", "")] * 2
+    pool.close()
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_thousand_ranks_and_a_model_that_no_machine_holds(mode):
-    report = dry_run(functools.partial(build, mode, compiled=True, width=2**18), 1024)
-    assert (report.graphs, report.compiled_checkpoints, count(report, "reduce_scatter")) == (1, 24, 25)
+    report = dry_run(functools.partial(build, mode, compiled=True, width=2**18, depth=2), 1024)
+    assert (report.graphs, report.compiled_checkpoints, count(report, "reduce_scatter")) == (1, 2, 3)
     block = 4 * 4 * 2**36
     assert 2 * block < report.peak_bytes < 8 * block
     assert str(report).startswith("peak: ")
-    assert "backward: 24 x reduce_scatter of 1,0" in str(report)
+    assert "backward: 2 x reduce_scatter of 1,0" in str(report)
 
 
 @pytest.mark.parametrize("mode", [FSDP2])

@@ -98,7 +98,7 @@ def test_mixed_precision_gathers_half_and_reduces_in_full(mode):
 )
 @on_ranks()
 def test_accumulation_reduces_once(mode, compiled):
-    model, reference = pair(mode)
+    model, reference = pair(mode, Model(depth=1))
     run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
 
     def step():
@@ -106,8 +106,10 @@ def test_accumulation_reduces_once(mode, compiled):
             with no_sync(run, enabled=index < 2):
                 local_loss(run, batch(step=index)).backward()
 
+    assert count(trace_report(step), "reduce_scatter") == 2
+    model.zero_grad()
     for _ in range(2):
-        assert count(trace_report(step), "reduce_scatter") == 5
+        step()
         for index in range(3):
             backward_in_one_process(reference, step=index)
         assert_same_gradients(model, reference, 1e-4)

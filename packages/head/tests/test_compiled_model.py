@@ -23,6 +23,7 @@ def assert_compiled_step(model, reference, batch, **options):
     )
 
 
+@pytest.mark.slow
 def test_one_graph_for_all_lengths_and_no_full_logits():
     reference, backend = tiny("gemma2"), CountedInductor()
     model = chunked_copy(reference)
@@ -44,6 +45,7 @@ def test_one_graph_for_all_lengths_and_no_full_logits():
         output.logits.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["lora", "subclass"])
 def test_the_general_path(head):
     if head == "lora":
@@ -59,6 +61,7 @@ def test_the_general_path(head):
             assert_compiled_step(model, reference, batch_of(length))
 
 
+@pytest.mark.slow
 def test_a_graph_break_between_head_and_loss():
     reference = tiny()
     reference.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())

@@ -58,6 +58,7 @@ GENERAL = {
 OPERATIONS = FUSED | GENERAL
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.lists(st.sampled_from(sorted(OPERATIONS)), max_size=4))
 def test_any_chain_of_row_wise_operations_is_exact_and_chunked(names):

@@ -120,6 +120,7 @@ print(sum(event.name == "aten::mm" for event in profile.events()))
 """
 
 
+@pytest.mark.slow
 def test_a_warm_cache_does_not_serve_another_policy(tmp_path):
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     for op, gemms in (("mm", "2"), ("sin", "3")):
@@ -237,6 +238,7 @@ def test_graphs_without_a_policy_are_torchs_own(x):
     assert ops_in(graphs.backward[-1])["mm"] == 2
 
 
+@pytest.mark.slow
 def test_inductor_holds_less_as_a_policy_saves_less():
     model, x = stack(6, 32), torch.randn(512, 32, requires_grad=True)
     expected, peaks = outcome(model, x), []

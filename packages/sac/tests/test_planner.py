@@ -106,7 +106,7 @@ def test_planning_never_runs_the_unplanned_step_and_runs_at_most_six():
     plain = peak_of(model, step_of(model, x))
 
     def step():
-        peaks.append([type(block) is Residual for block in model])
+        peaks.append([block._attachment is None for block in model])
         step_of(model, x)()
 
     plan(model, model, step, plain // 3)

@@ -92,6 +92,13 @@ def test_a_rule_that_matches_nothing_is_reported(x):
         apply_policy(stack(1), Policy(must_save=["aten.linear"]))(x)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_result_that_no_gradient_needs_is_not_reported(compiled, x):
+    model = apply_policy(Lambda(lambda x, weight: x + x.sin() @ weight), Policy.save_gemms())
+    run = torch.compile(lambda x: model(x), backend="aot_eager") if compiled else model
+    assert "aten.mm" not in [row.op for row in policy_report(model, model, step_of(run, x)).blocks[0]]
+
+
 def test_applying_keeps_names_replaces_and_can_be_undone(x):
     model = stack()
     plain, names, attributes = backward_ops(model, x), list(model.state_dict()), set(vars(model[0]))
@@ -118,10 +125,12 @@ def test_a_copy_has_the_policy_and_its_own_gradients(duplicate, x):
     torch.testing.assert_close(outcome(copied, x), outcome(model, x))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_the_report_names_bytes_and_the_deciding_rule(backend, x):
+@pytest.mark.parametrize("dynamic", [None, False, True], ids=["eager", "static", "dynamic"])
+def test_the_report_names_bytes_and_the_deciding_rule(dynamic, x):
     model = apply_policy(stack(2), Policy(must_save=[Rule("aten.mm", module="mlp")], strict=True))
-    run = model if backend is None else torch.compile(lambda x: model(x), backend=backend, fullgraph=True)
+    run = (
+        model if dynamic is None else torch.compile(lambda x: model(x), backend="aot_eager", dynamic=dynamic)
+    )
     report = policy_report(model, model, step_of(run, x))
     rows = {(row.module, row.op): row for row in report.blocks[1]}
     assert rows["mlp.0", "aten.mm"][2:] == (True, 8 * 64 * 4, "must_save: Rule('aten.mm', module='mlp')")

@@ -237,8 +237,19 @@ def repair_random_replay() -> None:
     partitioners.functionalize_rng_ops = functionalize_rng_ops
 
 
-def enable_overlap(device: torch.device) -> None:
-    """Inductor moves collectives ahead of the compute that can hide them."""
+def overlap_settings(device: torch.device) -> Any:
+    """Inductor's pass that moves collectives ahead of the compute that can hide them."""
+    from torch._inductor import config
+
+    settings = getattr(config, "aten_distributed_optimizations", None)
+    if not hasattr(settings, "compute_estimator") or (device.type == "cpu" and torch.__version__ < "2.16"):
+        raise RuntimeError(f"overlap=True needs torch 2.10, and on a CPU 2.16; found {torch.__version__}.")
+    return settings
+
+
+def enable_overlap(settings: Any) -> None:
+    settings.enable_overlap_scheduling = True
+    settings.compute_estimator = "analytical"  # measuring is a collective, which a warm cache would skip
 
 
 # Reports

@@ -55,7 +55,7 @@ class _Storages(_compat.TorchDispatchMode):
             return NotImplemented
         result = _compat.call_on_fake_tensors(op, args, kwargs or {})
         for tensor in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(tensor, Tensor) and _compat.stands_for_memory(tensor):
+            if isinstance(tensor, Tensor) and not op.is_view and _compat.stands_for_memory(tensor):
                 self._count(tensor.untyped_storage())
         if "c10d" in op.namespace and "wait" not in str(op):  # gloo works on a copy
             buffers = [item.nbytes for item in (*args, result) if isinstance(item, Tensor)]

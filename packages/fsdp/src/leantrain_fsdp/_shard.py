@@ -27,6 +27,7 @@ def shard(
     reduce_dtype: torch.dtype | None = None,
     reshard_after_forward: bool = True,
     weights: Source | None = None,
+    overlap: bool = False,
     use_orig_params: bool = True,
 ) -> nn.Module:
     """Shard parameters, gradients and optimizer state over the ranks. Make the optimizer afterwards.
@@ -42,6 +43,8 @@ def shard(
         reshard_after_forward: False keeps the gathered weights for backward, which saves a gather.
         weights: a safetensors file or folder, or a state dict, to read one block at a time. For a model
             that was built on the meta device.
+        overlap: in "traced" mode, let inductor move collectives ahead of compute, in the whole process.
+            All ranks must then have the same shapes. The other modes always prefetch.
         use_orig_params: as in FSDP1, and only for it. False cannot be compiled.
     """
     if not isinstance(model, nn.Module):
@@ -66,10 +69,13 @@ def shard(
     units = find_units(root, blocks)
     layout = Layout(mode, mesh_for(root, mesh), param_dtype, reduce_dtype, reshard_after_forward)
     sharder = _MODES[mode](model, units, layout, use_orig_params)
+    overlapping = _compat.overlap_settings(layout.device) if overlap and mode == "traced" else None
     loader = WeightLoader(root, weights, layout.device)
 
     # All checks have passed, and only now does the model change.
     loader.make_buffers()
+    if overlapping is not None:
+        _compat.enable_overlap(overlapping)
     if param_dtype is not None:
         for unit in (*units, root):
             _compat.hook_inputs(_compat.unwrapped(unit), _CastInputs(param_dtype))

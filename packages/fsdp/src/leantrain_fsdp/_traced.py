@@ -46,7 +46,6 @@ class Traced:
                 hooks = _GatherOnRecompute(_Ranks(self.layout), places)
                 _compat.hook_around(part, hooks.gather, hooks.restore)
         _compat.repair_random_replay()
-        _compat.enable_overlap(self.layout.device)
         return self.model
 
     def _shard(self, unit: nn.Module, regathers: bool) -> None:

@@ -279,6 +279,7 @@ def install_cut(choose: Callable[..., list[Node]]) -> None:
         for node in graph.nodes:
             if node in in_backward:
                 in_backward.update(node.users)
+        in_backward.difference_update(graph.find_nodes(op="output"))
         return choose(
             graph, set(nodes.required_fw_nodes), in_backward, lambda: original(graph, nodes, *args, **kwargs)
         )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -163,7 +164,8 @@ class _Planner:
 
     def _measure(self, choice: Assignment) -> int:
         for block, policy in zip(self.blocks, choice, strict=True):
-            attach(block, None if policy is None else Attachment(policy, planned=True))
+            # With a size, a block without a policy has the class, and so the graph, that `apply` will give it.
+            attach(block, None if policy is None else Attachment(policy, planned=True), sys.maxsize)
         graphs = graphs_compiled()
         peak, compiled = self._run(), graphs_compiled() > graphs
         if any(self.gather(compiled)):  # compiling allocates too

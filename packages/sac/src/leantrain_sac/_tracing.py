@@ -73,7 +73,7 @@ class Annotator(TorchDispatchMode):
         for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - known):
             if node.op == "call_function" and not _compat.is_bound_to_recompute(node):
                 node.meta[_META_KEY] = Annotation(
-                    verdict, str(op), module, self._region, self._key, not (is_filler or node.users)
+                    verdict, str(op), module, self._region, self._key, not (is_filler or _is_read(node))
                 )
                 _compat.tag_for_torch(node, saves=verdict.saves, binding=verdict.binding)
         return result
@@ -84,3 +84,8 @@ class Annotator(TorchDispatchMode):
         return is_copy and not any(
             name.startswith("aten.clone") for r in self._judge.book.rules for name in r.op
         )
+
+
+def _is_read(node: Node) -> bool:
+    """Under dynamic shapes, nodes that only take its sizes follow each result."""
+    return any(not str(user.target).startswith("aten.sym_") for user in node.users)
