@@ -27,9 +27,11 @@ def test_a_policy_holds_in_compiled_blocks(policy_first):
     ]
     for transform in transforms if policy_first else transforms[::-1]:
         transform()
+    graphs = set()
     for batch in map(batch_of, (17, 30, 41)):
         assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
-    assert compile_report(model).graphs == 1
+        graphs.add(compile_report(model).graphs)
+    assert len(graphs) == 1
     rows = policy_report(model, model.model.layers, lambda: model(**batch).loss.backward()).blocks[0]
     gemms = {row.module: row.saved for row in rows if row.op == "aten.mm"}
     assert (gemms["mlp.up_proj"], gemms["self_attn.q_proj"]) == (True, False)

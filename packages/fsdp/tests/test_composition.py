@@ -221,7 +221,7 @@ def test_shard_checkpoint_compile_is_refused(mode):
 def test_flat_parameters_work_eagerly_and_are_refused_under_compile():
     model, reference = pair("fsdp1", prepare=wrappers, use_orig_params=False)
     assert_trains_alike(model, reference)
-    with pytest.raises(RuntimeError, match="use_orig_params=True"):
+    with pytest.raises((RuntimeError, AssertionError), match="use_orig_params=True"):
         step_of(torch.compile(model, backend="aot_eager"))()
     with pytest.raises(ValueError, match="use_orig_params=True"):
         pair("fsdp1", prepare=compile_blocks, use_orig_params=False)

@@ -164,7 +164,7 @@ class _Planner:
 
     def _measure(self, choice: Assignment) -> int:
         for block, policy in zip(self.blocks, choice, strict=True):
-            # With a size, a block without a policy has the class, and so the graph, that `apply` will give it.
+            # With a size, even a block without a policy has the class and the graph that `apply` gives it.
             attach(block, None if policy is None else Attachment(policy, planned=True), sys.maxsize)
         graphs = graphs_compiled()
         peak, compiled = self._run(), graphs_compiled() > graphs
