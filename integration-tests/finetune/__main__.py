@@ -168,12 +168,12 @@ def train(model: torch.nn.Module, examples: list[Example], arguments: argparse.N
         arguments.output / "checkpoint",
         batches(examples, arguments.batch_size, arguments.seed),
     )
-    history, batches_read = resume(checkpoint, model, optimizer) if arguments.resume else ([], 0)
+    history, done, batches_read = resume(checkpoint, model, optimizer) if arguments.resume else ([], 0, 0)
     stream = itertools.islice(stream, batches_read, None)
 
-    progress = tqdm(range(len(history) + 1, arguments.steps + 1), unit="step", disable=RANK > 0)
+    progress = tqdm(range(done + 1, arguments.steps + 1), unit="step", disable=RANK > 0)
     with Path(os.devnull if RANK > 0 else arguments.output / "metrics.jsonl").open("w", buffering=1) as log:
-        log.writelines(json.dumps(line) + "\n" for line in history)
+        log.writelines(history)
         for step in progress:
             all_batches = [next(stream) for _ in range(arguments.accumulate * RANKS)]
             batches_read += len(all_batches)
@@ -184,8 +184,7 @@ def train(model: torch.nn.Module, examples: list[Example], arguments: argparse.N
                 loss = train_step(model, optimizer, all_batches, arguments)
             speed = tokens / (time.perf_counter() - start)
             metrics = {"loss": loss, "tokens_per_second": round(speed, 1), "peak_mib": memory.mib}
-            history.append({"step": step, "tokens": tokens, **metrics})
-            log.write(json.dumps(history[-1]) + "\n")
+            log.write(json.dumps({"step": step, "tokens": tokens, **metrics}) + "\n")
             progress.set_postfix(metrics, refresh=False)
             if arguments.save_every and (step % arguments.save_every == 0 or step == arguments.steps):
                 from leantrain_fsdp import save_checkpoint
@@ -195,16 +194,16 @@ def train(model: torch.nn.Module, examples: list[Example], arguments: argparse.N
 
 def resume(
     checkpoint: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer
-) -> tuple[list[dict], int]:
-    """The metrics up to the checkpoint, and how many batches they took."""
+) -> tuple[list[str], int, int]:
+    """The metrics up to the checkpoint, its step, and how many batches it has seen."""
     from leantrain_fsdp import load_checkpoint
 
     try:
-        lines = checkpoint.with_name("metrics.jsonl").read_text().splitlines()
+        lines = checkpoint.with_name("metrics.jsonl").read_text().splitlines(keepends=True)
         position = load_checkpoint(checkpoint, model, optimizer)
     except (ValueError, OSError) as error:
         sys.exit(f"Cannot resume: {error}\nResuming needs the --output of a run with --save-every.")
-    return list(map(json.loads, lines[: position["step"]])), position["batches"]
+    return lines[: position["step"]], position["step"], position["batches"]
 
 
 def main() -> None:

@@ -73,7 +73,9 @@ def test_a_run_resumes_in_another_mode_and_takes_the_same_step(saver, loader, tm
 
     resumed, _ = pair(loader)
     optimizer = adam(resumed, rate=1.0)
+    local_loss(resumed, batch()).backward()  # a warm-up, whose gradients must not hide the state
     assert load_checkpoint(tmp_path, resumed, optimizer) == {"step": 1}
+    optimizer.zero_grad()
     train(resumed, optimizer, 2)
     train(reference, plain_optimizer, 2, in_one_process=True)
     assert_same_weights(resumed, reference)
@@ -105,6 +107,25 @@ def test_another_world_size_and_a_plain_model_without_a_group(tmp_path):
     load_on_four(folder=tmp_path)
     load_checkpoint(tmp_path, model := Model())
     torch.testing.assert_close(dict(model.state_dict()), torch.load(tmp_path / "plain.pt"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_parameters_without_optimizer_state_resume_without_it(steps, tmp_path):
+    models = [Model(), Model()]
+    for model in models:
+        model.unused = torch.nn.Linear(2, 2)
+    optimizers = [adam(model) for model in models]
+    for step in range(steps):
+        local_loss(models[0], batch(0, step)).backward()
+        optimizers[0].step()
+    save_checkpoint(tmp_path, models[0], optimizers[0])
+    load_checkpoint(tmp_path, models[1], optimizers[1])
+    states = [
+        {key: state for key, state in each.state_dict()["state"].items() if state} for each in optimizers
+    ]
+    torch.testing.assert_close(*states)
+    assert {int(state["step"]) for state in states[1].values()} == {steps} - {0}
 
 
 def be_killed_while_saving(folder):

@@ -1,6 +1,7 @@
 """Each mode against one process."""
 
 import copy
+import inspect
 import os
 import time
 
@@ -150,6 +151,34 @@ def test_a_rank_that_sends_no_token_to_an_expert(mode):
     model = Model()
     model.blocks[1] = Experts([nn.Linear(15, 15), nn.Sequential(nn.Linear(15, 4), nn.Linear(4, 15))])
     assert_trains_alike(*pair(mode, model))
+
+
+@each_mode
+@on_ranks()
+def test_an_unused_expert_while_accumulating_in_bf16(mode):
+    model = Model(depth=0)
+    model.blocks.append(Experts([nn.Linear(15, 15), nn.Linear(15, 15)]))
+    model, reference = pair(mode, model, param_dtype=torch.bfloat16)
+    for step in range(2):
+        with no_sync(model, enabled=step == 0):
+            local_loss(model, batch(step=step)).backward()
+        backward_in_one_process(reference, step=step)
+    assert_same_gradients(model, reference, 3e-2)
+
+
+class Noting(nn.Linear):
+    def forward(self, x, notes):
+        notes.append(x.dtype)
+        return super().forward(x)
+
+
+@each_mode
+@on_ranks()
+def test_forward_keeps_its_signature_and_the_lists_that_it_is_given(mode):
+    model, notes = Noting(4, 4), []
+    shard(model, [], mode=mode, param_dtype=torch.bfloat16)(torch.ones(4), notes)
+    assert notes == [torch.bfloat16]
+    assert list(inspect.signature(model.forward).parameters) == ["x", "notes"]
 
 
 @each_mode

@@ -1,8 +1,8 @@
 """Plans beside torch's own ways to save memory, at several budgets. Prints Markdown tables.
 
 A budget is a share of the step's peak without any checkpointing, with gradients already allocated.
-At each, the plan meets the fastest peer
-setting that fits: the settings are timed once to find it, and then the two are timed in alternation.
+At each, the plan meets the least recomputing setting that fits of each family of peers. All are timed in
+alternation, and the fastest of them is shown.
 """
 
 import argparse
@@ -153,10 +153,10 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
         contest = Contest(subject := SUBJECTS[name](), compiled)
     peers, plain_peak = contest.peers(), contest.peak(contest.setting)
     peaks = {peer: contest.peak(setting) for peer, setting in peers.items()}
-    screened = contest.medians(peers, 3)
     for share in shares:
         budget, label = int(share * plain_peak), f"| {name} | {share} |"
-        best = min((peer for peer in peers if peaks[peer] <= budget), key=screened.get, default=None)
+        fitting = sorted((peer for peer in peers if peaks[peer] <= budget), key=peaks.get)
+        rivals = list({"block" if "block" in peer else peer.split()[0]: peer for peer in fitting}.values())
         try:
             with contest.ours(None):
                 start = time.perf_counter()
@@ -165,21 +165,26 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
         except BudgetError as error:
             print(
                 label,
-                f"needs {error.smallest / plain_peak:.2f} | | | | {best or 'none fits'} | | |",
+                f"needs {error.smallest / plain_peak:.2f} | | | | {', '.join(rivals) or 'none fits'} | | |",
                 flush=True,
             )
             continue
         settings = {"plain": contest.setting, "ours": functools.partial(contest.ours, found)}
-        settings |= {"peer": peers[best]} if best else {}
+        settings |= {rival: peers[rival] for rival in rivals}
         peak, times = contest.peak(settings["ours"]), contest.medians(settings, rounds)
-        flops = {} if compiled else {side: contest.gemm_flops(setting) for side, setting in settings.items()}
+        best = min(rivals, key=times.get, default=None)
+        flops = {
+            side: contest.gemm_flops(settings[side])
+            for side in ("plain", "ours", best)
+            if side and not compiled
+        }
         cells = [
             f"{peak / budget:.3f}",
             f"{found.predicted_peak / peak - 1:+.1%}",
             "" if compiled else f"{planning / times['ours']:.1f}",
             f"{times['ours'] / times['plain']:.2f}",
             best or "none fits",
-            f"{times['peer'] / times['plain']:.2f}" if best else "",
+            f"{times[best] / times['plain']:.2f}" if best else "",
             " / ".join(f"{flops[side] / flops['plain'] - 1:.1%}" for side in flops if side != "plain"),
         ]
         print(label, " | ".join(cells), "|", flush=True)

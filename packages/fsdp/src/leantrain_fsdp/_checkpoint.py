@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,14 @@ def save_checkpoint(
     name = _on_first_rank(lambda: f"shards-{uuid.uuid4().hex}")
     manifest = {"format": FORMAT, "version": VERSION, "shards": name, "optimizer": optimizer is not None}
     text = _on_first_rank(lambda: _as_json(manifest | {"extra": extra}))
-    save(_renamed(_state(model, optimizer), _plain_name), storage_writer=FileSystemWriter(folder / name))
+    has_not_stepped = optimizer is not None and not optimizer.state
+    state = _renamed(_state(model, optimizer), _plain_name)
+    if (
+        optimizer is not None and has_not_stepped
+    ):  # torch has just taken an empty step, which Adam would count
+        optimizer.state.clear()
+        state["optimizer"]["state"] = {}
+    save(state, storage_writer=FileSystemWriter(folder / name))
 
     def commit() -> None:
         with (folder / name / _MANIFEST).open("w", encoding="utf-8") as file:
@@ -59,7 +68,12 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
 
     The model may also be a plain one, in a process without a group.
     """
-    from torch.distributed.checkpoint.state_dict import set_model_state_dict, set_optimizer_state_dict
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.state_dict import (
+        StateDictOptions,
+        set_model_state_dict,
+        set_optimizer_state_dict,
+    )
     from torch.distributed.checkpoint.state_dict_loader import load
 
     from ._safe_reading import SafePlanner, SafeReader
@@ -71,12 +85,21 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
     own_state = _state(model, None)["model"]
     own_names = {_plain_name(name): name for name in own_state}
     reader.check(_renamed(own_state, _plain_name))
-    state = _renamed(_state(model, optimizer), _plain_name)
-    load(state, storage_reader=reader, planner=SafePlanner())
-    state = _renamed(state, lambda name: own_names.get(name, name))
-    set_model_state_dict(model, state["model"])
-    if optimizer is not None:
-        set_optimizer_state_dict(model, optimizer, state["optimizer"])
+    with _without_training_state(optimizer):
+        state = _renamed(_state(model, optimizer), _plain_name)
+        if optimizer is not None:
+            reader.narrow_to_stored(state["optimizer"]["state"])
+        try:
+            load(state, storage_reader=reader, planner=SafePlanner())
+        except CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise ValueError(f"{folder} is damaged, or of another kind of optimizer: {cause}") from None
+        state = _renamed(state, lambda name: own_names.get(name, name))
+        set_model_state_dict(model, state["model"])
+        if optimizer is not None:
+            set_optimizer_state_dict(
+                model, optimizer, state["optimizer"], options=StateDictOptions(strict=False)
+            )
     return manifest.get("extra")
 
 
@@ -101,6 +124,27 @@ def _state(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[st
     _compat.reshard(model)
     state: dict[str, Any] = {"model": get_model_state_dict(model)}
     return state if optimizer is None else state | {"optimizer": get_optimizer_state_dict(model, optimizer)}
+
+
+@contextmanager
+def _without_training_state(optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
+    """torch lays out a whole state to load into only if it finds neither state nor gradients."""
+    if optimizer is None:
+        yield
+        return
+    gradients = {
+        parameter: parameter.grad for group in optimizer.param_groups for parameter in group["params"]
+    }
+    state, optimizer.state = optimizer.state, defaultdict(dict)
+    optimizer.zero_grad()
+    try:
+        yield
+    except BaseException:
+        optimizer.state = state
+        raise
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
 
 
 def _plain_name(name: str) -> str:

@@ -109,19 +109,19 @@ def fsdp2() -> tuple[Any, Any]:
 
 def reduce_unused_parameters_too(unit: Any) -> None:
     """Otherwise ranks that used different experts would exchange buffers of different sizes."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-    elif (group := unit._get_fsdp_state()._fsdp_param_group) is not None:
-        post_backward = group.post_backward
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in filter(None, groups):
+        group.post_backward = functools.partial(_with_zeros, group, group.post_backward)
 
-        def with_zeros(*unused: Any) -> None:
-            for each in group.fsdp_params if group.reduce_grads and group.is_unsharded else ():
-                whole = each.unsharded_param
-                if whole.requires_grad and whole.grad is None and each.unsharded_accumulated_grad is None:
-                    whole.grad = torch.zeros_like(whole)
-            post_backward()
 
-        group.post_backward = with_zeros
+def _with_zeros(group: Any, post_backward: Callable[[], None], *unused: Any) -> None:
+    # torch's own switch for this leaves gradients of two dtypes after accumulating in mixed precision.
+    for each in group.fsdp_params if group.is_unsharded else ():
+        whole = each.unsharded_param
+        if whole.requires_grad and whole.grad is None and each.unsharded_accumulated_grad is None:
+            whole.grad = torch.zeros_like(whole)
+    post_backward()
 
 
 def reshard(model: Any) -> None:

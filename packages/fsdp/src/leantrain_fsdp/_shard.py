@@ -100,7 +100,11 @@ class _CastInputs:
 
     def _cast(self, item: Any) -> Any:
         if isinstance(item, Tensor):
-            return item.to(self.dtype) if item.is_floating_point() else item
-        if type(item) is dict:
-            return {name: self._cast(part) for name, part in item.items()}
-        return type(item)([self._cast(part) for part in item]) if type(item) in (tuple, list) else item
+            return item.to(self.dtype) if item.is_floating_point() and item.dtype != self.dtype else item
+        if type(item) not in (dict, list, tuple):
+            return item
+        parts = list(item.values() if type(item) is dict else item)
+        cast = [self._cast(part) for part in parts]
+        if all([new is old for new, old in zip(cast, parts, strict=True)]):
+            return item  # the block may add to it
+        return dict(zip(item, cast, strict=True)) if type(item) is dict else type(item)(cast)

@@ -3,6 +3,7 @@
 Parameters are DTensor shards. For the time of a unit's `forward`, gathered plain tensors take their places.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -224,5 +225,12 @@ _classes: dict[type, type[nn.Module]] = {}
 def _gathering(plain: type[nn.Module]) -> type[nn.Module]:
     if plain not in _classes:
         module = __name__ if plain.__module__.startswith("torch.") else plain.__module__
-        _classes[plain] = type(plain.__name__, (GatheringUnit, plain), {"__module__": module})
+
+        def forward(self: GatheringUnit, *args: Any, **kwargs: Any) -> Any:
+            return GatheringUnit.forward(self, *args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(plain.forward)  # generate() and Trainer read it
+        _classes[plain] = type(
+            plain.__name__, (GatheringUnit, plain), {"__module__": module, "forward": forward}
+        )
     return _classes[plain]

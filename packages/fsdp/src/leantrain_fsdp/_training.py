@@ -60,6 +60,7 @@ def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients to a 2-norm of at most `max_norm`. Returns the norm before, alike on all ranks."""
     layout = layout_of(model)
+    _compat.reshard(model)
     parameters = wrapper_of(model).parameters()
     gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
     local = [gradient.to_local() if _compat.is_dtensor(gradient) else gradient for gradient in gradients]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ._layout import replace_tensors
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 _INDEX, _MOST_INDEX_BYTES = "model.safetensors.index.json", 100 * 2**20
+_ADAPTER = re.compile(r"lora_(embedding_)?[AB]\.")
 # What wrappers and PEFT add to a name.
 _ADDED = {"_orig_mod", "_checkpoint_wrapped_module", "base_layer", "original_module", "modules_to_save"}
 
@@ -44,7 +46,7 @@ class WeightLoader:
                 self.found.setdefault(tensor, entry)
         missing = {tensor: name for name, tensor in reversed(named) if tensor not in self.found}
         adapters = {
-            p for layer in _adapter_layers(model) for n, p in layer.named_parameters() if "lora_" in n
+            p for layer in _adapter_layers(model) for n, p in layer.named_parameters() if _ADAPTER.match(n)
         }
         lacking = [n for t, n in missing.items() if isinstance(t, nn.Parameter) and t not in adapters]
         if source is None and any(tensor.is_meta for tensor in model.parameters()):
@@ -81,10 +83,17 @@ class WeightLoader:
 
     def _initialised(self, buffers: list[Tensor], names: dict[Tensor, str]) -> dict[Tensor, Tensor]:
         """Buffers that no file holds, such as rotary frequencies, from the model's own initialisers."""
-        marks = {
-            b: torch.nan if b.is_floating_point() or b.is_complex() else _least(b.dtype) for b in buffers
-        }
-        made = {b: torch.full(b.shape, mark, dtype=b.dtype, device=self.device) for b, mark in marks.items()}
+        from_zeros, from_ones = self._initialised_from(0, buffers), self._initialised_from(1, buffers)
+        for buffer, content in from_zeros.items():
+            if content.is_meta or not content.equal(from_ones[buffer]):
+                raise ValueError(
+                    f"The buffer {names[buffer]} is on the meta device, and neither in weights nor set by "
+                    "its module's reset_parameters(). Assign its values before calling shard."
+                )
+        return from_zeros
+
+    def _initialised_from(self, filler: int, buffers: list[Tensor]) -> dict[Tensor, Tensor]:
+        made = {b: torch.full(b.shape, filler, dtype=b.dtype, device=self.device) for b in buffers}
         for path, module in self.model.named_modules():
             store = _compat.tensor_stores(module)[1]
             own = {name: buffer for name, buffer in store.items() if buffer in made}
@@ -95,17 +104,7 @@ class WeightLoader:
                 made.update({buffer: store[name] for name, buffer in own.items()})
             finally:
                 store.update(own)
-        for buffer, content in made.items():
-            if content.is_meta or (content.isnan() | (content == marks[buffer])).any():
-                raise ValueError(
-                    f"The buffer {names[buffer]} is on the meta device, and neither in weights nor set by "
-                    "its module's reset_parameters(). Assign its values before calling shard."
-                )
         return made
-
-
-def _least(dtype: torch.dtype) -> Any:
-    return True if dtype is torch.bool else torch.iinfo(dtype).max
 
 
 def _initialise(model: nn.Module, path: str) -> None:

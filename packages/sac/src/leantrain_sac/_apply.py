@@ -82,7 +82,7 @@ def list_blocks(blocks: Blocks) -> list[nn.Module]:
         raise TypeError(
             f"blocks must be one or more modules, such as model.model.layers; got {blocks!r:.80}."
         )
-    modules = list(dict.fromkeys(getattr(block, "_orig_mod", block) for block in given))
+    modules = list(dict.fromkeys(map(_compat.unwrapped, given)))
     inner = {part for block in modules for part in block.modules() if part is not block}
     for block in modules:
         name, forward = type(block).__name__, vars(block).get("forward")

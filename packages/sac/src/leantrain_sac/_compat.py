@@ -46,6 +46,19 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules or any(vars(module).get(mark) for mark in marks)
 
 
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """What `torch.compile` or FSDP1 wraps."""
+    inner = module._modules.get("_orig_mod", module._modules.get("_fsdp_wrapped_module"))
+    return module if inner is None else unwrapped(inner)
+
+
+def reshard(model: Any) -> None:
+    """After an evaluation, FSDP2's root shows whole stand-ins instead of its real parameters."""
+    for unit in model.modules():
+        if hasattr(type(unit), "_get_fsdp_state"):
+            unit.reshard()
+
+
 def graphs_compiled() -> int:
     from torch._dynamo.utils import counters
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._compat import before_optimizer_steps
+from ._compat import before_optimizer_steps, reshard
 
 
 @contextmanager
@@ -21,6 +21,7 @@ def rehearsal(
     """
     if not callable(step):
         raise TypeError(f"step must be a function that runs forward and backward, got {type(step).__name__}.")
+    reshard(model)
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     sums = [
         (local(g), local(g).to("cpu", copy=True)) for g in gradients.values() if accumulates and g is not None
