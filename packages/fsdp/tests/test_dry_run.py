@@ -52,13 +52,14 @@ def compare_with_real_ranks(mode, predicted):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's counters")
-def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(monkeypatch):
+@pytest.mark.parametrize("mode", MODES)
+def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # large blocks go back to the system at once
-    pool = Pool(2)
-    for mode in ("fsdp2", "traced", "fsdp1"):
-        arguments = {"mode": mode, "predicted": dry_run(functools.partial(build, mode), 2)}
-        assert pool.run(__name__, "compare_with_real_ranks", arguments) == [("passed", "")] * 2
+    pool = Pool(2)  # new processes, which have nothing of an earlier test to free
+    arguments = {"mode": mode, "predicted": dry_run(functools.partial(build, mode), 2)}
+    outcomes = pool.run(__name__, "compare_with_real_ranks", arguments)
     pool.close()
+    assert outcomes == [("passed", "")] * 2
 
 
 @pytest.mark.parametrize("mode", MODES[:2])

@@ -41,13 +41,13 @@ def choose_saved(graph: Graph, in_forward: set[Node], in_backward: set[Node], to
     if not any(map(annotation_of, graph.nodes)):
         return torch_choice()
     early = [node for node in graph.nodes if node not in in_backward and node.op != "output"]
-    needed = [node for node in early if any(user in in_backward for user in node.users)]
+    needed = [node for node in early if _is_needed(node, in_backward)]
     torch_recomputes = _ancestors(needed, stop=set(torch_choice()))
     terms = {node: _terms(node, node in in_forward, node in torch_recomputes) for node in early}
     for snapshot in _snapshot_mutated_inputs(graph):
         early.append(snapshot)
         terms[snapshot] = _Terms(None, 1, "it is overwritten later")
-    needed = [node for node in early if any(user in in_backward for user in node.users)]
+    needed = [node for node in early if _is_needed(node, in_backward)]
 
     number = {node: index for index, node in enumerate(early)}
     reachable = _ancestors(needed, stop={node for node in early if terms[node].recompute_cost is None})
@@ -69,6 +69,11 @@ def choose_saved(graph: Graph, in_forward: set[Node], in_backward: set[Node], to
         _compat.mark_random_replay(node, node in recomputed and node in in_forward and _is_random(node))
     _record(early, set(saved), recomputed & in_forward, terms)
     return saved
+
+
+def _is_needed(node: Node, in_backward: set[Node]) -> bool:
+    """Backward may also return an input as it is, such as the mesh of a DTensor's gradient."""
+    return any(user in in_backward or (node.op, user.op) == ("placeholder", "output") for user in node.users)
 
 
 def _terms(node: Node, in_forward: bool, torch_recomputes: bool) -> _Terms:
