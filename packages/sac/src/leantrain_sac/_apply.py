@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from . import _compat
 from ._log import CallLog, first_tensor_elements
@@ -179,6 +178,7 @@ class PolicyBlock(nn.Module):
 
         _compat.begin_region()
         # The compiler ignores `preserve_rng_state`, but it is part of the graph, and so of each cache's key.
+        checkpoint = torch.utils.checkpoint.checkpoint  # which Dynamo has imported
         return checkpoint(region, use_reentrant=False, context_fn=_contexts[key], preserve_rng_state=key)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload, OpOverloadPacket
@@ -21,7 +20,11 @@ __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_TORCH_LEVELS: Any = getattr(torch.utils.checkpoint, "CheckpointPolicy", None)  # from 2.5
+
+def _torch_levels() -> Any:
+    from torch.utils import checkpoint  # slow to import on older releases
+
+    return getattr(checkpoint, "CheckpointPolicy", None)  # from 2.5
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -168,7 +171,7 @@ def profiler_is_on() -> bool:
 
 def allow_checkpoint_contexts() -> None:
     """torch 2.4 refuses a checkpoint's `context_fn` under compile until this is set."""
-    if _TORCH_LEVELS is None:
+    if _torch_levels() is None:
         from torch._dynamo import config
 
         config._experimental_support_context_fn_in_torch_utils_checkpoint = True  # type: ignore[attr-defined]
@@ -176,7 +179,7 @@ def allow_checkpoint_contexts() -> None:
 
 def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
     module.__class__ = kind
-    if _TORCH_LEVELS is None:  # torch 2.4 does not guard on it, and would run its old graphs
+    if _torch_levels() is None:  # torch 2.4 does not guard on it, and would run its old graphs
         torch.compiler.reset()
 
 
@@ -238,17 +241,17 @@ def fake_clone(example: Any) -> Any:
 
 def tag_for_torch(node: Node, *, saves: bool, binding: bool) -> None:
     """torch's own tag survives the passes that replace a node."""
-    if _TORCH_LEVELS is None:
+    if _torch_levels() is None:
         node.meta["recompute"] = int(not saves)
     else:
         level = f"{'MUST' if binding else 'PREFER'}_{'SAVE' if saves else 'RECOMPUTE'}"
-        node.meta["recompute"] = _TORCH_LEVELS[level]
+        node.meta["recompute"] = _torch_levels()[level]
 
 
 def torch_verdict(node: Node) -> tuple[bool, bool, str] | None:
     """Whether torch's tag saves the node, whether it binds, and its name."""
     tag = node.meta.get("recompute")
-    if _TORCH_LEVELS is None or not isinstance(tag, _TORCH_LEVELS):
+    if _torch_levels() is None or not isinstance(tag, _torch_levels()):
         return (False, False, "a checkpoint") if tag else None
     return "RECOMPUTE" not in tag.name, tag.name.startswith("MUST"), tag.name.lower()
 
