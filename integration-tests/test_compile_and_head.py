@@ -72,8 +72,9 @@ class Decoder(ChunkedHeadMixin, nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed, self.output = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES, bias=False)
-        self.layers = nn.Sequential(Layer(8, 8), Layer(8, 8))
+        # At width 8 and with AVX-512, inductor 2.4 itself gets the gradients of repeated tokens wrong.
+        self.embed, self.output = nn.Embedding(CLASSES, 16), nn.Linear(16, CLASSES, bias=False)
+        self.layers = nn.Sequential(Layer(16, 16), Layer(16, 16))
 
     def forward(self, ids):
         return self.chunked_output(self.layers(self.embed(ids)))
