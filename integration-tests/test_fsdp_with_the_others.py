@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from fsdp_models import (
-    MODES,
     Model,
     assert_same_gradients,
     assert_trains_alike,
     backward_in_one_process,
     batch,
     count,
+    each_mode,
     pair,
 )
 from gloo_ranks import on_ranks
@@ -23,8 +23,6 @@ from leantrain_fsdp import shard, trace_report
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, measure_peak, plan, policy_report
 from test_compile_and_head import CLASSES, llama
-
-each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def loss(model, ids):

@@ -16,6 +16,7 @@ MODES = [
     for mode, since in _SINCE.items()
 ]
 FSDP2, TRACED, FSDP1 = MODES
+each_mode = pytest.mark.parametrize("mode", MODES)
 CLASSES = 37
 
 

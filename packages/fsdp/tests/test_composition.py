@@ -14,7 +14,6 @@ from torch.utils import checkpoint as torch_checkpoint
 from fsdp_models import (
     FSDP1,
     FSDP2,
-    MODES,
     TRACED,
     Block,
     Model,
@@ -24,6 +23,7 @@ from fsdp_models import (
     batch,
     call_each,
     count,
+    each_mode,
     local_loss,
     pair,
     step_of,
@@ -31,7 +31,6 @@ from fsdp_models import (
 from gloo_ranks import on_ranks
 from leantrain_fsdp import full_state_dict, shard, trace_report
 
-each_mode = pytest.mark.parametrize("mode", MODES)
 checkpoint = functools.partial(torch_checkpoint.checkpoint, use_reentrant=False)
 
 

@@ -13,21 +13,19 @@ import transformers
 from fsdp_models import (
     FSDP1,
     FSDP2,
-    MODES,
     TRACED,
     Model,
     assert_same_weights,
     assert_trains_alike,
     backward_in_one_process,
     batch,
+    each_mode,
     local_loss,
     pair,
 )
 from gloo_ranks import Pool, on_ranks
 from leantrain_fsdp import full_state_dict, load_checkpoint, save_checkpoint, shard
 from test_composition import wrappers
-
-each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 def train(model, optimizer, step, in_one_process=False):

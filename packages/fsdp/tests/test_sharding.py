@@ -21,14 +21,13 @@ from fsdp_models import (
     backward_in_one_process,
     batch,
     count,
+    each_mode,
     local_loss,
     pair,
     step_of,
 )
 from gloo_ranks import Pool, on_ranks
 from leantrain_fsdp import clip_grad_norm_, no_sync, shard, token_denominator, trace_report
-
-each_mode = pytest.mark.parametrize("mode", MODES)
 
 
 @pytest.mark.version_sensitive

@@ -41,11 +41,10 @@ def save_checkpoint(
     name = _on_first_rank(lambda: f"shards-{uuid.uuid4().hex}")
     manifest = {"format": FORMAT, "version": VERSION, "shards": name, "optimizer": optimizer is not None}
     text = _on_first_rank(lambda: _as_json(manifest | {"extra": extra}))
-    has_not_stepped = optimizer is not None and not optimizer.state
-    state = _renamed(_state(model, optimizer), _plain_name)
-    if (
-        optimizer is not None and has_not_stepped
-    ):  # torch has just taken an empty step, which Adam would count
+    has_not_stepped, model = optimizer is not None and not optimizer.state, wrapper_of(model)
+    state = _stored_form(_model_state(model), model, optimizer)
+    if optimizer is not None and has_not_stepped:
+        # torch has just taken an empty step, which Adam would count.
         optimizer.state.clear()
         state["optimizer"]["state"] = {}
     save(state, storage_writer=FileSystemWriter(folder / name))
@@ -82,11 +81,11 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
     if optimizer is not None and not manifest.get("optimizer"):
         raise ValueError(f"{folder} was saved without an optimizer. Load only the model.")
     reader, model = SafeReader(Path(folder) / manifest["shards"]), wrapper_of(model)
-    own_state = _state(model, None)["model"]
+    own_state = _model_state(model)
     own_names = {_plain_name(name): name for name in own_state}
     reader.check(_renamed(own_state, _plain_name))
     with _without_training_state(optimizer):
-        state = _renamed(_state(model, optimizer), _plain_name)
+        state = _stored_form(own_state, model, optimizer)
         if optimizer is not None:
             reader.narrow_to_stored(state["optimizer"]["state"])
         try:
@@ -117,13 +116,20 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return _renamed(state, _plain_name) if dist.get_rank() == 0 else {}
 
 
-def _state(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Any]:
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
+def _model_state(model: nn.Module) -> dict[str, Any]:
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-    model = wrapper_of(model)
     _compat.reshard(model)
-    state: dict[str, Any] = {"model": get_model_state_dict(model)}
-    return state if optimizer is None else state | {"optimizer": get_optimizer_state_dict(model, optimizer)}
+    return get_model_state_dict(model)
+
+
+def _stored_form(weights: dict[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Any:
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    state = {"model": weights}
+    if optimizer is not None:
+        state["optimizer"] = get_optimizer_state_dict(model, optimizer)
+    return _renamed(state, _plain_name)
 
 
 @contextmanager
