@@ -34,7 +34,7 @@ COLUMNS = (
     "planning",
     "time",
     "best peer",
-    "its time",
+    "time / peer's",
     "extra FLOPs",
 )
 RATIOS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
@@ -137,13 +137,18 @@ class Contest:
         counts = counter.get_flop_counts()["Global"]
         return sum(flops for op, flops in counts.items() if "attention" not in str(op))
 
-    def medians(self, settings: dict[Any, Setting], rounds: int) -> dict[Any, float]:
+    def times(self, settings: dict[Any, Setting], rounds: int) -> dict[Any, list[float]]:
         """Each round runs every setting once, in a new order."""
         shuffler, samples = random.Random(0), {name: [] for name in settings}
         for _ in range(rounds):
             for name in shuffler.sample(list(settings), len(settings)):
                 samples[name].append(self.seconds(settings[name]))
-        return {name: statistics.median(times) for name, times in samples.items()}
+        return samples
+
+
+def ratios(times: list[float], base: list[float]) -> list[float]:
+    """Quartiles of the ratio within a round, which the machine's drift does not reach."""
+    return statistics.quantiles([a / b for a, b in zip(times, base, strict=True)])
 
 
 def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None:
@@ -160,7 +165,7 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
         try:
             with contest.ours(None):
                 start = time.perf_counter()
-                found = plan(*subject, budget)
+                found = plan(*subject, budget, gradients_allocated=True)
                 planning = time.perf_counter() - start
         except BudgetError as error:
             print(
@@ -171,8 +176,9 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
             continue
         settings = {"plain": contest.setting, "ours": functools.partial(contest.ours, found)}
         settings |= {rival: peers[rival] for rival in rivals}
-        peak, times = contest.peak(settings["ours"]), contest.medians(settings, rounds)
-        best = min(rivals, key=times.get, default=None)
+        peak, times = contest.peak(settings["ours"]), contest.times(settings, rounds)
+        against = {rival: ratios(times["ours"], times[rival]) for rival in rivals}
+        best = max(rivals, key=lambda rival: against[rival][1], default=None)
         flops = {
             side: contest.gemm_flops(settings[side])
             for side in ("plain", "ours", best)
@@ -181,10 +187,10 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
         cells = [
             f"{peak / budget:.3f}",
             f"{found.predicted_peak / peak - 1:+.1%}",
-            "" if compiled else f"{planning / times['ours']:.1f}",
-            f"{times['ours'] / times['plain']:.2f}",
+            "" if compiled else f"{planning / statistics.median(times['ours']):.1f}",
+            f"{ratios(times['ours'], times['plain'])[1]:.2f}",
             best or "none fits",
-            f"{times[best] / times['plain']:.2f}" if best else "",
+            "{1:.2f} ({0:.2f} to {2:.2f})".format(*against[best]) if best else "",
             " / ".join(f"{flops[side] / flops['plain'] - 1:.1%}" for side in flops if side != "plain"),
         ]
         print(label, " | ".join(cells), "|", flush=True)
@@ -216,7 +222,7 @@ def main() -> None:
         "--only", nargs="+", choices=(parts := ["eager", "compiled", "solving"]), default=parts
     )
     parser.add_argument("--shares", nargs="+", type=float, default=SHARES)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     print(hardware())
     # Without this, torch's checkpoint around a transformers layer is a graph break, and runs eagerly.

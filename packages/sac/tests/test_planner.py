@@ -178,6 +178,34 @@ def test_a_compiled_step(whole):
     torch.testing.assert_close(outcome(model, x, run), expected)
 
 
+class Chain(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sin().sin().sin().sin().sin().sin() @ self.weight
+
+
+def test_a_compiled_plan_learns_what_each_policy_keeps():
+    """Inductor keeps one tensor for this chain, whereas the eager profile shows six."""
+    model = nn.Sequential(*(Chain(32, 32) for _ in range(12)))
+    step = step_of(model, torch.randn(2048, 32, requires_grad=True))
+    for block in model:
+        block.compile(fullgraph=True, dynamic=False)
+    step()
+    budget = int(0.75 * peak_of(model, step))
+    found = plan(model, model, step, budget)
+    assert 0.9 * budget < found.measured_peak <= budget
+    assert found.predicted_peak == pytest.approx(found.measured_peak, rel=0.05)
+
+
+def test_a_step_that_finds_its_gradients_needs_no_room_for_them():
+    model = stack(6, 256)
+    step = step_of(model, torch.randn(16, 256))
+    with pytest.raises(ValueError, match="no gradients"):
+        plan(model, model, step, "1GiB", gradients_allocated=True)
+    step()
+    found = plan(model, model, step, "1GiB", gradients_allocated=True)
+    assert found.measured_peak == measure_peak(step) < plan(model, model, step, "1GiB").measured_peak
+
+
 SMALL = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 

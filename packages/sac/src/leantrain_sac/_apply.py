@@ -158,8 +158,11 @@ class PolicyBlock(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _check_input_size(self, (args, kwargs))
-        return super().__call__(*args, **kwargs)
+            _before_call(self, (args, kwargs))
+        outputs = super().__call__(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _notify_watchers()
+        return outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         forward, key = super().forward, self._policy_key
@@ -209,8 +212,28 @@ def _blank(plain: type[nn.Module]) -> nn.Module:
     return object.__new__(_with_policy(plain))
 
 
+_watchers: list[Callable[[], None]] = []
+
+
+@contextmanager
+def around_calls(watcher: Callable[[], None]) -> Iterator[None]:
+    """Call `watcher` before and after each block that Python calls. A hook would change compiled graphs."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
 @_compat.never_compiled
-def _check_input_size(block: PolicyBlock, inputs: Any) -> None:
+def _notify_watchers() -> None:
+    for watcher in _watchers if torch.is_grad_enabled() else ():
+        watcher()
+
+
+@_compat.never_compiled
+def _before_call(block: PolicyBlock, inputs: Any) -> None:
+    _notify_watchers()
     planned = block._planned_elements
     if planned is not None and torch.is_grad_enabled() and (size := first_tensor_elements(inputs)) > planned:
         _warn(

@@ -32,6 +32,14 @@ def never_compiled(function: _Function) -> _Function:
     return _disable_dynamo(function)  # type: ignore[return-value]
 
 
+class UnguardedDispatchMode(TorchDispatchMode):
+    """For use with compilation suspended: torch then need not switch Dynamo off around each operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def compilation_suspended() -> Any:
     """Compiled functions run as plain Python."""
     if hasattr(torch.compiler, "set_stance"):  # from 2.6

@@ -31,11 +31,12 @@ def measure_peak(step: Callable[[], object], device: torch.device | str | None =
 
 
 class Meter:
-    """The peak before the first mark, between each two, and after the last."""
+    """The peak before the first mark, between each two, and after the last; and the level at each mark."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.peaks: list[int] = []
+        self.levels: list[int] = []
 
     @contextmanager
     def running(self) -> Iterator["Meter"]:
@@ -57,6 +58,7 @@ class Meter:
         for event in events:
             if event is None:
                 self.peaks.append(level)
+                self.levels.append(level)
                 continue
             address, size = event
             level += max(size, 0) - live.pop(address, 0)
@@ -66,6 +68,7 @@ class Meter:
     def mark(self) -> None:
         if self.device.type == "cuda":
             self.peaks.append(torch.cuda.max_memory_allocated(self.device) - self._start)
+            self.levels.append(torch.cuda.memory_allocated(self.device) - self._start)
             torch.cuda.reset_peak_memory_stats(self.device)
         else:
             with torch.profiler.record_function(_MARK):

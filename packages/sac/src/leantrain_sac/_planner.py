@@ -13,10 +13,10 @@ from torch import nn
 from ._apply import Attachment, Blocks, attach, attachment_of, attachments_preserved, list_blocks
 from ._compat import graphs_compiled
 from ._log import FORWARD, WAITING
-from ._memory import format_bytes, measure_peak, parse_bytes
+from ._memory import format_bytes, parse_bytes
 from ._plan import BlockPlan, Plan, class_name, parameter_count
 from ._policy import Policy
-from ._profile import profile_step
+from ._profile import measure_calls, profile_step
 from ._rehearsal import local, rehearsal
 from ._step_model import FLOOR, Assignment, StepModel
 
@@ -39,6 +39,7 @@ def plan(
     step: Callable[[], object],
     budget: int | str,
     *,
+    gradients_allocated: bool = False,
     max_policies: int = 5,
     group: "dist.ProcessGroup | None" = None,
 ) -> Plan:
@@ -49,6 +50,7 @@ def plan(
     Args:
         step: runs forward and backward on the largest batch, compiled if training is.
         budget: the step's peak above what is allocated at its start: bytes, or a size such as "6GiB".
+        gradients_allocated: every step will find the gradients that exist now, and add to them.
         max_policies: how many policies compiled blocks of one kind may try. Each compiles a graph.
         group: these ranks all call `plan` and get the same plan. By default all ranks, if there are any.
     """
@@ -62,10 +64,14 @@ def plan(
         with attachments_preserved(modules), rehearsal(model, step, accumulates=accumulates) as reset:
             return _Planner(model, modules, step, reset, max_policies, group).search(limit)
 
+    has_gradients = all(_gather(any(parameter.grad is not None for parameter in model.parameters()), group))
+    if gradients_allocated and not has_gradients:
+        raise ValueError("gradients_allocated is set, but the model has no gradients. Run one step first.")
     try:
-        return search(accumulates=False)  # such a plan also fits a step that finds its gradients allocated
+        if not gradients_allocated:
+            return search(accumulates=False)  # such a plan also fits a step that finds its gradients
     except BudgetError:
-        if not all(_gather(any(parameter.grad is not None for parameter in model.parameters()), group)):
+        if not has_gradients:
             raise
     return search(accumulates=True)
 
@@ -98,6 +104,7 @@ class _Planner:
         self.kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in blocks]
         self.floor: Assignment = (FLOOR,) * len(blocks)
         self.measured: dict[Assignment, int] = {}
+        self.growths: list[int] = []  # in the last run
 
         self._measure(self.floor)  # also makes whatever a first step allocates for good
         ran_eagerly = any(attachment.eager_calls for attachment in map(attachment_of, blocks) if attachment)
@@ -116,8 +123,7 @@ class _Planner:
         budget = min(self.gather(budget))
         if self.measured[self.floor] > budget and not self.model.compiled:
             self.model.add_options_below_the_floor()
-        # What the model misses, such as a compiler's fusions. Each run measures it anew.
-        error = self.measured[self.floor] - self.model.peak(self.floor) if self.model.compiled else 0
+        error = self._learn_from(self.floor) if self.model.compiled else 0
         predicted = {self.floor: self.model.peak(self.floor) + error}
         for trial in range(_MOST_TRIALS + 1):
             fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
@@ -130,12 +136,18 @@ class _Planner:
             miss = self._measure(choice) - predicted[choice]
             if self.measured[choice] <= budget and miss >= -_CLOSE_ENOUGH * budget:
                 break
-            error += miss if self.measured[choice] <= budget else miss + trial * budget // 100
+            error = self._learn_from(choice) + (self.measured[choice] > budget) * trial * budget // 100
         fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
         if not fitting:
             raise self._budget_error(budget)
         best = min(fitting, key=self._seconds)
         return self._plan(best, budget, predicted[best])
+
+    def _learn_from(self, choice: Assignment) -> int:
+        """Correct the model by the last run, and return what it still misses."""
+        if self.model.compiled:
+            self.model.calibrate(choice, self.growths)
+        return self.measured[choice] - self.model.peak(choice)
 
     def _solve(self, budget: int) -> Assignment | None:
         choice = self.model.solve(budget)
@@ -167,15 +179,15 @@ class _Planner:
             # With a size, even a block without a policy has the class and the graph that `apply` gives it.
             attach(block, None if policy is None else Attachment(policy, planned=True), sys.maxsize)
         graphs = graphs_compiled()
-        peak, compiled = self._run(), graphs_compiled() > graphs
+        run, compiled = self._run(), graphs_compiled() > graphs
         if any(self.gather(compiled)):  # compiling allocates too
-            peak = self._run()
-        self.measured[choice] = max(self.gather(peak))
+            run = self._run()
+        self.measured[choice], self.growths = max(self.gather(run))
         return self.measured[choice]
 
-    def _run(self) -> int:
+    def _run(self) -> tuple[int, list[int]]:
         self.reset()
-        return measure_peak(self.step, self.device)
+        return measure_calls(self.step, self.device)
 
     def _plan(self, choice: Assignment, budget: int, predicted: int) -> Plan:
         calls, entries = self.model.profile.calls, []

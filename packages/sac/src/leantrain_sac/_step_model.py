@@ -6,6 +6,7 @@ one's, so gradients, the loss and everything outside the blocks enter as they we
 
 import functools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class StepModel:
         self.profile, self.blocks, self.compiled, self.can_offload = profile, blocks, compiled, can_offload
         self._usage = functools.cache(BlockGraph.usage)
         self._graphs = [_fused(call.graph) if compiled else call.graph for call in profile.calls]
+        self._corrections: dict[tuple[BlockGraph, Policy | None], int] = {}
         self._calls: dict[int, list[int]] = defaultdict(list)  # of each block, in the order of first calls
         for index, call in enumerate(profile.calls):
             self._calls[call.block].append(index)
@@ -63,6 +65,20 @@ class StepModel:
                     break
                 runs.append((*[_IN_A_RUN] * (end - start), FLOOR))
             options += [(run, self._move(start, run)) for run in runs]
+
+    def calibrate(self, assignment: Assignment, growths: list[int]) -> None:
+        """Learn what these policies really keep: a compiler fuses, and stores masks in fewer bytes."""
+        if len(growths) != len(self.profile.calls):
+            return
+        misses = defaultdict(list)
+        for index, effect in self._effects(0, tuple(assignment[block] for block in self._order)):
+            call = self.profile.calls[index]
+            expected = call.growth + effect.extra[WAITING]
+            misses[self._graphs[index], assignment[call.block]].append(growths[index] - expected)
+        for key, sizes in misses.items():
+            self._corrections[key] = self._corrections.get(key, 0) + statistics.median_high(sizes)
+        for start, options in enumerate(self._options):
+            options[:] = [(policies, self._move(start, policies)) for policies, _ in options]
 
     def least_peak(self) -> int:
         moves = [[move for _, move in options] for options in self._options]
@@ -117,6 +133,12 @@ class StepModel:
                 floor = self._usage_of(index, FLOOR)
                 usage = floor if policy in (_IN_A_RUN, _OFFLOADED) else self._usage_of(index, policy)
                 extra = [held - least for held, least in zip(usage.held, floor.held, strict=True)]
+                if correction := self._corrections.get((self._graphs[index], policy)):
+                    kept = usage.held[WAITING]  # backward frees the difference along with the rest
+                    shares = [min(1, held / kept) if kept else 1 for held in usage.held[:-1]] + [0]
+                    extra = [
+                        size + int(correction * share) for size, share in zip(extra, shares, strict=True)
+                    ]
                 time = usage.nanoseconds
                 if policy is not None and not self.compiled:
                     time += _RECORDING_NANOSECONDS * len(operations)

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from . import _compat
-from ._compat import OpOverload, TorchDispatchMode, has_plain_storage, is_wrapper, write_count
+from ._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, write_count
 from ._log import CallLog
 from ._operators import Traits, argument, draws_random_numbers, tensors_in, traits_of, why_never_repeated
 from ._policy import Judge, Verdict
@@ -29,7 +29,7 @@ _call_numbers = itertools.count()
 _handed_on: "weakref.WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = weakref.WeakKeyDictionary()
 
 
-class Tape(TorchDispatchMode):
+class Tape(UnguardedDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, judge: Judge, module_path: Callable[[], str], log: CallLog | None = None) -> None:
