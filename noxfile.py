@@ -14,7 +14,13 @@ TORCH_VERSIONS = [f"2.{minor}" for minor in range(4, 17)]
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
 # Later releases refuse these versions of torch, or hold code that their Dynamo cannot trace.
 LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2"]
-BENCHMARKS = {"head": "losses", "compile": "cold_start", "sac": "budgets", "fsdp": "two_ranks"}
+BENCHMARKS = {
+    "head": "losses",
+    "compile": "cold_start",
+    "sac": "budgets",
+    "fsdp": "two_ranks",
+    "gemm": "shapes",
+}
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))

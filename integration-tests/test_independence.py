@@ -11,7 +11,7 @@ from repository import ROOT, SOURCES, run_python
 REQUIRED = {"torch", "typing_extensions"}
 # Extras, and the only files that may import them.
 OPTIONAL = {
-    "triton": {"_triton_tiles.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
+    "triton": {"_triton_tiles.py", "_triton.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
     "matplotlib": {"_drawing.py"},
     "safetensors": {"_weights.py"},
 }

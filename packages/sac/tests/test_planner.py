@@ -193,6 +193,7 @@ def test_a_compiled_plan_learns_what_each_policy_keeps():
     budget = int(0.75 * peak_of(model, step))
     found = plan(model, model, step, budget)
     assert 0.9 * budget < found.measured_peak <= budget
+    assert max(entry.kept_bytes for entry in found.blocks) < 4 * 2048 * 32 * 4  # eager mode keeps 8
     assert found.predicted_peak == pytest.approx(found.measured_peak, rel=0.05)
 
 

@@ -19,7 +19,7 @@ from ._solver import Move, fastest, least_peaks
 
 FLOOR = Policy()
 _IN_A_RUN, _OFFLOADED = Policy(recompute_output=True), Policy(offload=True)
-_RECORDING_NANOSECONDS = 100_000  # for each operation of an eager block that has a policy
+_RECORDING_NANOSECONDS = 50_000  # for each operation of an eager block that has a policy
 _FUSION_GAIN = 4  # compiled, element-wise operations share their passes over memory
 _HOST_BYTES_PER_NANOSECOND = 20
 

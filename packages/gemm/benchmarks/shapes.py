@@ -1,0 +1,204 @@
+"""Tuned GEMMs beside torch's default, timed afresh and without the tuner's own machinery. Prints Markdown.
+
+On a GPU, TunableOp and inductor's max-autotune are tuned and timed too.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from leantrain_gemm import Gemm, tuning, tuning_report
+from leantrain_gemm._candidates import candidates_for, plain_torch
+from leantrain_gemm._machine import cache_bytes, machine_of
+from leantrain_gemm._problem import problem_of
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.empty(0, device="cuda" if ON_GPU else "cpu").device
+# Inputs and outputs of each kind of linear layer, and the tokens on a CPU and on a GPU.
+MODELS = {
+    "SmolLM2": ([(576, 576), (576, 192), (576, 1536), (1536, 576), (576, 49152)], 1024, 8192),
+    "Llama 8B": ([(4096, 4096), (4096, 1024), (4096, 14336), (14336, 4096)], 128, 8192),
+}
+Sides = dict[str, Callable[[], float]]
+
+
+def timed(
+    work: Callable[[], object], context: Callable[[], object] = contextlib.nullcontext, repeats: int = 1
+) -> float:
+    synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
+    with context():
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        synchronize()
+        return (time.perf_counter() - start) / repeats
+
+
+def rounds_of(sides: Sides, rounds: int, seconds: float = float("inf")) -> dict[str, list[float]]:
+    times, end = {name: [] for name in sides}, time.perf_counter() + seconds
+    for done in range(rounds):
+        if done < 3 or time.perf_counter() < end:
+            for name in random.sample(list(sides), len(sides)):
+                times[name].append(sides[name]())
+    return times
+
+
+def speed_ups(base: list[float], times: list[float]) -> list[float]:
+    """Quartiles, of ratios within a round."""
+    return statistics.quantiles([a / b for a, b in zip(base, times, strict=True)], method="inclusive")
+
+
+def operands(tokens: int, inputs: int, outputs: int, dtype: torch.dtype) -> Iterator[list[tuple]]:
+    """For forward and both gradients: enough copies to leave the cache."""
+    copies = cache_bytes(DEVICE) // (dtype.itemsize * (tokens + outputs) * inputs) + 1
+    x, weight, gradient = (
+        torch.rand(copies, *shape, device=DEVICE).sub_(0.5).to(dtype)
+        for shape in ((tokens, inputs), (outputs, inputs), (tokens, outputs))
+    )
+    for a, b in ((x, weight.mT), (gradient, weight), (gradient.mT, x)):
+        yield list(zip(a, b, strict=True))
+
+
+@contextlib.contextmanager
+def tunableop() -> Iterator[None]:
+    torch.cuda.tunable.set_filename(os.devnull)
+    torch.cuda.tunable.enable(True)
+    yield
+    torch.cuda.tunable.enable(False)
+
+
+def compare(pairs: list[tuple], path: Path, seconds: float) -> dict[str, float]:
+    """Speed-ups over the default, and the seconds that tuning took."""
+    turns, repeats = itertools.cycle(pairs), 10 if ON_GPU else 1
+
+    def side(multiply: Callable[..., object], context: Callable[[], object] = contextlib.nullcontext):
+        return functools.partial(timed, lambda: multiply(*next(turns)), context, repeats)
+
+    def through(kernel: Callable[[Gemm], object]) -> Callable[..., object]:
+        return lambda a, b: kernel(Gemm(a, b, a.new_empty(len(a), b.shape[1])))
+
+    sides = {"default": side(torch.mm), "leantrain": side(torch.mm, lambda: tuning(path))}
+    if ON_GPU:
+        torch.compiler.reset()
+        compiled = torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs", dynamic=False)
+        sides |= {"TunableOp": side(torch.mm, tunableop), "max-autotune": side(compiled)}
+    first_calls = {f"{name}, s to tune": run() * repeats for name, run in sides.items()}
+    usual = first_calls.pop("default, s to tune")
+    a, b = pairs[0]
+    problem, rivals = problem_of(Gemm(a, b, a.new_empty(len(a), b.shape[1]))), {}
+    for name, candidate in candidates_for(problem, DEVICE).items():
+        with contextlib.suppress(Exception):
+            run = side(through(candidate.kernel), plain_torch)
+            rivals[name] = (min(run(), run()) if ON_GPU else run()), run
+    # Those that take twice the least time in a first call cannot be the best.
+    least = min(sides["leantrain"](), *(first for first, _ in rivals.values()))
+    times = rounds_of(
+        sides | {name: run for name, (first, run) in rivals.items() if first < 2 * least}, 41, seconds
+    )
+    over_ours = [
+        speed_ups(times["leantrain"], times[name])[1] for name in ("default", *rivals) if name in times
+    ]
+    gains = {name: speed_ups(times["default"], times[name])[1] for name in sides if name != "default"}
+    return (
+        gains
+        | {"best candidate": max(over_ours)}
+        | {name: time - usual for name, time in first_calls.items()}
+    )
+
+
+def shapes(folder: Path, seconds: float, details: bool) -> None:
+    for index, (name, dtype) in enumerate(itertools.product(MODELS, (torch.float32, torch.bfloat16))):
+        layers, *tokens = MODELS[name]
+        rows = []
+        for pairs in itertools.chain.from_iterable(
+            operands(tokens[ON_GPU], *layer, dtype) for layer in layers
+        ):
+            rows.append(compare(pairs, folder / "shapes.csv", seconds))
+            if details:
+                print(
+                    tuning_report().lines[-1][:2], {key: round(value, 2) for key, value in rows[-1].items()}
+                )
+        if not index:
+            print("\n| | shapes |", " | ".join(rows[0]), "|\n" + "| --- " * (2 + len(rows[0])) + "|")
+        columns = {column: [row[column] for row in rows] for column in rows[0]}
+        cells = [
+            f"{sum(values):.0f}"
+            if "tune" in column.split()
+            else f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+            for column, values in columns.items()
+        ]
+        print(f"| {name}, {str(dtype)[6:]} | {len(rows)} |", " | ".join(cells), "|", flush=True)
+
+
+def steps(folder: Path) -> None:
+    print("\n| MLP step | default ms | speed-up | kernels |\n| --- | --- | --- | --- |")
+    width, tokens = (4096, 8192) if ON_GPU else (1024, 1024)
+    for dtype in (torch.float32, torch.bfloat16):
+        layers = [(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)) for _ in range(2)]
+        model = nn.Sequential(*itertools.chain(*layers)).to(DEVICE, dtype)
+        x, optimizer = torch.randn(tokens, width).to(DEVICE, dtype), torch.optim.SGD(model.parameters(), 1e-3)
+
+        def step(
+            model: nn.Module = model, x: torch.Tensor = x, optimizer: torch.optim.SGD = optimizer
+        ) -> None:
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        context = functools.partial(tuning, folder / f"{dtype}.csv")
+        sides = {"default": functools.partial(timed, step), "tuned": functools.partial(timed, step, context)}
+        rounds_of(sides, 1)
+        times = rounds_of(sides, 15, 60)
+        low, middle, high = speed_ups(times["default"], times["tuned"])
+        kernels = ", ".join(sorted({line.kernel for line in tuning_report().lines}))
+        milliseconds = 1000 * statistics.median(times["default"])
+        print(
+            f"| {str(dtype)[6:]} | {milliseconds:.0f} | {middle:.2f} ({low:.2f} to {high:.2f}) | {kernels} |",
+            flush=True,
+        )
+
+
+def overhead(folder: Path) -> None:
+    a, context = torch.ones(8, 8, device=DEVICE), functools.partial(tuning, folder / "small.csv")
+    for name, call in (("mm", lambda: torch.mm(a, a)), ("addmm", lambda: torch.addmm(a, a, a))):
+        sides = {"default": contextlib.nullcontext, "tuned": context}
+        times = rounds_of({side: functools.partial(timed, call, c, 2000) for side, c in sides.items()}, 15)
+        added = statistics.median(times["tuned"]) - statistics.median(times["default"])
+        print(f"\nAdded to a call of {name}: {1e6 * added:.1f} microseconds")
+    print(f"Entering and leaving: {1e6 * timed(lambda: timed(int, context), repeats=500):.0f} microseconds")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=(parts := ["shapes", "steps", "overhead"]), default=parts
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=0.5 if ON_GPU else 4, help="of timing for each shape"
+    )
+    parser.add_argument("--details", action="store_true", help="a line for each shape")
+    options = parser.parse_args()
+    print(", ".join(f"{key} {value}" for key, value in machine_of(DEVICE).keys().items()))
+    with tempfile.TemporaryDirectory() as folder:
+        if "shapes" in options.only:
+            shapes(Path(folder), options.seconds, options.details)
+        if "steps" in options.only:
+            steps(Path(folder))
+        if "overhead" in options.only:
+            overhead(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

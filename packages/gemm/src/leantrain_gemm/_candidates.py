@@ -1,0 +1,110 @@
+"""The registry of kernels that compete with torch's own."""
+
+import functools
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from ._compat import autocast_disabled
+from ._gemm import Gemm, Kernel
+from ._problem import Problem
+from ._settings import GemmWarning, announce_change, settings
+
+DEFAULT = "default"
+
+
+class Candidate(NamedTuple):
+    name: str
+    kernel: Kernel
+    supports: Callable[[Problem], bool]
+    # Runs once, before a shape is tuned, and raises to withdraw. What it returns is stored with the result,
+    # and `restore` gets it before the kernel is used.
+    prepare: Callable[[Gemm], str] = lambda gemm: ""
+    restore: Callable[[str], None] = lambda note: None
+
+
+_registered: dict[str, tuple[str, Candidate]] = {}  # each with its device type
+
+
+def register_candidate(
+    name: str, kernel: Kernel, *, device: str, supports: Callable[[Problem], bool] = lambda problem: True
+) -> None:
+    """Let `kernel` compete. Shapes that are already tuned keep their timings, and time it when next used.
+
+    Args:
+        name: stands for it in results files. Choose a new one when the kernel changes.
+        kernel: takes a `Gemm`, and writes its `out`. It may call torch's own products.
+        device: "cpu", or "cuda" for CUDA and ROCm.
+        supports: whether it takes a `Problem`.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", name):
+        raise ValueError(f"A candidate's name has up to 64 letters, digits, dots and dashes; got {name!r}.")
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}.")
+    if not callable(kernel) or not callable(supports):
+        raise TypeError("kernel must be a function of a Gemm, and supports a function of a Problem.")
+    built_in = [candidate.name for candidate in _built_in(torch.device("cpu"))]
+    if name in (DEFAULT, *built_in, *_registered):
+        raise ValueError(f"There is a candidate named {name!r} already. Choose another name.")
+    _registered[name] = device, Candidate(name, kernel, supports)
+    announce_change()
+
+
+def unregister_candidate(name: str) -> None:
+    """Undo `register_candidate`. To leave out a built-in candidate, use ``settings.exclude``."""
+    if _registered.pop(name, None) is None:
+        raise ValueError(f"No candidate named {name!r} was registered.")
+    announce_change()
+
+
+def candidates_for(problem: Problem, device: torch.device) -> dict[str, Candidate]:
+    registered = [candidate for kind, candidate in _registered.values() if kind == device.type]
+    patterns = [pattern.strip() for pattern in settings.exclude.split(",")]
+    return {
+        candidate.name: candidate
+        for candidate in (*_built_in(device), *registered)
+        if not any(fnmatchcase(candidate.name, pattern) for pattern in patterns)
+        and candidate.supports(problem)
+    }
+
+
+@functools.cache
+def _built_in(device: torch.device) -> list[Candidate]:
+    if device.type == "cpu":
+        from . import _cpu
+
+        return _cpu.candidates()
+    from . import _vendor
+
+    if find_spec("triton") is None or find_spec(f"{__package__}._kernels") is None:
+        message = "Only the vendor's kernels are tuned, because Triton or the _kernels folder is missing."
+        warnings.warn(message, GemmWarning, stacklevel=2)
+        return _vendor.candidates()
+    from . import _triton
+
+    return _vendor.candidates() + _triton.candidates(_triton.describe(device))
+
+
+class _Thread(threading.local):
+    in_kernel = False
+
+
+thread = _Thread()
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Inside, this thread's products are neither intercepted nor cast."""
+    before, thread.in_kernel = thread.in_kernel, True
+    try:
+        with autocast_disabled():
+            yield
+    finally:
+        thread.in_kernel = before

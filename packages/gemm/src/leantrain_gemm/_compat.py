@@ -1,0 +1,127 @@
+"""Every private torch name and every difference between torch versions."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+
+# Every call passes this key, after autograd, autocast, modes and subclasses. Products have no kernel there,
+# so ours replaces none, and torch's own is one step further on.
+_KEY = DispatchKey.BackendSelect
+_BELOW = torch._C._dispatch_keyset_full_after(_KEY)
+_DENSE = frozenset((DispatchKey.CPU, DispatchKey.CUDA))
+
+autocast_disabled = torch._C._DisableAutocast
+share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def overload(name: str) -> Any:
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
+def has_scaled_mm() -> bool:
+    """With one result and required scales, from 2.5."""
+    return len(overload("_scaled_mm")._schema.returns) == 1
+
+
+def dispatcher_kernel(name: str, intercept: Callable[..., Tensor | None]) -> Callable[..., Any]:
+    """Calls `intercept` on dense tensors, and torch's kernel if that returns None."""
+    redispatch = overload(name)._handle.redispatch_boxed
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        keys = keys & _BELOW
+        result = intercept(*args, **kwargs) if keys.highestPriorityTypeId() in _DENSE else None
+        return redispatch(keys, *args, **kwargs) if result is None else result
+
+    return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def kernels_registered(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """On the dispatcher itself: `torch.library` would refuse a second vendored copy, and is slower."""
+    library: Any = torch._C._dispatch_library("IMPL", "aten", "")
+    try:
+        for name, kernel in kernels.items():
+            library.impl(name, _KEY, kernel, True)
+        yield
+    finally:
+        library.reset()
+
+
+def is_intercepted() -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", _KEY))
+
+
+if hasattr(torch._C, "_get_fp32_precision_getter"):  # from 2.9; the older getter raises once this is used
+
+    def float32_precision(on_gpu: bool) -> str:
+        return str(torch._C._get_fp32_precision_getter("cuda" if on_gpu else "mkldnn", "matmul"))
+
+else:
+
+    def float32_precision(on_gpu: bool) -> str:
+        level = torch.get_float32_matmul_precision()
+        return "tf32" if on_gpu and level != "highest" else "bf16" if level == "medium" else "ieee"
+
+
+def is_frozen_weight(tensor: Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    return isinstance(base, torch.nn.Parameter) and not base.requires_grad
+
+
+def has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return product
+
+
+def onednn_pack(weight: Tensor, rows: int) -> tuple[Tensor, int]:
+    """The packed weight, and its bytes."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+    return packed, torch.ops.mkldnn._nbytes(packed)
+
+
+@functools.cache
+def openmp_parallel() -> Any:
+    """The C function that runs another on each of torch's threads. None if torch has no OpenMP."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+@contextmanager
+def blas_workspace(nbytes: int) -> Iterator[None]:
+    """That of cuBLASLt and hipBLASLt."""
+    resize = getattr(torch.backends.cuda, "cublaslt_workspace_size", None)
+    variable = "HIPBLASLT_WORKSPACE_SIZE" if torch.version.hip else "CUBLASLT_WORKSPACE_SIZE"
+    if variable in os.environ:
+        yield
+        return
+    if resize is None:  # older releases read the variable, once
+        os.environ[variable] = str(nbytes // 1024)
+        restore: Callable[[], object] = functools.partial(os.environ.pop, variable, None)
+    else:
+        restore = functools.partial(resize, resize())
+        resize(nbytes)
+    try:
+        yield
+    finally:
+        restore()
+
+
+@contextmanager
+def float32_precision_set(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision({"tf32": "high", "bf16": "medium"}.get(precision, "highest"))
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

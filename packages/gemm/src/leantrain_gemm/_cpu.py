@@ -1,0 +1,107 @@
+"""The candidates for a CPU."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from . import _compat, _openblas, _packed
+from ._candidates import Candidate
+from ._gemm import Gemm, Kernel, run_default
+from ._problem import Problem, layout_of
+from ._settings import MIB, settings
+
+
+def candidates() -> list[Candidate]:
+    found = [
+        Candidate("transposed", _transposed, functools.partial(_may_copy, operand=2)),
+        Candidate("relaid-a", _relaid_a, functools.partial(_may_copy, operand=0)),
+        Candidate("relaid-b", _relaid_b, functools.partial(_may_copy, operand=1)),
+        Candidate("upcast", functools.partial(_upcast, run_default), _is_narrow),
+    ]
+    if _compat.has_onednn():
+        found += [
+            Candidate("onednn", _onednn, _suits_onednn),
+            Candidate("packed", _packed.run, lambda p: _suits_onednn(p) and _packed.supports(p)),
+            Candidate("upcast-onednn", functools.partial(_upcast, _onednn), _is_narrow_matrix),
+        ]
+    if _openblas.version() is not None:
+        found += [
+            Candidate("openblas", _openblas.run, lambda problem: problem.dtype in ("float32", "float64")),
+            Candidate("upcast-openblas", functools.partial(_upcast, _openblas.run), _is_narrow),
+        ]
+    return found
+
+
+def _may_copy(problem: Problem, operand: int) -> bool:
+    return not problem.is_scaled and problem.nbytes[operand] <= settings.workspace_mib * MIB
+
+
+def _suits_onednn(problem: Problem) -> bool:
+    """It makes a result of its own, and a row-major copy of `a`."""
+    left, _, result = problem.nbytes
+    fits = result + left * (problem.layout[0] == "t") <= settings.workspace_mib * MIB
+    return fits and not problem.batch and problem.dtype in ("float32", "bfloat16", "float16")
+
+
+def _is_narrow(problem: Problem) -> bool:
+    return problem.dtypes[0].itemsize < 4
+
+
+def _is_narrow_matrix(problem: Problem) -> bool:
+    return _is_narrow(problem) and not problem.batch
+
+
+def _transposed(gemm: Gemm) -> None:
+    gemm.store((gemm.b.mT @ gemm.a.mT).mT)
+
+
+def _relaid_a(gemm: Gemm) -> None:
+    run_default(gemm._replace(a=_in_the_other_layout(gemm.a)))
+
+
+def _relaid_b(gemm: Gemm) -> None:
+    run_default(gemm._replace(b=_in_the_other_layout(gemm.b)))
+
+
+def _in_the_other_layout(matrix: Tensor) -> Tensor:
+    return matrix.mT.contiguous().mT if layout_of(matrix) == "n" else matrix.contiguous()
+
+
+def _onednn(gemm: Gemm) -> None:
+    dense = gemm.b.is_contiguous() or gemm.b.mT.is_contiguous()  # it reads a padded weight very slowly
+    gemm.store(_compat.onednn_linear(gemm.a, (gemm.b if dense else gemm.b.clone()).mT))
+
+
+def _upcast(wide_kernel: Kernel, gemm: Gemm) -> None:
+    """In float32, tile by tile within the workspace. The result is rounded once."""
+    *outer, inner = _tiles([*gemm.out.shape, gemm.a.shape[-1]], int(settings.workspace_mib * MIB) // 4)
+    for place in itertools.product(*outer):
+        *batch, rows, columns = place
+        out = gemm.out[place]
+        total = torch.empty_like(out, dtype=torch.float32, memory_format=torch.contiguous_format)
+        for depth in inner:
+            a, b = gemm.a[(*batch, rows, depth)], gemm.b[(*batch, depth, columns)]
+            wide_kernel(Gemm(a.float(), b.float(), total, total if depth.start else None))
+        addend, *scales = (
+            None if part is None else part.expand_as(gemm.out)[place]
+            for part in (gemm.addend, *(gemm.scales or ()))
+        )
+        gemm._replace(out=out, addend=addend, scales=tuple(scales) or None).store(total)  # type: ignore[arg-type]
+
+
+def _tiles(sizes: list[int], most_elements: int) -> list[list[slice]]:
+    """The slices of the batch, if there is one, and of m, n and k."""
+    tile = list(sizes)
+    while max(tile[-3:]) > 16 or max(tile[:-3], default=1) > 1:
+        m, n, k = tile[-3:]
+        batch = max(tile[:-3], default=1)
+        if batch * (m * k + k * n + m * n) <= most_elements:
+            break
+        index = 0 if batch > 1 else tile.index(max(tile))
+        tile[index] = (tile[index] + 1) // 2
+    return [
+        [slice(start, start + step) for start in range(0, size, step)]
+        for size, step in zip(sizes, tile, strict=True)
+    ]

@@ -1,0 +1,61 @@
+"""Say what tuning chose, and what that saves."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ._candidates import DEFAULT
+from ._problem import Problem
+from ._tuner import Usage
+
+
+class Line(NamedTuple):
+    problem: Problem
+    kernel: str  # empty if the shape is not tuned
+    default_ms: float
+    chosen_ms: float
+    calls: int
+    tuning_seconds: float
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    """What `tuning_report` returns. It prints as a table. Savings are estimates, from the tuned times."""
+
+    lines: tuple[Line, ...]
+
+    @classmethod
+    def of(cls, usages: Iterable[Usage]) -> "TuningReport":
+        lines = []
+        for usage in usages:
+            result = usage.result
+            default, chosen = (
+                result.milliseconds(n) if result.choice else 0 for n in (DEFAULT, result.choice)
+            )
+            lines.append(
+                Line(result.problem, result.choice, default, chosen, usage.calls, usage.tuning_seconds)
+            )
+        return cls(tuple(lines))
+
+    @property
+    def seconds_saved(self) -> float:
+        return sum(line.calls * (line.default_ms - line.chosen_ms) for line in self.lines) / 1000
+
+    @property
+    def summary(self) -> str:
+        """In one line."""
+        replaced = sum(line.kernel not in ("", DEFAULT) for line in self.lines)
+        tuned = [line.tuning_seconds for line in self.lines if line.tuning_seconds]
+        text = f"{len(self.lines)} shapes, {replaced} with a faster kernel, {self.seconds_saved:.3g} s saved"
+        return text + (f"; tuned {len(tuned)} in {sum(tuned):.1f} s" if tuned else "")
+
+    def __str__(self) -> str:
+        rows = [("shape", "kernel", "default ms", "ms", "speed-up", "calls", "ms saved")]
+        for problem, kernel, default, chosen, calls, _ in self.lines:
+            if kernel:
+                times = f"{default:.4g}", f"{chosen:.4g}", f"{default / chosen:.2f}x"
+                rows.append((str(problem), kernel, *times, str(calls), f"{calls * (default - chosen):.4g}"))
+            else:
+                rows.append((str(problem), "not tuned", "", "", "", str(calls), ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), self.summary])

@@ -1,0 +1,132 @@
+"""Which kernel runs a problem: look it up in a results file, or tune it and add it there."""
+
+import threading
+import time
+import warnings
+from collections import defaultdict
+
+import torch
+
+from ._candidates import DEFAULT, Candidate, candidates_for
+from ._machine import Machine, difference, machine_of
+from ._measure import measure
+from ._problem import Problem, bucket_of, differs_only_in_tokens
+from ._results import WRONG, Result, ResultsFile
+from ._settings import GemmWarning, logger, settings
+from ._tables import PathLike
+
+
+class Usage:
+    """What one result did in this process."""
+
+    def __init__(self, result: Result, calls: int = 0) -> None:
+        self.result, self.calls, self.tuning_seconds = result, calls, 0.0
+
+
+class Tuner:
+    def __init__(self, path: PathLike) -> None:
+        self.file = ResultsFile(path)
+        self.usages: dict[tuple[Machine, Problem], Usage] = {}
+        self._lock = threading.RLock()
+        self._warned: set[str] = set()
+        self._unsaved: list[Result] = []
+        self._index()
+
+    def refresh(self) -> bool:
+        """Whether another process, or a person, has changed the file."""
+        with self._lock:
+            if changed := self.file.refresh():
+                self.file.remember(self._unsaved)
+                self._index()
+            return changed
+
+    def _index(self) -> None:
+        self._buckets: dict[Problem, list[Result]] = defaultdict(list)
+        for result in self.file.results.values():
+            self._buckets[bucket_of(result.problem)].append(result)
+
+    def choose(self, problem: Problem, device: torch.device) -> tuple[Candidate | None, Usage]:
+        """None is torch's own kernel."""
+        with self._lock:
+            result, seconds = self._result_for(problem, device)
+            usage = self.usages.setdefault((result.machine, result.problem), Usage(result))
+            usage.result, usage.tuning_seconds = result, usage.tuning_seconds + seconds
+        candidate = candidates_for(problem, device).get(result.choice)
+        if candidate is not None:
+            candidate.restore(result.note)
+        return candidate, usage
+
+    def _result_for(self, problem: Problem, device: torch.device) -> tuple[Result, float]:
+        machine = machine_of(device)
+        known = self._find(problem, machine)
+        if known is None or not known.choice:
+            self.refresh()  # another rank may have tuned it by now
+            known = self._find(problem, machine)
+        result = known or Result(machine, problem)
+        if known is None:
+            self._explain_miss(problem, machine)
+            if settings.record and not settings.tune:
+                self._store(result)
+        candidates = candidates_for(result.problem, device)
+        untimed = {name: item for name, item in candidates.items() if name not in result.timings}
+        is_missing = result.choice not in (DEFAULT, *candidates)
+        if not settings.tune or not (untimed or is_missing):
+            return result, 0.0
+        if is_missing:
+            rivals = {name: item for name, item in candidates.items() if result.timings.get(name) != WRONG}
+        else:
+            rivals = untimed | {name: item for name, item in candidates.items() if name == result.choice}
+        start = time.perf_counter()
+        try:
+            measured = measure(result.problem, device, rivals)
+        except torch.cuda.OutOfMemoryError:
+            self._warn("There was no memory to tune in. Lower settings.scratch_mib, or tune offline.")
+            return result, time.perf_counter() - start
+        logger.info("%s: chose %s. Milliseconds: %s", result.problem, measured.choice, measured.timings)
+        return self._store(measured._replace(machine=result.machine)), time.perf_counter() - start
+
+    def reject(self, usage: Usage, name: str, reason: str) -> None:
+        """For a kernel that passed on the shape that was tuned, and then not on another of its bucket."""
+        self._warn(f"The kernel {name} {reason}, so torch's own runs instead.")
+        with self._lock:
+            timings = usage.result.timings | {name: WRONG}
+            usage.result = self._store(usage.result._replace(choice=DEFAULT, timings=timings, note=""))
+
+    def _find(self, problem: Problem, machine: Machine) -> Result | None:
+        """The exact shape before a near one, and else the oldest, so that a later run chooses alike."""
+        found = [result for result in self._near(problem) if difference(result.machine, machine) is None]
+        return min(found, key=lambda result: (not result.choice, result.problem != problem), default=None)
+
+    def _near(self, problem: Problem) -> list[Result]:
+        return [
+            result
+            for result in self._buckets.get(bucket_of(problem), ())
+            if result.problem == problem
+            or (settings.bucketing and differs_only_in_tokens(result.problem, problem))
+        ]
+
+    def _explain_miss(self, problem: Problem, machine: Machine) -> None:
+        for result in self._near(problem):
+            if result.choice:
+                self._warn(
+                    f"Results in {self.file.path} are not used: {difference(result.machine, machine)}."
+                )
+                return
+
+    def _store(self, result: Result) -> Result:
+        try:
+            self.file.add([*self._unsaved, result])
+            self._unsaved = []
+        except OSError as error:
+            self._warn(
+                f"Results hold for this process only: {self.file.path} cannot be written ({error.strerror})."
+            )
+            self._unsaved.append(result)
+            self.file.remember(self._unsaved)
+        self._index()
+        return self.file.results[result.machine, result.problem]
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, GemmWarning, stacklevel=2)
