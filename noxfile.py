@@ -11,15 +11,17 @@ nox.options.reuse_venv = "yes"
 
 DEFAULT_TORCH = "torch==2.13.0"
 TORCH_VERSIONS = [f"2.{minor}" for minor in range(4, 17)]
+ENDS = [TORCH_VERSIONS[0], TORCH_VERSIONS[-1]]
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
 # Later releases refuse these versions of torch, or hold code that their Dynamo cannot trace.
-LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2"]
+LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2", "bitsandbytes>=0.48"]
 BENCHMARKS = {
-    "head": "losses",
-    "compile": "cold_start",
-    "sac": "budgets",
-    "fsdp": "two_ranks",
-    "gemm": "shapes",
+    "headline": "integration-tests/benchmarks/headline.py",
+    "compile": "packages/compile/benchmarks/cold_start.py",
+    "fsdp": "packages/fsdp/benchmarks/two_ranks.py",
+    "gemm": "packages/gemm/benchmarks/shapes.py",
+    "head": "packages/head/benchmarks/losses.py",
+    "sac": "packages/sac/benchmarks/budgets.py",
 }
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
@@ -32,6 +34,11 @@ def group(*names: str) -> tuple[str, ...]:
 
 def install(session: nox.Session, *requirements: str) -> None:
     session.install(*requirements, "--editable", ".")
+
+
+def install_for_version(session: nox.Session, version: str) -> None:
+    libraries = LIBRARIES_BEFORE_2_7 if version in ("2.4", "2.5", "2.6") else group("recipe")
+    install(session, f"torch=={version}.*", *libraries, *group("test"))
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
@@ -58,9 +65,16 @@ def tests(session: nox.Session) -> None:
 @nox.parametrize("version", TORCH_VERSIONS, ids=TORCH_VERSIONS)
 def torch(session: nox.Session, version: str) -> None:
     """Run the version-sensitive tests on one torch, with the Triton that it brings."""
-    libraries = LIBRARIES_BEFORE_2_7 if version in ("2.4", "2.5", "2.6") else group("recipe")
-    install(session, f"torch=={version}.*", *libraries, *group("test"))
+    install_for_version(session, version)
     version_tests(session)
+
+
+@nox.session(venv_backend="uv|virtualenv")
+@nox.parametrize("version", ENDS, ids=ENDS)
+def soak(session: nox.Session, version: str) -> None:
+    """Train three small models for 100 steps of varying lengths, on the oldest or the newest torch."""
+    install_for_version(session, version)
+    pytest(session, "integration-tests/test_long_runs.py", "--thorough")
 
 
 @nox.session(venv_backend="uv|virtualenv", reuse_venv=False)
@@ -100,13 +114,27 @@ def build(session: nox.Session) -> None:
         session.run("python", "-m", "build", "--outdir", "dist", str(project))
 
 
+@nox.session(reuse_venv=False)
+def installs(session: nox.Session) -> None:
+    """Install each package alone and the bundle, from wheels and from git, and run each README's example."""
+    session.install(DEFAULT_TORCH, "build")
+    session.run("python", "integration-tests/check_installs.py", *session.posargs)
+
+
 @nox.session
-@nox.parametrize("package", list(BENCHMARKS), ids=list(BENCHMARKS))
-def bench(session: nox.Session, package: str) -> None:
-    """Measure one package beside its peers. Run nothing else meanwhile."""
+def docs(session: nox.Session) -> None:
+    """Build the manual into dist/manual."""
+    install(session, DEFAULT_TORCH, *group("docs"))
+    session.run("sphinx-build", "--fail-on-warning", "--keep-going", "docs", "dist/manual", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("name", list(BENCHMARKS), ids=list(BENCHMARKS))
+def bench(session: nox.Session, name: str) -> None:
+    """Measure one package, or all together, beside the peers. Run nothing else meanwhile."""
     gpu_peers = group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()
     install(session, DEFAULT_TORCH, *group("recipe"), *gpu_peers)
-    session.run("python", f"packages/{package}/benchmarks/{BENCHMARKS[package]}.py", *session.posargs)
+    session.run("python", BENCHMARKS[name], *session.posargs)
 
 
 @nox.session

@@ -28,7 +28,8 @@ def run_examples(page):
 
 
 @pytest.mark.parametrize("page", sorted(filter(examples, PAGES)), ids=name_of)
-def test_the_examples_run_and_print_what_they_say(page, monkeypatch, capsys):
+def test_the_examples_run_and_print_what_they_say(page, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
     config = transformers.LlamaConfig(
         vocab_size=1031, hidden_size=16, intermediate_size=24, num_hidden_layers=30, num_attention_heads=4
     )

@@ -90,6 +90,27 @@ for copy in (lean_head, other_head):
     loss = lean_compile.compile_loss(copy.linear_cross_entropy, backend=backend, fullgraph=True)
     torch.testing.assert_close(loss(hidden, weight, target), expected)
 assert "first__lean_head" in graphs[0] and "second__lean_head" in graphs[1], graphs
+
+import importlib, os, torch.distributed as dist, torch.nn as nn
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1)
+for framework in ("first", "second"):
+    compiling, fsdp, gemm, sac = (
+        importlib.import_module(f"{framework}.lean_{name}") for name in ("compile", "fsdp", "gemm", "sac")
+    )
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+    expected = torch.autograd.grad(model(hidden).sum(), hidden)
+    blocks = list(sac.apply_policy(model, sac.Policy(must_recompute=["aten.tanh"])))
+    compiling.compile_model(model, backend="aot_eager", whole_model=False, strict=True)
+    if torch.__version__ >= "2.8":
+        fsdp.shard(model, blocks)
+    gemm.enable(f"{framework}.csv")  # the first stays enabled
+    hidden.grad = None
+    model(hidden).sum().backward()
+    torch.testing.assert_close((hidden.grad,), expected)
+    rows = sac.policy_report(model, blocks, lambda: model(hidden).sum().backward()).blocks[0]
+    assert ("aten.tanh", False) in [(row.op, row.saved) for row in rows], rows
+    assert gemm.tuning_report().lines
 """
 
 

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import tokenizers
@@ -47,20 +50,23 @@ def model_folder(tokenizer, tmp_path_factory):
     return folder
 
 
-def finetune(model, output, *options, launcher=(), **environment):
-    command = [
-        sys.executable,
-        *launcher,
-        ROOT / "integration-tests/finetune",
-        "--model",
-        model,
-        "--output",
-        output,
-    ]
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **environment}
-    return subprocess.run(
-        [*command, "--steps=4", "--lr=1e-2", *options], capture_output=True, text=True, env=environment
+def start(model, output, *options, launcher=(), **environment):
+    command = [sys.executable, *launcher, ROOT / "integration-tests/finetune", "--steps=4", "--lr=1e-2"]
+    quick_tuning = {"LEANTRAIN_GEMM_ROTATING_MIB": "0", "LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS": "3"}
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **quick_tuning, **environment}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [*command, "--model", model, "--output", output, *options], env=environment, **pipes
     )
+
+
+def finish(process):
+    output, errors = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+
+def finetune(*arguments, **options):
+    return finish(start(*arguments, **options))
 
 
 def losses(result, output):
@@ -86,6 +92,8 @@ def test_it_follows_stock_and_saves_a_plain_model(model_folder, padded_pairs, tm
     assert actual == pytest.approx(expected, abs=1e-4)
     assert actual[3] < actual[0]
     assert "2 of 2 blocks ran compiled, in 1 graph" in lean.stdout
+    assert re.search(r"tokens/s(.|\n)*GEMMs +\d+ shapes.*tuned \d+", lean.stdout)
+    assert (tmp_path / "lean/training.png").read_bytes().startswith(b"\x89PNG")
     torch.testing.assert_close(weights(tmp_path / "lean"), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
 
 
@@ -109,6 +117,31 @@ def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs
     resumed = finetune(model_folder, lean, *common, "--accumulate=2", "--resume", launcher=torchrun)
     assert losses(resumed, lean) == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
     torch.testing.assert_close(weights(lean), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
+
+
+def test_a_budget_is_planned_for_once_and_ctrl_c_resumes(model_folder, padded_pairs, tmp_path):
+    common = padded_pairs, "--batch-size=8", "--qlora", "--no-compile", "--no-chunk"
+    refused = finetune(model_folder, lean := tmp_path / "lean", *common, "--memory-budget=0.5MiB")
+    assert_plain_message(refused, "--memory-budget is too small: this run needs")
+    smallest_step = int(re.search(r"(\d+) bytes", refused.stderr)[1])
+    budget = f"--memory-budget={smallest_step * 11 // 10 + 2**17}"
+
+    process, metrics = start(model_folder, lean, *common, budget, "--steps=100000"), lean / "metrics.jsonl"
+    while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 2):
+        time.sleep(0.01)
+    process.send_signal(signal.SIGINT)
+    assert_plain_message(finish(process), "add --resume")
+    steps = f"--steps={len(metrics.read_text().splitlines()) + 2}"
+    tuned = (lean / "gemm.csv").read_text()
+
+    resumed = finetune(model_folder, lean, *common, budget, steps, "--resume")
+    stock = finetune(model_folder, tmp_path / "stock", *common, steps, "--stock")
+    assert losses(resumed, lean) == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
+    assert re.search("parts of [12] of 2 blocks.*the plan was reused", resumed.stdout), resumed.stdout
+    peak, limit = re.search(r"([\d.]+) MiB of tensors.* budget of ([\d.]+)", resumed.stdout).groups()
+    assert 0.8 * float(limit) < float(peak) <= float(limit)
+    assert (lean / "gemm.csv").read_text() == tuned
+    assert (lean / "adapter_model.safetensors").exists()
 
 
 def assert_plain_message(result, message):

@@ -5,8 +5,9 @@ import copy
 import pytest
 
 from leantrain_compile import compile_model, compile_report
+from leantrain_gemm import tuning
 from leantrain_head import chunk_head
-from leantrain_sac import Policy, Rule, apply_policy, measure_peak, plan, policy_report
+from leantrain_sac import BudgetError, Policy, Rule, apply_policy, measure_peak, plan, policy_report
 from test_compile_and_head import assert_same_gradients, batch_of, llama
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
@@ -35,6 +36,19 @@ def test_a_policy_holds_in_compiled_blocks(policy_first):
     rows = policy_report(model, model.model.layers, lambda: model(**batch).loss.backward()).blocks[0]
     gemms = {row.module: row.saved for row in rows if row.op == "aten.mm"}
     assert (gemms["mlp.up_proj"], gemms["self_attn.q_proj"]) == (True, False)
+
+
+def test_the_scratch_of_a_first_tuning_does_not_count_against_a_plan(tmp_path):
+    model, batch = llama(layers=4), batch_of(128)
+
+    def step():
+        model(**batch, use_cache=False).loss.backward()
+
+    budget = measure_peak(step, "cpu") * 9 // 10
+    model.zero_grad()
+    with tuning(tmp_path / "gemm.csv"), pytest.raises(BudgetError) as error:
+        plan(model, model.model.layers, step, 1000)
+    assert error.value.smallest < budget
 
 
 def test_a_plan_for_a_chunked_and_compiled_step():

@@ -63,12 +63,22 @@ def batches(examples: list[Example], size: int, seed: int) -> Iterator[Batch]:
     while True:
         while len(queue) < size:
             queue += shuffler.sample(examples, len(examples))
-        chosen = [queue.pop() for _ in range(size)]
-        yield {
-            "input_ids": _padded([example.ids for example in chosen], 0),
-            "attention_mask": _padded([[1] * len(example.ids) for example in chosen], 0),
-            "labels": _padded([example.labels for example in chosen], IGNORED),
-        }
+        yield _batch_of([queue.pop() for _ in range(size)])
+
+
+def largest_batch(examples: list[Example], size: int) -> Batch:
+    """No batch needs more memory: it is as long as any, has a padding mask, and trains on every token."""
+    longest = max((example.ids for example in examples), key=len)
+    shorter = longest[:-1] if any(len(example.ids) < len(longest) for example in examples) else longest
+    return _batch_of([Example(ids, ids) for ids in [longest, *[shorter] * (size - 1)]])
+
+
+def _batch_of(examples: list[Example]) -> Batch:
+    return {
+        "input_ids": _padded([example.ids for example in examples], 0),
+        "attention_mask": _padded([[1] * len(example.ids) for example in examples], 0),
+        "labels": _padded([example.labels for example in examples], IGNORED),
+    }
 
 
 def _padded(rows: list[list[int]], filler: int) -> torch.Tensor:

@@ -38,6 +38,8 @@ def timed(
 ) -> float:
     synchronize = torch.cuda.synchronize if ON_GPU else lambda: None
     with context():
+        if repeats > 1:
+            work()  # entering a context is paid once a step, and is measured on its own
         synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -81,7 +83,8 @@ def tunableop() -> Iterator[None]:
 
 def compare(pairs: list[tuple], path: Path, seconds: float) -> dict[str, float]:
     """Speed-ups over the default, and the seconds that tuning took."""
-    turns, repeats = itertools.cycle(pairs), 10 if ON_GPU else 1
+    turns, (a, b) = itertools.cycle(pairs), pairs[0]
+    repeats = 10 if ON_GPU else 1 + int(2e9 / (a.numel() * b.shape[1]))  # small products run back to back
 
     def side(multiply: Callable[..., object], context: Callable[[], object] = contextlib.nullcontext):
         return functools.partial(timed, lambda: multiply(*next(turns)), context, repeats)
@@ -94,9 +97,8 @@ def compare(pairs: list[tuple], path: Path, seconds: float) -> dict[str, float]:
         torch.compiler.reset()
         compiled = torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs", dynamic=False)
         sides |= {"TunableOp": side(torch.mm, tunableop), "max-autotune": side(compiled)}
-    first_calls = {f"{name}, s to tune": run() * repeats for name, run in sides.items()}
+    first_calls = {f"{name}, s to tune": timed(run) for name, run in sides.items()}
     usual = first_calls.pop("default, s to tune")
-    a, b = pairs[0]
     problem, rivals = problem_of(Gemm(a, b, a.new_empty(len(a), b.shape[1]))), {}
     for name, candidate in candidates_for(problem, DEVICE).items():
         with contextlib.suppress(Exception):

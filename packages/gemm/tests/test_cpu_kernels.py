@@ -37,6 +37,14 @@ def test_every_candidate_on_awkward_products(gemm):
             assert is_right(), name
 
 
+def test_a_product_beyond_fp16_is_scaled_first():
+    a = torch.full((4, 16), 80.0, dtype=torch.float16)
+    gemm = Gemm(a, a.T, a.new_empty(4, 4), alpha=1 / 16)
+    for candidate in _cpu.candidates():
+        if candidate.supports(problem_of(gemm)):
+            assert_computes(candidate.kernel, gemm)
+
+
 @given(gemms([torch.bfloat16]))
 def test_upcasting_in_tiles(gemm):
     settings.workspace_mib = 4 / 1024

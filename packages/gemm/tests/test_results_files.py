@@ -41,8 +41,9 @@ def test_a_new_candidate_keeps_the_old_timings(clock):
     ]
     assert slow.calls == []
     unregister_candidate("better")
-    multiply()
-    assert choices() == ["good"]
+    with pytest.warns(GemmWarning, match="better is absent or excluded"):
+        assert multiply().eq(40).all()
+    assert choices() == ["better"]
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,22 @@ def test_tuning_the_shapes_of_tunableop_on_two_devices(monkeypatch, capsys):
     assert choices() == ["default"] * 4
 
 
+def test_shapes_are_tuned_with_the_threads_that_recorded_them(clock):
+    threads = str(3 - min(torch.get_num_threads(), 2))
+    stored(Path(STORED).read_text().replace(",2,", f",{threads},"), "recorded.csv")
+    main(["tune", "recorded.csv", "-o", "results.csv"])
+    assert [row["threads"] for row in rows_of()] == [threads] * 3
+
+
+def test_exporting_keeps_named_solutions():
+    row = "GemmAndBiasTunableOp_float_TN,tn_1536_1024_576_ld_576_576_1536,Gemm_Hipblaslt_5,1"
+    main(["export", STORED, "-o", stored(row)])
+    assert [entry.solution for entry in read_tunableop("theirs.csv").entries] == [
+        "Gemm_Hipblaslt_5",
+        "Default",
+    ]
+
+
 def test_show(capsys):
     main(["show", STORED, stored(THEIRS)])
     printed = " ".join(capsys.readouterr().out.split())

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from gemm_fakes import assert_accurate, choices, restart, right, rows_of
-from leantrain_gemm import GemmWarning, Problem, _measure, register_candidate, settings, tuning, tuning_report
+from leantrain_gemm import (
+    GemmWarning,
+    Problem,
+    _measure,
+    register_candidate,
+    settings,
+    tune_pending,
+    tuning,
+    tuning_report,
+)
 from leantrain_gemm._candidates import candidates_for
 
 
@@ -80,6 +89,13 @@ def test_a_kernel_that_raises_is_skipped(clock, good_calls):
     assert [(row["choice"], row["milliseconds"]) for row in rows_of()] == [
         ("default", "default=1.0 flaky=failed")
     ]
+
+
+def test_a_kernel_that_raises_only_in_its_warm_up_stays_out(clock):
+    settings.max_warmup_iterations = 2
+    flaky = clock.enter("flaky", 1e-6, lambda gemm: 1 / 0 if len(flaky.calls) == 3 else right(gemm))
+    multiply()
+    assert choices() == ["default"]
 
 
 def forgets_the_last_odd_row(gemm):
@@ -207,6 +223,17 @@ def test_tuning_changes_neither_tensors_nor_random_state():
     assert state() == before
     assert "openblas=" in rows_of()[0]["milliseconds"]
     assert "wrong" not in rows_of()[0]["milliseconds"]
+
+
+def test_tuning_between_steps(clock):
+    settings.tune, fast = False, clock.enter("fast", 1e-4)
+    multiply(24), multiply(23)
+    assert fast.calls == []
+    tune_pending()
+    fast.calls.clear()
+    multiply(23), tune_pending()
+    assert (choices(), fast.calls) == (["fast"], [(23, 16)])
+    assert [line.calls for line in tuning_report().lines] == [1]
 
 
 def test_the_report(clock):

@@ -5,7 +5,7 @@ from ._gemm import Gemm
 from ._problem import Problem
 from ._report import TuningReport
 from ._settings import GemmWarning, settings
-from ._switch import disable, enable, tuning, tuning_report
+from ._switch import disable, enable, tune_pending, tuning, tuning_report
 from ._tunableop import TunableOpEntry, TunableOpFile, read_tunableop
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "read_tunableop",
     "register_candidate",
     "settings",
+    "tune_pending",
     "tuning",
     "tuning_report",
     "unregister_candidate",

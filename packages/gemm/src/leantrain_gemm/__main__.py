@@ -67,13 +67,13 @@ def tune(options: argparse.Namespace) -> None:
         raise ValueError(f"There is no device {name} here. Name them as in cpu or cuda:0.")
     if not settings.tune:
         raise ValueError("LEANTRAIN_GEMM_TUNE forbids tuning. Unset it.")
-    problems = _offline.problems_in(contents)
+    jobs = _offline.jobs_in(contents)
     with log_shown():
-        for done, result in enumerate(_offline.tune(problems, contents, output, devices), 1):
+        for done, result in enumerate(_offline.tune(jobs, contents, output, devices), 1):
             gain = result.milliseconds(DEFAULT) / result.milliseconds(result.choice)
             outcome = f"{result.choice}, {gain:.2f}x" if result.choice else "not tuned"
-            print(f"[{done}/{len(problems)}] {result.problem}: {outcome}", flush=True)
-    print(f"The results are in {output}." if problems else "These files have no shapes to tune.")
+            print(f"[{done}/{len(jobs)}] {result.problem}: {outcome}", flush=True)
+    print(f"The results are in {output}." if jobs else "These files have no shapes to tune.")
 
 
 def show(options: argparse.Namespace) -> None:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -28,6 +27,7 @@ class Candidate(NamedTuple):
     # and `restore` gets it before the kernel is used.
     prepare: Callable[[Gemm], str] = lambda gemm: ""
     restore: Callable[[str], None] = lambda note: None
+    needs_exact_shape: bool = False
 
 
 _registered: dict[str, tuple[str, Candidate]] = {}  # each with its device type
@@ -83,13 +83,14 @@ def _built_in(device: torch.device) -> list[Candidate]:
         return _cpu.candidates()
     from . import _vendor
 
-    if find_spec("triton") is None or find_spec(f"{__package__}._kernels") is None:
-        message = "Only the vendor's kernels are tuned, because Triton or the _kernels folder is missing."
+    try:
+        from . import _triton
+
+        return _vendor.candidates() + _triton.candidates(_triton.describe(device))
+    except Exception as error:  # Triton, the _kernels folder or the C compiler for its driver is missing
+        message = f"Only the vendor's kernels are tuned, because Triton's cannot run: {error}"
         warnings.warn(message, GemmWarning, stacklevel=2)
         return _vendor.candidates()
-    from . import _triton
-
-    return _vendor.candidates() + _triton.candidates(_triton.describe(device))
 
 
 class _Thread(threading.local):

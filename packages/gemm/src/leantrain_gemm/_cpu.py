@@ -12,6 +12,8 @@ from ._gemm import Gemm, Kernel, run_default
 from ._problem import Problem, layout_of
 from ._settings import MIB, settings
 
+_TILE_MIB = 16  # malloc gives larger ones fresh pages on every call
+
 
 def candidates() -> list[Candidate]:
     found = [
@@ -23,7 +25,9 @@ def candidates() -> list[Candidate]:
     if _compat.has_onednn():
         found += [
             Candidate("onednn", _onednn, _suits_onednn),
-            Candidate("packed", _packed.run, lambda p: _suits_onednn(p) and _packed.supports(p)),
+            Candidate(
+                "packed", _packed.run, lambda p: _suits_onednn(p) and _packed.supports(p), _packed.make_room
+            ),
             Candidate("upcast-onednn", functools.partial(_upcast, _onednn), _is_narrow_matrix),
         ]
     if _openblas.version() is not None:
@@ -54,7 +58,15 @@ def _is_narrow_matrix(problem: Problem) -> bool:
 
 
 def _transposed(gemm: Gemm) -> None:
-    gemm.store((gemm.b.mT @ gemm.a.mT).mT)
+    if _may_overflow(gemm):
+        run_default(gemm)
+    else:
+        gemm.store((gemm.b.mT @ gemm.a.mT).mT)
+
+
+def _may_overflow(gemm: Gemm) -> bool:
+    """If the product were rounded before `alpha` has scaled it down."""
+    return gemm.alpha != 1 and gemm.out.dtype == torch.float16
 
 
 def _relaid_a(gemm: Gemm) -> None:
@@ -70,13 +82,17 @@ def _in_the_other_layout(matrix: Tensor) -> Tensor:
 
 
 def _onednn(gemm: Gemm) -> None:
+    if _may_overflow(gemm):
+        run_default(gemm)
+        return
     dense = gemm.b.is_contiguous() or gemm.b.mT.is_contiguous()  # it reads a padded weight very slowly
     gemm.store(_compat.onednn_linear(gemm.a, (gemm.b if dense else gemm.b.clone()).mT))
 
 
 def _upcast(wide_kernel: Kernel, gemm: Gemm) -> None:
     """In float32, tile by tile within the workspace. The result is rounded once."""
-    *outer, inner = _tiles([*gemm.out.shape, gemm.a.shape[-1]], int(settings.workspace_mib * MIB) // 4)
+    most_elements = int(min(settings.workspace_mib, _TILE_MIB) * MIB) // 4
+    *outer, inner = _tiles([*gemm.out.shape, gemm.a.shape[-1]], most_elements)
     for place in itertools.product(*outer):
         *batch, rows, columns = place
         out = gemm.out[place]

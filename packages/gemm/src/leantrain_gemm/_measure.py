@@ -88,6 +88,8 @@ class _Trial:
     def prepare(self) -> None:
         for name, candidate in list(self.candidates.items()):
             with self._skipping_failures(name):
+                if candidate.needs_exact_shape and self.part != self.problem:
+                    raise LookupError("It needs the whole shape. Raise scratch_mib or max_tuning_ms.")
                 if note := candidate.prepare(self.operands.for_checking()):
                     self.notes[name] = note
                 if not settings.check:
@@ -115,6 +117,7 @@ class _Trial:
             while warmup.allow(times) and math.inf not in times[-1:]:
                 times.append(sampler())
         limits = self._limits(settings.max_tuning_ms, settings.max_tuning_iterations)
+        samplers = {name: sampler for name, sampler in samplers.items() if name not in self.verdicts}
         choice, seconds = race(samplers, limits, settings.min_gain)
         scale = 1000 * self.problem.flops / self.part.flops
         timings = {name: float(f"{scale * time:.4g}") for name, time in seconds.items()} | self.verdicts

@@ -1,10 +1,11 @@
 """Work on files of results and of recorded shapes, ours and TunableOp's."""
 
 import multiprocessing
+import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,35 +28,39 @@ def read_any(path: Path) -> Content:
     return parse_results(path, rows) if not rows or is_results_file(rows) else parse_tunableop(path, rows)
 
 
-def problems_in(contents: list[Content]) -> list[Problem]:
+class Job(NamedTuple):
+    problem: Problem
+    cpu_threads: int  # of the run that recorded it; 0 if that was on a GPU, or is unknown
+
+
+def jobs_in(contents: list[Content]) -> list[Job]:
     """One for each bucket."""
-    found: list[Problem | None] = []
+    found: list[Job] = []
     for content in contents:
-        found += [
-            item.problem for item in (content.entries if isinstance(content, TunableOpFile) else content)
-        ]
-    buckets: dict[Problem, list[Problem]] = {}
-    for problem in filter(None, dict.fromkeys(found)):
-        kept = buckets.setdefault(bucket_of(problem), [])
-        if not (settings.bucketing and any(differs_only_in_tokens(problem, other) for other in kept)):
-            kept.append(problem)
-    return [problem for kept in buckets.values() for problem in kept]
+        if isinstance(content, TunableOpFile):
+            found += [Job(entry.problem, 0) for entry in content.entries if entry.problem]
+        else:
+            found += [Job(result.problem, result.machine.threads) for result in content]
+    buckets: dict[Job, list[Job]] = {}
+    for job in dict.fromkeys(found):
+        kept = buckets.setdefault(job._replace(problem=bucket_of(job.problem)), [])
+        if not (settings.bucketing and any(differs_only_in_tokens(job.problem, j.problem) for j in kept)):
+            kept.append(job)
+    return [job for kept in buckets.values() for job in kept]
 
 
-def tune(
-    problems: list[Problem], contents: list[Content], output: Path, devices: list[str]
-) -> Iterator[Result]:
+def tune(jobs: list[Job], contents: list[Content], output: Path, devices: list[str]) -> Iterator[Result]:
     """Each device has a process, which takes the next shape when it is free."""
     if len(devices) == 1:
         _start_worker(devices.pop, contents, output)
-        yield from map(_tune_one, problems)
+        yield from map(_tune_one, jobs)
         return
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
         arguments = manager.list(devices).pop, contents, output
         pool = ProcessPoolExecutor(len(devices), context, _start_worker, arguments)
         try:
-            for future in as_completed(pool.submit(_tune_one, problem) for problem in problems):
+            for future in as_completed(pool.submit(_tune_one, job) for job in jobs):
                 yield future.result()
         finally:
             pool.shutdown(cancel_futures=True)
@@ -72,10 +77,17 @@ def _start_worker(take_device: Any, contents: list[Content], output: Path) -> No
             _vendor.offer(content)  # its solutions then compete without a new search
 
 
-def _tune_one(problem: Problem) -> Result:
-    tuner, device = _worker
-    with float32_precision_set(next((flag for flag in ("tf32", "bf16") if flag in problem.flags), "ieee")):
-        result: Result = tuner.choose(problem, device)[1].result
+def _tune_one(job: Job) -> Result:
+    (tuner, device), threads = _worker, torch.get_num_threads()
+    precision = next((flag for flag in ("tf32", "bf16") if flag in job.problem.flags), "ieee")
+    torch.set_num_threads(min(job.cpu_threads, os.cpu_count() or 1) or threads)
+    try:
+        with float32_precision_set(precision):
+            result: Result = tuner.choose(
+                job.problem, torch.device("cpu") if job.cpu_threads else device, tune=True
+            )[1].result
+    finally:
+        torch.set_num_threads(threads)
     return result
 
 
@@ -101,7 +113,9 @@ def merge(contents: list[Content], output: Path) -> int:
                 )
         merged.entries += content.entries
         merged.unknown += [line for line in content.unknown if line not in merged.unknown]
-    solved_last = sorted(merged.entries, key=lambda entry: entry.solution is not None)
+    solved_last = sorted(
+        merged.entries, key=lambda entry: (bool(entry.solution), entry.solution != "Default")
+    )
     merged.entries = list({entry[:2]: entry for entry in solved_last}.values())
     merged.write(output)
     return len(merged.entries)

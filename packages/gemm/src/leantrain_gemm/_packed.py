@@ -27,7 +27,14 @@ _cache: "weakref.WeakKeyDictionary[UntypedStorage, dict[object, _Packed]]" = wea
 
 
 def supports(problem: Problem) -> bool:
-    return "frozen" in problem.flags and problem.dtype == "float32"
+    fits = problem.nbytes[1] <= settings.packed_mib * MIB
+    return fits and "frozen" in problem.flags and problem.dtype == "float32"
+
+
+def make_room(gemm: Gemm) -> str:
+    """For the weight that is about to be timed. The others are packed again when they are used."""
+    release()
+    return ""
 
 
 def run(gemm: Gemm) -> None:

@@ -1,6 +1,7 @@
 """The results file."""
 
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -52,7 +53,7 @@ class ResultsFile:
 
     def refresh(self) -> bool:
         """Whether the file had changed."""
-        stamp = self._current_stamp()
+        stamp = _stamp_of(self.path.stat()) if self.path.exists() else None
         if stamp == self._stamp:
             return False
         stored = parse_results(self.path, read_rows(self.path)) if stamp else []
@@ -71,15 +72,12 @@ class ResultsFile:
         with locked(self.path):
             self.refresh()
             self.remember(results)
-            write_lines(self.path, [f"{FORMAT},{VERSION}", ",".join(COLUMNS), *self._lines.values()])
-            self._stamp = self._current_stamp()
+            lines = [f"{FORMAT},{VERSION}", ",".join(COLUMNS), *self._lines.values()]
+            self._stamp = _stamp_of(write_lines(self.path, lines))
 
-    def _current_stamp(self) -> object:
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            return None
-        return status.st_ino, status.st_mtime_ns, status.st_size
+
+def _stamp_of(status: os.stat_result) -> object:
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _line(result: Result) -> str:

@@ -148,7 +148,7 @@ class Router:
         if problem is None:
             self._routes[key] = _Route(None, None)
             return None
-        candidate, usage = self.tuner.choose(problem, gemm.a.device)
+        candidate, usage = self.tuner.choose(problem, gemm.a.device, tune=settings.tune)
         usage.calls += 1
         if candidate is None or not self._run_checked(candidate, gemm, problem, usage):
             self._routes[key] = _Route(None, usage)

@@ -85,7 +85,7 @@ class Settings:
     Attributes:
         enabled: when off, `tuning` and `enable` do nothing.
         file: the results file, where none is passed.
-        tune: measure shapes that the file lacks. When off, they run torch's kernel.
+        tune: measure shapes that the file lacks. When off, they run torch's kernel until `tune_pending`.
         record: when `tune` is off, write such shapes to the file, to be tuned offline.
         max_tuning_ms: for each candidate on each shape; 0 for no limit.
         max_tuning_iterations: for each candidate on each shape; 0 for no limit.

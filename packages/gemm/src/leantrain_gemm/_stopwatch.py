@@ -38,7 +38,7 @@ def stopwatch_for(device: torch.device) -> Stopwatch:
             from ._triton import instruction_cache_flush
 
             return Stopwatch(device, instruction_cache_flush(device))
-        except ImportError as error:
+        except Exception as error:  # as when Triton or its C compiler is missing
             logger.warning("The instruction cache is not flushed: %s", error)
     return Stopwatch(device)
 

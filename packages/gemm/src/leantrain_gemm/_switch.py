@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from . import _compat, _packed
 from ._report import TuningReport
 from ._routing import Router
-from ._settings import MIB, listeners, logger, settings
+from ._settings import MIB, GemmWarning, listeners, logger, settings
 from ._tables import PathLike
 from ._tuner import Tuner
 
@@ -54,6 +55,17 @@ def disable() -> None:
     _packed.release()
 
 
+def tune_pending() -> None:
+    """Tune the shapes that ran while ``settings.tune`` was off.
+
+    Between two steps the activations are free, so tuning there does not add to a step's peak.
+    """
+    with _lock:
+        for router in () if os.getenv("LEANTRAIN_GEMM_TUNE") and not settings.tune else _routers.values():
+            if router.tuner.tune_pending():
+                router.forget()
+
+
 def tuning_report() -> TuningReport:
     """What this process has tuned and run with the results file that it used last."""
     with _lock:
@@ -63,13 +75,14 @@ def tuning_report() -> TuningReport:
 def _request(request: object, path: PathLike | None) -> None:
     with _lock:
         if _forget_routes not in listeners:
-            listeners.append(_forget_routes)
+            listeners.extend((_forget_routes, _install))
         if repr(settings) != _settings_seen:  # a variable may have changed; a bad one raises here
             _forget_routes()
         if not settings.enabled:
             return
         if not _requests and _compat.is_intercepted():
-            raise RuntimeError("Another library, or another copy of this one, is tuning. Disable that first.")
+            message = "Another copy of this package is tuning. It is paused until this one stops."
+            warnings.warn(message, GemmWarning, stacklevel=3)
         router = _router_for(settings.file if path is None or os.getenv("LEANTRAIN_GEMM_FILE") else path)
         _requests.pop(request, None)
         _requests[request] = router
@@ -101,7 +114,7 @@ def _install() -> None:
     if not _requests:
         return
     _installed.enter_context(_compat.kernels_registered([*_requests.values()][-1].kernels))
-    if torch.version.cuda or torch.version.hip:
+    if torch.cuda.is_available():
         _installed.enter_context(_compat.blas_workspace(int(settings.workspace_mib * MIB)))
     _installed.enter_context(log_shown())
 

@@ -57,8 +57,8 @@ def as_line(cells: list[object]) -> str:
     return line.getvalue()
 
 
-def write_lines(path: PathLike, lines: list[str]) -> None:
-    """Atomically."""
+def write_lines(path: PathLike, lines: list[str]) -> os.stat_result:
+    """Atomically. Returns the status of what was written, which another process may replace at once."""
     target = Path(path).resolve()
     staging = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
@@ -68,7 +68,9 @@ def write_lines(path: PathLike, lines: list[str]) -> None:
             os.fsync(file.fileno())
         if target.exists():
             staging.chmod(target.stat().st_mode)
+        status = staging.stat()
         staging.replace(target)
+        return status
     finally:
         staging.unlink(missing_ok=True)
 

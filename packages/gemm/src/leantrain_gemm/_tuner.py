@@ -30,6 +30,7 @@ class Tuner:
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self._unsaved: list[Result] = []
+        self._pending: dict[tuple[Problem, torch.device], None] = {}
         self._index()
 
     def refresh(self) -> bool:
@@ -45,37 +46,48 @@ class Tuner:
         for result in self.file.results.values():
             self._buckets[bucket_of(result.problem)].append(result)
 
-    def choose(self, problem: Problem, device: torch.device) -> tuple[Candidate | None, Usage]:
+    def choose(self, problem: Problem, device: torch.device, *, tune: bool) -> tuple[Candidate | None, Usage]:
         """None is torch's own kernel."""
         with self._lock:
-            result, seconds = self._result_for(problem, device)
+            result, seconds = self._result_for(problem, device, tune)
             usage = self.usages.setdefault((result.machine, result.problem), Usage(result))
             usage.result, usage.tuning_seconds = result, usage.tuning_seconds + seconds
         candidate = candidates_for(problem, device).get(result.choice)
+        if result.choice not in ("", DEFAULT, *candidates_for(result.problem, device)):
+            self._warn(f"The kernel {result.choice} is absent or excluded, so torch's own runs in its place.")
         if candidate is not None:
             candidate.restore(result.note)
         return candidate, usage
 
-    def _result_for(self, problem: Problem, device: torch.device) -> tuple[Result, float]:
+    def tune_pending(self) -> bool:
+        """Whether there were any."""
+        with self._lock:
+            pending, self._pending = self._pending, {}
+            for problem, device in pending:
+                self.usages.pop((machine_of(device), problem), None)  # its calls so far saved nothing
+                self.choose(problem, device, tune=True)
+            return bool(pending)
+
+    def _result_for(self, problem: Problem, device: torch.device, tune: bool) -> tuple[Result, float]:
         machine = machine_of(device)
         known = self._find(problem, machine)
         if known is None or not known.choice:
             self.refresh()  # another rank may have tuned it by now
             known = self._find(problem, machine)
         result = known or Result(machine, problem)
-        if known is None:
+        if not result.choice:
             self._explain_miss(problem, machine)
-            if settings.record and not settings.tune:
-                self._store(result)
+        if known is None and settings.record and not tune:
+            self._store(result)
         candidates = candidates_for(result.problem, device)
         untimed = {name: item for name, item in candidates.items() if name not in result.timings}
-        is_missing = result.choice not in (DEFAULT, *candidates)
-        if not settings.tune or not (untimed or is_missing):
+        # Without its winner a result stays as it is, for the runs that have that kernel.
+        if result.choice and (not untimed or result.choice not in (DEFAULT, *candidates)):
             return result, 0.0
-        if is_missing:
-            rivals = {name: item for name, item in candidates.items() if result.timings.get(name) != WRONG}
-        else:
-            rivals = untimed | {name: item for name, item in candidates.items() if name == result.choice}
+        if not tune:
+            self._pending[result.problem, device] = None
+            return result, 0.0
+        rivals = untimed | {name: item for name, item in candidates.items() if name == result.choice}
         start = time.perf_counter()
         try:
             measured = measure(result.problem, device, rivals)

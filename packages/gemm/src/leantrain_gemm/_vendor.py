@@ -27,7 +27,10 @@ def candidates() -> list[Candidate]:
         Candidate(name, functools.partial(_run_with, library), lambda problem: not problem.is_scaled)
         for name, library in zip(names, ("cublas", "cublaslt"), strict=True)  # ROCm's go by these names too
     ]
-    return [*libraries, Candidate(TUNABLEOP, _run_solution, _tunableop_is_free, _search, _restore)]
+    return [
+        *libraries,
+        Candidate(TUNABLEOP, _run_solution, _tunableop_is_free, _search, _restore, needs_exact_shape=True),
+    ]
 
 
 def _run_with(library: str, gemm: Gemm) -> None:

@@ -118,6 +118,8 @@ class _Planner:
         profile, ran_eagerly = max(profiles, key=lambda item: max(i.peak for i in item[0].intervals))
         on_gpu = self.device.type == "cuda"
         self.model = StepModel(profile, len(blocks), compiled=not ran_eagerly, can_offload=on_gpu)
+        if self.measured[self.floor] > (1 + _CLOSE_ENOUGH) * self.model.peak(self.floor):
+            self._measure(self.floor)  # the first step may have tuned kernels, or filled a cache
 
     def search(self, budget: int) -> Plan:
         budget = min(self.gather(budget))
