@@ -113,12 +113,16 @@ def merge(contents: list[Content], output: Path) -> int:
                 )
         merged.entries += content.entries
         merged.unknown += [line for line in content.unknown if line not in merged.unknown]
-    solved_last = sorted(
-        merged.entries, key=lambda entry: (bool(entry.solution), entry.solution != "Default")
-    )
-    merged.entries = list({entry[:2]: entry for entry in solved_last}.values())
+    best: dict[object, TunableOpEntry] = {}
+    for entry in merged.entries:
+        best[entry[:2]] = max(entry, best.get(entry[:2], entry), key=_information_in)
+    merged.entries = list(best.values())
     merged.write(output)
     return len(merged.entries)
+
+
+def _information_in(entry: TunableOpEntry) -> int:
+    return {None: 0, "Default": 1}.get(entry.solution, 2)
 
 
 def as_tunableop(results: list[Result], *, untuned: bool) -> TunableOpFile:
