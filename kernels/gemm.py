@@ -16,10 +16,8 @@ def gemm_kernel(
     """The arguments from `a_batch` on are strides. With SPLITS, `out` holds that many partial results."""
     tile_rows, tile_columns = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     split = tl.program_id(1)
-    # A loop of one turn is compiled away.
-    for turn in range(
-        tl.cdiv(batch * tile_rows * tile_columns - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
-    ):
+    turns = tl.cdiv(batch * tile_rows * tile_columns - tl.program_id(0), tl.num_programs(0))
+    for turn in range(turns if PERSISTENT else 1):  # a loop of one turn is compiled away
         tile = tl.program_id(0) + turn * tl.num_programs(0)
         item, tile_row, tile_column = place_of(tile, tile_rows, tile_columns, GROUP_ROWS)
         rows = tile_row * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -27,13 +25,8 @@ def gemm_kernel(
         depths = split * BLOCK_K + tl.arange(0, BLOCK_K)
         step = SPLITS * BLOCK_K
         if WIDE_OFFSETS:
-            item, rows, columns, depths = (
-                item.to(tl.int64),
-                rows.to(tl.int64),
-                columns.to(tl.int64),
-                depths.to(tl.int64),
-            )
-            step = tl.cast(step, tl.int64)
+            item, rows, columns = item.to(tl.int64), rows.to(tl.int64), columns.to(tl.int64)
+            depths, step = depths.to(tl.int64), tl.cast(step, tl.int64)
         has_row, has_column = rows[:, None] < m, columns[None, :] < n
         a_ptrs = a_ptr + item * a_batch + rows[:, None] * a_row + depths[None, :] * a_column
         b_ptrs = b_ptr + item * b_batch + depths[:, None] * b_row + columns[None, :] * b_column

@@ -36,6 +36,8 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
         sys.exit(
             f"--memory-budget is too small: {parts} before any step. Raise it, or use --lora or --qlora."
         )
+    leantrain_gemm.settings.workspace_mib = workspace / MIB
+    leantrain_gemm.settings.scratch_mib = min(1024, room / MIB)
 
     decisive = [getattr(options, name) for name in _DECISIVE.split()]
     key = repr(
@@ -58,8 +60,6 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
     if RANK == 0 and not reused:
         path.parent.mkdir(exist_ok=True)
         found.save(path)
-    leantrain_gemm.settings.workspace_mib = workspace / MIB
-    leantrain_gemm.settings.scratch_mib = min(1024, room / MIB)
     return Fit(found, weights + state + (found.measured_peak or room), reused)
 
 

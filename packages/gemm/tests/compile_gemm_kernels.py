@@ -66,6 +66,7 @@ def main(architecture, whole_space=None):
         configs = list({(config.splits > 1, config.persistent): config for config in configs[::-1]}.values())
     results = {config.name: compiled(config, torch.bfloat16) for config in configs}
     if architecture in FP8:
+        _triton._NARROW_BYTES = 0  # so that 64-bit offsets are compiled too
         config = _triton.Config(64, 64, 128, 4, 2)
         results["fp8"] = compiled(config, FP8[architecture], (torch.ones(256, 1), torch.ones(1, 256)))
     if is_amd:
