@@ -64,6 +64,24 @@ def test_a_low_precision_weight_is_cast_again():
     assert not keeps_the_copy(Policy(must_recompute=["aten._to_copy"], default="must_save"))
 
 
+SHARED_ACTIVATION = nn.GELU()
+
+
+class CallsAGlobalModule(nn.Module):
+    def forward(self, x):
+        return SHARED_ACTIVATION(x).sin()
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "blocks"])
+def test_a_module_from_outside_counts_as_part_of_its_caller(whole, x):
+    model, graphs = nn.Sequential(nn.Sequential(nn.Tanh(), CallsAGlobalModule())), Graphs()
+    apply_policy(model, Policy(must_save=[Rule("aten.gelu", module="1")]))
+    assert backward_ops(model, x)["gelu"] == 0
+    (model if whole else model[0]).compile(backend=graphs.backend, fullgraph=True)
+    outcome(model, x)
+    assert ops_in(graphs.backward[-1])["gelu"] == 0
+
+
 @pytest.mark.parametrize(
     "policy",
     [

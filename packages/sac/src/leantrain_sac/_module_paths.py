@@ -37,11 +37,15 @@ class ModulePaths(ExitStack):
 def traced_module_path(block_class: type) -> str:
     """Dynamo records each running module as the Python expression by which it reached that module."""
     stack = list(get_current_meta().get("nn_module_stack", {}).values())
-    if not stack:
-        return ""
     blocks = [source for source, kind in stack if isinstance(kind, type) and issubclass(kind, block_class)]
-    # A block that is compiled on its own is a local variable, and not on the stack.
-    return ".".join(_names(stack[-1][0])[len(_names(blocks[-1])) if blocks else 1 :])
+    # As in eager mode, a module from outside the block counts as part of its caller.
+    for names in (_names(source) for source, _ in reversed(stack)):
+        if blocks and names[: len(root := _names(blocks[-1]))] == root:
+            return ".".join(names[len(root) :])
+        # A block that is compiled on its own is a local variable, and not on the stack.
+        if not blocks and names[0] != "G":
+            return ".".join(names[1:])
+    return ""
 
 
 def _names(source: str) -> list[str]:
