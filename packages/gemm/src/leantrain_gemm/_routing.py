@@ -12,7 +12,7 @@ from ._candidates import Candidate, plain_torch, thread
 from ._check import spot_check
 from ._compat import autocast_disabled, float32_precision, share_memory
 from ._gemm import Gemm, Kernel
-from ._problem import Problem, problem_of
+from ._problem import Problem, layout_of, problem_of
 from ._settings import settings
 from ._tuner import Tuner, Usage
 
@@ -102,6 +102,8 @@ class Router:
     ) -> Tensor | None:
         if thread.in_kernel or (out is not None and (share_memory(out, a) or share_memory(out, b))):
             return None
+        if out is not None and scales is None and _is_transposed(out, rank, a, b):
+            return self._route_transposed(rank, a, b, out, addend, alpha, beta)
         dtype, shape, other = a.dtype, a.shape, b.shape
         precision = float32_precision(a.is_cuda) if dtype is torch.float32 else ""
         frozen = self._may_pack and a.is_cpu and _compat.is_frozen_weight(b)
@@ -136,6 +138,17 @@ class Router:
         finally:
             thread.in_kernel = False
         return out
+
+    def _route_transposed(
+        self, rank: int, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None, alpha: float, beta: float
+    ) -> Tensor | None:
+        """Kernels write rows, so they get ``out.mT = b.mT @ a.mT``."""
+        flipped = out.mT
+        if addend is out:
+            addend = flipped
+        elif addend is not None:
+            addend = torch.atleast_2d(addend).mT
+        return None if self._route(rank, b.mT, a.mT, flipped, addend, alpha, beta) is None else out
 
     def _first_call(self, key: object, gemm: Gemm, *flags: str) -> Tensor | None:
         if gemm.a.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -176,6 +189,10 @@ class Router:
                 "It will not be used for such shapes again: repeat the step."
             )
         return False
+
+
+def _is_transposed(out: Tensor, rank: int, a: Tensor, b: Tensor) -> bool:
+    return out.dim() == a.dim() == b.dim() == rank and out.stride(-1) != 1 and layout_of(out) == "t"
 
 
 def _described(tensor: Tensor) -> tuple[Any, ...]:
