@@ -3,12 +3,15 @@
 Dynamo is imported inside the functions: importing it is slow, and patches parts of torch.
 """
 
+import copy
+import ctypes
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,9 @@ from ._versions import torch_at_least
 
 # Before, a graph belongs to one instance of a module, unless an experimental switch is on.
 SHARES_GRAPHS_BETWEEN_MODULES = torch_at_least("2.5")
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 class Capability(NamedTuple):
@@ -54,6 +60,51 @@ def resolve_backend(
     if backend == "inductor":
         return torch._TorchCompileInductorWrapper(mode, options, dynamic)
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
+def with_graph_pass(inductor: Any, change: Callable[[torch.fx.Graph], None], fingerprint: str) -> Any:
+    """That backend, with `change` run on each forward and backward graph.
+
+    Not where the user has taken that place, nor before torch 2.6, where a pass turns the caches off.
+    """
+    from torch._inductor import config
+
+    name = "post_grad_custom_post_pass"
+    if name in inductor.config or getattr(config, name) or not find_spec("torch._inductor.custom_graph_pass"):
+        return inductor
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            change(graph)
+
+        def uuid(self) -> str:
+            return fingerprint
+
+    extended = copy.copy(inductor)
+    extended.config = inductor.config | {name: Pass()}
+    return extended
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """Those of an operator's call by name, defaults included."""
+    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_surely(condition: Any) -> bool:
+    """For a condition on sizes that may be symbolic. Adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return bool(statically_known_true(condition))
+
+
+def build_library(source: str) -> ctypes.CDLL:
+    """With inductor's compiler, flags and cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    library: Any = CppCodeCache.load(source)
+    return library  # type: ignore[no-any-return]
 
 
 def optimize(

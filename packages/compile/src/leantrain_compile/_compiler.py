@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._attention import with_attention
 from ._compat import (
     DynamoLog,
     cpp_toolchain_warming,
@@ -44,6 +45,7 @@ class Options(NamedTuple):
     dynamic: bool | None
     max_recompiles: int
     strict: bool
+    cpu_attention: bool = True
 
 
 def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +153,8 @@ class Compiler:
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         weighted = reads_weights(graph, inputs)
-        compiled = self._backend(graph, inputs)
+        swaps = self.options.cpu_attention and self.options.backend == "inductor"
+        compiled = (with_attention(self._backend, inputs) if swaps else self._backend)(graph, inputs)
         self.graphs += 1
 
         def run_graph(*args: Any) -> Any:

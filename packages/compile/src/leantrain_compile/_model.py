@@ -30,6 +30,7 @@ def compile_model(
     options: dict[str, Any] | None = None,
     max_recompiles: int = 7,
     strict: bool = False,
+    cpu_attention: bool = True,
 ) -> _Model:
     """Compile the model's repeated blocks in place, with one graph for all that are alike.
 
@@ -42,6 +43,7 @@ def compile_model(
         max_recompiles: the allowance of each kind of block. One more gives a `CompileWarning`, as does
             a block that falls back to eager mode.
         strict: raise `CompileError` instead of that warning.
+        cpu_attention: on an x86 CPU, run causal fp32 attention in this package's kernel instead of torch's.
     """
     if whole_model and blocks is not None:
         raise ValueError("blocks and whole_model=True contradict each other; pass one of them.")
@@ -54,7 +56,8 @@ def compile_model(
         )
     if whole_model or (whole_model is None and not SHARES_GRAPHS_BETWEEN_MODULES):
         chosen = [model]
-    _compile(model, chosen, Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict))
+    settings = Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict, cpu_attention)
+    _compile(model, chosen, settings)
     return model
 
 

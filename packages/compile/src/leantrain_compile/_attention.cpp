@@ -1,0 +1,231 @@
+// Causal attention in fp32, forward and backward. See _attention.py.
+//
+// A tile of scores has a key in each row and a query in each vector lane. So softmax needs no sums across
+// lanes, and keys and values are read where they lie.
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <immintrin.h>
+#include <omp.h>
+
+namespace {
+
+#ifdef CPU_CAPABILITY_AVX512
+constexpr int LANES = 16, PANEL_VECTORS = 4;
+#define FUSED_MULTIPLY_ADD _mm512_fmadd_ps
+#else
+constexpr int LANES = 8, PANEL_VECTORS = 2;
+#define FUSED_MULTIPLY_ADD _mm256_fmadd_ps
+#endif
+constexpr int PANEL_ROWS = 4;
+constexpr int64_t TILE = 64;  // queries, and keys
+
+using Floats = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+
+inline Floats& vector_at(float* address) { return *reinterpret_cast<Floats*>(address); }
+inline Floats all(float value) { return value - Floats{}; }
+inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// For x <= 0, as 2^n * e^r. NaN stays NaN.
+inline Floats exponential(Floats x) {
+  const Ints vanishes = x < -87.f;
+  x = vanishes ? Floats{} : x;
+  const Ints n = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);
+  const Floats whole = __builtin_convertvector(n, Floats);
+  const Floats r = FUSED_MULTIPLY_ADD(whole, all(1.90465421e-9f), FUSED_MULTIPLY_ADD(whole, all(-0.693147182f), x));
+  constexpr float TAYLOR[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  Floats series = all(1.f / 5040);
+  for (const float term : TAYLOR) series = FUSED_MULTIPLY_ADD(series, r, all(term));
+  return vanishes ? Floats{} : series * (Floats)((n + 127) << 23);
+}
+
+struct Matrix {
+  float* data;
+  int64_t row_step, column_step = 1;
+
+  float& operator()(int64_t row, int64_t column) const { return data[row * row_step + column * column_step]; }
+  Matrix from(int64_t row, int64_t column = 0) const { return {&(*this)(row, column), row_step, column_step}; }
+  Matrix transposed() const { return {data, column_step, row_step}; }
+};
+
+// The part of a product that fits the registers.
+template <bool ADDS, int ROWS, int VECTORS>
+inline void multiply_panel(Matrix out, Matrix a, Matrix b, int64_t depth) {
+  Floats sums[ROWS][VECTORS] = {};
+  for (int64_t k = 0; k < depth; k++)
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; j++) {
+      Floats factor = vector_at(&b(k, 0) + j * LANES);
+      asm("" : "+v"(factor));  // in a register: GCC would load it again for each row
+#pragma GCC unroll 4
+      for (int i = 0; i < ROWS; i++) sums[i][j] = FUSED_MULTIPLY_ADD(all(a(i, k)), factor, sums[i][j]);
+    }
+#pragma GCC unroll 4
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; j++) {
+      Floats& target = vector_at(&out(i, 0) + j * LANES);
+      target = ADDS ? target + sums[i][j] : sums[i][j];
+    }
+}
+
+// out = a @ b, or out += a @ b. The rows of b and out are dense, and consist of whole vectors.
+template <bool ADDS, int VECTORS = PANEL_VECTORS>
+void multiply(Matrix out, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t depth) {
+  int64_t column = 0;
+  for (; column + VECTORS * LANES <= columns; column += VECTORS * LANES) {
+    int64_t row = 0;
+    for (; row + PANEL_ROWS <= rows; row += PANEL_ROWS)
+      multiply_panel<ADDS, PANEL_ROWS, VECTORS>(out.from(row, column), a.from(row), b.from(0, column), depth);
+    for (; row < rows; row++)
+      multiply_panel<ADDS, 1, VECTORS>(out.from(row, column), a.from(row), b.from(0, column), depth);
+  }
+  if constexpr (VECTORS > 1)
+    multiply<ADDS, VECTORS / 2>(out.from(0, column), a, b.from(0, column), rows, columns - column, depth);
+}
+
+void copy(Matrix to, Matrix from, int64_t rows, int64_t columns, float factor = 1) {
+  for (int64_t row = 0; row < rows; row++)
+    for (int64_t column = 0; column < columns; column++) to(row, column) = factor * from(row, column);
+}
+
+struct Tensor {
+  float* data;
+  int64_t steps[4];
+
+  Matrix at(int64_t item, int64_t head, int64_t token = 0) const {
+    return {data + item * steps[0] + head * steps[1] + token * steps[2], steps[2], steps[3]};
+  }
+};
+
+struct Call {
+  int64_t batch, heads, key_heads, queries, keys, width, parts, threads, scratch_step;
+  float* scratch;
+  float scale;
+  Tensor query, key, value, out, logsumexp, d_out, d_query, d_key, d_value;
+};
+
+// TILE queries of one head, and one thread's memory for them.
+struct Tile {
+  const Call& call;
+  const int64_t item, head, first;
+  const int64_t rows = least(TILE, call.queries - first), lanes = (rows + LANES - 1) / LANES * LANES;
+  const int64_t width = call.width;
+  const int64_t visible_keys = least(first + rows, call.keys), key_head = head / (call.heads / call.key_heads);
+  float* unused = call.scratch + omp_get_thread_num() * call.scratch_step;
+
+  Matrix of(const Tensor& tensor) const { return tensor.at(item, head, first); }
+
+  Matrix zeros(int64_t height, int64_t length) {
+    std::memset(unused, 0, height * length * sizeof(float));
+    unused += height * length;
+    return {unused - height * length, length};
+  }
+
+  // A copy with a query in each lane.
+  Matrix by_lanes(const Tensor& tensor, float factor = 1) {
+    const Matrix packed = zeros(width, lanes);
+    copy(packed.transposed(), of(tensor), rows, width, factor);
+    return packed;
+  }
+
+  Matrix by_rows(const Tensor& tensor, float factor = 1) {
+    const Matrix packed = zeros(rows, width);
+    copy(packed, of(tensor), rows, width, factor);
+    return packed;
+  }
+
+  void score(Matrix scores, Matrix query, int64_t start, int64_t count) const {
+    multiply<false>(scores, call.key.at(item, key_head, start), query, count, lanes, width);
+    if (start == first)
+      for (int64_t key = 1; key < count; key++)
+        for (int64_t lane = 0; lane < key; lane++) scores(key, lane) = -INFINITY;
+  }
+
+  void forward() {
+    const Matrix query = by_lanes(call.query, call.scale), out = zeros(width, lanes), scores = zeros(TILE, lanes);
+    float peaks[TILE], totals[TILE] = {};
+    for (float& peak : peaks) peak = -3.4e38f;
+    for (int64_t start = 0; start < visible_keys; start += TILE) {
+      const int64_t count = least(TILE, visible_keys - start);
+      score(scores, query, start, count);
+      for (int64_t lane = 0; lane < lanes; lane += LANES) {
+        Floats peak = vector_at(peaks + lane), total = {};
+        for (int64_t key = 0; key < count; key++) {
+          const Floats score = vector_at(&scores(key, lane));
+          peak = score > peak ? score : peak;
+        }
+        for (int64_t key = 0; key < count; key++) {
+          Floats& score = vector_at(&scores(key, lane));
+          total += score = exponential(score - peak);
+        }
+        const Floats decay = exponential(vector_at(peaks + lane) - peak);
+        for (int64_t d = 0; d < width; d++) vector_at(&out(d, lane)) *= decay;
+        vector_at(totals + lane) = vector_at(totals + lane) * decay + total;
+        vector_at(peaks + lane) = peak;
+      }
+      multiply<true>(out, call.value.at(item, key_head, start).transposed(), scores, width, lanes, count);
+    }
+    for (int64_t row = 0; row < rows; row++) {
+      copy(of(call.out).from(row), out.transposed().from(row), 1, width, 1 / totals[row]);
+      of(call.logsumexp)(row, 0) = peaks[row] + std::log(totals[row]);
+    }
+  }
+
+  void backward(Matrix d_key, Matrix d_value) {
+    const Matrix query = by_lanes(call.query, call.scale), query_rows = by_rows(call.query, call.scale);
+    const Matrix d_out = by_lanes(call.d_out), d_out_rows = by_rows(call.d_out), out = by_lanes(call.out);
+    const Matrix d_query = zeros(width, lanes), weights = zeros(TILE, lanes), d_scores = zeros(TILE, lanes);
+    float logsumexps[TILE] = {}, means[TILE] = {};
+    copy({logsumexps, 1}, of(call.logsumexp), rows, 1);
+    for (int64_t d = 0; d < width; d++)
+      for (int64_t lane = 0; lane < lanes; lane += LANES) {
+        Floats& mean = vector_at(means + lane);
+        mean = FUSED_MULTIPLY_ADD(vector_at(&out(d, lane)), vector_at(&d_out(d, lane)), mean);
+      }
+    for (int64_t start = 0; start < visible_keys; start += TILE) {
+      const int64_t count = least(TILE, visible_keys - start);
+      score(weights, query, start, count);
+      multiply<false>(d_scores, call.value.at(item, key_head, start), d_out, count, lanes, width);
+      for (int64_t key = 0; key < count; key++)
+        for (int64_t lane = 0; lane < lanes; lane += LANES) {
+          Floats &weight = vector_at(&weights(key, lane)), &d_score = vector_at(&d_scores(key, lane));
+          weight = exponential(weight - vector_at(logsumexps + lane));
+          d_score = weight * (d_score - vector_at(means + lane));
+        }
+      multiply<true>(d_query, call.key.at(item, key_head, start).transposed(), d_scores, width, lanes, count);
+      multiply<true>(d_key.from(start), d_scores, query_rows, count, width, rows);
+      multiply<true>(d_value.from(start), weights, d_out_rows, count, width, rows);
+    }
+    copy(of(call.d_query), d_query.transposed(), rows, width, call.scale);
+  }
+};
+
+}  // namespace
+
+extern "C" void attend(const Call& call) {
+  const int64_t tiles = (call.queries + TILE - 1) / TILE;
+#pragma omp parallel for num_threads(call.threads) schedule(dynamic)
+  for (int64_t task = 0; task < call.batch * call.heads * tiles; task++) {
+    const int64_t head = task / tiles, longest_first = tiles - 1 - task % tiles;
+    Tile{call, head / call.heads, head % call.heads, longest_first * TILE}.forward();
+  }
+}
+
+// Each part of a key head's tiles adds to its own gradients of keys and values, so no order depends on timing.
+extern "C" void differentiate(const Call& call) {
+  const int64_t tiles = (call.queries + TILE - 1) / TILE, group = call.heads / call.key_heads;
+#pragma omp parallel for num_threads(call.threads) schedule(dynamic)
+  for (int64_t task = 0; task < call.parts * call.batch * call.key_heads; task++) {
+    const int64_t slot = task / call.key_heads, key_head = task % call.key_heads;
+    const int64_t part = slot / call.batch, item = slot % call.batch;
+    for (int64_t index = 0; index < tiles * group; index++) {
+      const int64_t turn = index % (2 * call.parts);  // dealt there and back, since later tiles are longer
+      if (least(turn, 2 * call.parts - 1 - turn) == part)
+        Tile{call, item, key_head * group + index % group, index / group * TILE}.backward(
+            call.d_key.at(slot, key_head), call.d_value.at(slot, key_head));
+    }
+  }
+}
