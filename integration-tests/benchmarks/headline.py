@@ -218,16 +218,16 @@ def plot(case: str, rows: list[Row], title: str, path: Path) -> None:
         points = [(row.peak / 2**20, speed_of(case, row.seconds)) for row in own]
         axes.scatter(*zip(*points, strict=True), marker=marker, label=family)
         for row, point in zip(own, points, strict=True):
-            # These two have one peak, and about one speed.
-            height = -9 if "compile_model" in row.setup.name else 4
-            axes.annotate(
-                row.setup.name.replace("`", ""), point, (5, height), textcoords="offset points", size=7
-            )
+            # These lie close to the row after or before them.
+            height = -13 if any(word in row.setup.name for word in ("compile_model", "budget")) else 7
+            label = row.setup.name.replace("`", "")
+            axes.annotate(label, point, (0, height), textcoords="offset points", size=8, ha="center")
     axes.set(
         xlabel="peak MiB above the weights",
         ylabel="tokens/s",
         xlim=(0, 1.1 * max(r.peak for r in rows) / 2**20),
     )
+    axes.margins(y=0.1)
     axes.set_title(title, size=9)
     axes.legend(loc="lower right")
     axes.figure.savefig(path, dpi=110)

@@ -125,6 +125,22 @@ def test_a_llama_runs_it_at_every_length_in_one_graph():
     assert compile_report(model).graphs == 1
 
 
+class HeadsFirst(nn.Module):
+    def forward(self, x):
+        out = F.scaled_dot_product_attention(x.sin(), x.cos(), x, is_causal=True)
+        return out.square() + out.as_strided(out.shape, out.stride())
+
+
+def test_a_query_that_lies_head_by_head_at_two_lengths():
+    model = compile_model(HeadsFirst(), whole_model=True, strict=True)
+    for length in (70, 9):
+        x = torch.randn(2, 3, length, 16, requires_grad=True)
+        torch._dynamo.mark_static(x, 3)
+        results = [(out, torch.autograd.grad(out.sum(), x)) for out in (model(x), HeadsFirst()(x))]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert attention_kernels(lambda: model(x).sum().backward()) == [1, 1, 0, 0]
+
+
 class Attentions(nn.Module):
     """Only the first suits the kernel."""
 

@@ -164,7 +164,7 @@ def steps(folder: Path) -> None:
         rounds_of(sides, 1)
         times = rounds_of(sides, 15, 60)
         low, middle, high = speed_ups(times["default"], times["tuned"])
-        kernels = ", ".join(sorted({line.kernel for line in tuning_report().lines}))
+        kernels = ", ".join(sorted({line.choice for line in tuning_report().lines}))
         milliseconds = 1000 * statistics.median(times["default"])
         print(
             f"| {str(dtype)[6:]} | {milliseconds:.0f} | {middle:.2f} ({low:.2f} to {high:.2f}) | {kernels} |",

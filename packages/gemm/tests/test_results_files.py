@@ -131,6 +131,7 @@ def test_files_as_editors_save_them(save):
         (",1536,", ",wide,", "line 3: n must be a whole number, got 'wide'"),
         ("bfloat16", "load", "line 4: 'load nn"),
         ("openblas=10.0", "", "line 3: milliseconds has no time for openblas"),
+        ("openblas=10.0", "fast", "line 3: milliseconds must list pairs .* got 'fast'"),
         ("cpu", "\0", "not text"),
     ],
 )

@@ -124,7 +124,7 @@ def test_a_llama_forward_and_backward(clock):
     assert tuned.get_total_flops() == plain.get_total_flops()
     lines = [line for line in tuning_report().lines if not line.problem.batch]
     assert sum(line.calls for line in lines) == 3 * (2 * 7 + 1)
-    assert {(line.problem.layout, line.kernel) for line in lines} == {
+    assert {(line.problem.layout, line.choice) for line in lines} == {
         (x, "openblas") for x in ("nt", "nn", "tn")
     }
 

@@ -87,6 +87,11 @@ def test_a_problem_survives_its_row(kind, layout, sizes):
     assert entry_for(problem).problem == problem
 
 
+def test_export_makes_its_folder():
+    main(["export", STORED, "-o", "new/theirs.csv"])
+    assert read_tunableop("new/theirs.csv").entries
+
+
 @pytest.mark.version_sensitive
 @pytest.mark.skipif(
     not torch.__version__.startswith("2.4.") or not torch.version.cuda, reason="needs 2.4, CUDA"

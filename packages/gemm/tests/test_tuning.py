@@ -250,6 +250,7 @@ def test_the_report(clock):
     [
         ("default", {"device": "cpu"}, "already"),
         ("upcast", {"device": "cpu"}, "already"),
+        ("cublaslt", {"device": "cuda"}, "already"),
         ("a b", {"device": "cpu"}, "letters"),
         ("mine", {"device": "gpu"}, "'cpu' or 'cuda'"),
     ],

@@ -180,7 +180,7 @@ def test_any_program_under_any_policy(program, saved, recompute_output):
         must_save=[Rule(occurrence=[0, *saved][len(saved) % 2 :])], recompute_output=recompute_output
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("leantrain_sac._apply._warn", lambda message: None)
+        patch.setattr("leantrain_sac._block.warn", lambda message: None)
         assert_exact(
             nn.Sequential(*(Lambda(run) for _ in range(3))), torch.randn(8, 16).requires_grad_(), policy
         )

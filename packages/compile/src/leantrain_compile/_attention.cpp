@@ -3,11 +3,11 @@
 // A tile of scores has a key in each row and a query in each vector lane. So softmax needs no sums across
 // lanes, and keys and values are read where they lie.
 
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <immintrin.h>
-#include <omp.h>
 
 namespace {
 
@@ -21,8 +21,9 @@ constexpr int LANES = 8, PANEL_VECTORS = 2;
 constexpr int PANEL_ROWS = 4;
 constexpr int64_t TILE = 64;  // queries, and keys
 
-using Floats = float __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+// In a `using`, clang drops the alignment.
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 inline Floats& vector_at(float* address) { return *reinterpret_cast<Floats*>(address); }
 inline Floats all(float value) { return value - Floats{}; }
@@ -110,11 +111,11 @@ struct Call {
 // TILE queries of one head, and one thread's memory for them.
 struct Tile {
   const Call& call;
+  float* unused;
   const int64_t item, head, first;
   const int64_t rows = least(TILE, call.queries - first), lanes = (rows + LANES - 1) / LANES * LANES;
   const int64_t width = call.width;
   const int64_t visible_keys = least(first + rows, call.keys), key_head = head / (call.heads / call.key_heads);
-  float* unused = call.scratch + omp_get_thread_num() * call.scratch_step;
 
   Matrix of(const Tensor& tensor) const { return tensor.at(item, head, first); }
 
@@ -146,7 +147,7 @@ struct Tile {
 
   void forward() {
     const Matrix query = by_lanes(call.query, call.scale), out = zeros(width, lanes), scores = zeros(TILE, lanes);
-    float peaks[TILE], totals[TILE] = {};
+    alignas(64) float peaks[TILE], totals[TILE] = {};
     for (float& peak : peaks) peak = -3.4e38f;
     for (int64_t start = 0; start < visible_keys; start += TILE) {
       const int64_t count = least(TILE, visible_keys - start);
@@ -178,7 +179,7 @@ struct Tile {
     const Matrix query = by_lanes(call.query, call.scale), query_rows = by_rows(call.query, call.scale);
     const Matrix d_out = by_lanes(call.d_out), d_out_rows = by_rows(call.d_out), out = by_lanes(call.out);
     const Matrix d_query = zeros(width, lanes), weights = zeros(TILE, lanes), d_scores = zeros(TILE, lanes);
-    float logsumexps[TILE] = {}, means[TILE] = {};
+    alignas(64) float logsumexps[TILE] = {}, means[TILE] = {};
     copy({logsumexps, 1}, of(call.logsumexp), rows, 1);
     for (int64_t d = 0; d < width; d++)
       for (int64_t lane = 0; lane < lanes; lane += LANES) {
@@ -203,29 +204,38 @@ struct Tile {
   }
 };
 
+// Threads count themselves: with two OpenMP runtimes in a process, omp_get_thread_num may ask the wrong one.
+template <typename Work>
+void in_parallel(const Call& call, int64_t tasks, Work work) {
+  std::atomic<int64_t> next_thread = 0, next_task = 0;
+#pragma omp parallel num_threads(call.threads)
+  {
+    float* const scratch = call.scratch + next_thread++ * call.scratch_step;
+    for (int64_t task = next_task++; task < tasks; task = next_task++) work(task, scratch);
+  }
+}
+
 }  // namespace
 
 extern "C" void attend(const Call& call) {
   const int64_t tiles = (call.queries + TILE - 1) / TILE;
-#pragma omp parallel for num_threads(call.threads) schedule(dynamic)
-  for (int64_t task = 0; task < call.batch * call.heads * tiles; task++) {
+  in_parallel(call, call.batch * call.heads * tiles, [&](int64_t task, float* scratch) {
     const int64_t head = task / tiles, longest_first = tiles - 1 - task % tiles;
-    Tile{call, head / call.heads, head % call.heads, longest_first * TILE}.forward();
-  }
+    Tile{call, scratch, head / call.heads, head % call.heads, longest_first * TILE}.forward();
+  });
 }
 
 // Each part of a key head's tiles adds to its own gradients of keys and values, so no order depends on timing.
 extern "C" void differentiate(const Call& call) {
   const int64_t tiles = (call.queries + TILE - 1) / TILE, group = call.heads / call.key_heads;
-#pragma omp parallel for num_threads(call.threads) schedule(dynamic)
-  for (int64_t task = 0; task < call.parts * call.batch * call.key_heads; task++) {
+  in_parallel(call, call.parts * call.batch * call.key_heads, [&](int64_t task, float* scratch) {
     const int64_t slot = task / call.key_heads, key_head = task % call.key_heads;
     const int64_t part = slot / call.batch, item = slot % call.batch;
     for (int64_t index = 0; index < tiles * group; index++) {
       const int64_t turn = index % (2 * call.parts);  // dealt there and back, since later tiles are longer
       if (least(turn, 2 * call.parts - 1 - turn) == part)
-        Tile{call, item, key_head * group + index % group, index / group * TILE}.backward(
+        Tile{call, scratch, item, key_head * group + index % group, index / group * TILE}.backward(
             call.d_key.at(slot, key_head), call.d_value.at(slot, key_head));
     }
-  }
+  });
 }

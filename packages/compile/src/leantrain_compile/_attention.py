@@ -79,6 +79,7 @@ def _swap_attention(graph: Graph) -> None:
     }
     for node in graph.nodes:
         if node.op == "call_function" and node.target in swaps and _suits(given := arguments_of(node)):
+            _library()  # here, the user's options for inductor's compiler are in force
             node.target, names = swaps[node.target]
             node.args, node.kwargs = tuple(given[name] for name in names), {}
 
@@ -126,7 +127,8 @@ def _parts_for(heads: int, threads: int) -> int:
 
 
 def _blank_results(query: Tensor) -> tuple[Tensor, Tensor]:
-    return _by_token(query), _by_token(query[..., 0])
+    """In the layouts of torch's operator, which the rest of the graph and the backward were traced for."""
+    return torch.empty_like(query), _by_token(query[..., 0])
 
 
 def _by_token(like: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ _serial_numbers = itertools.count()
 
 
 class CompileWarning(UserWarning):
-    """A block recompiles more than its allowance, or runs eagerly."""
+    """A block recompiles more than its allowance or runs eagerly, or a cache file is for another torch."""
 
 
 class CompileError(RuntimeError):

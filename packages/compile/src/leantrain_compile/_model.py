@@ -39,7 +39,7 @@ def compile_model(
 
     Args:
         blocks: instances, classes or a predicate. By default, what `find_blocks` finds.
-        whole_model: compile the model as one piece instead. By default, only on torch 2.4.
+        whole_model: compile the model as one piece instead. By default, only on torch 2.4 without `blocks`.
         max_recompiles: the allowance of each kind of block. One more gives a `CompileWarning`, as does
             a block that falls back to eager mode.
         strict: raise `CompileError` instead of that warning.
@@ -54,7 +54,7 @@ def compile_model(
             f"{type(model).__name__} {problem}. Pass blocks= with instances, classes or a predicate, or "
             "whole_model=True."
         )
-    if whole_model or (whole_model is None and not SHARES_GRAPHS_BETWEEN_MODULES):
+    if whole_model or (whole_model is None and blocks is None and not SHARES_GRAPHS_BETWEEN_MODULES):
         chosen = [model]
     settings = Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict, cpu_attention)
     _compile(model, chosen, settings)
@@ -71,12 +71,13 @@ def compile_loss(
     options: dict[str, Any] | None = None,
     max_recompiles: int = 7,
     strict: bool = False,
+    cpu_attention: bool = True,
 ) -> _Loss:
     """Compile a loss on its own, for all lengths: a module in place, a function into a new one.
 
     The options are those of `compile_model`.
     """
-    settings = Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict)
+    settings = Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict, cpu_attention)
     if isinstance(loss, nn.Module):
         _compile(loss, [loss], settings)
     elif not callable(loss):

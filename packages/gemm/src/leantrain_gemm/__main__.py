@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import _offline
+from . import _files, _offline
 from ._candidates import DEFAULT
 from ._report import TuningReport
 from ._settings import settings
@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
 
 def tune(options: argparse.Namespace) -> None:
     """Tune the shapes in results files, or in TunableOp's files."""
-    contents = [_offline.read_any(path) for path in options.files]
+    contents = [_files.read_any(path) for path in options.files]
     output = options.output or (
         Path(settings.file) if isinstance(contents[0], TunableOpFile) else options.files[0]
     )
@@ -79,7 +79,7 @@ def tune(options: argparse.Namespace) -> None:
 def show(options: argparse.Namespace) -> None:
     """List the choices, with their speed-ups and the time that one call of each saves."""
     for path in options.files:
-        content = _offline.read_any(path)
+        content = _files.read_any(path)
         if isinstance(content, TunableOpFile):
             print(", ".join(["TunableOp", *(f"{key} {value}" for key, value in content.validators.items())]))
             for entry in content.entries:
@@ -101,17 +101,17 @@ def show(options: argparse.Namespace) -> None:
 
 def merge(options: argparse.Namespace) -> None:
     """Add files of one format to another."""
-    rows = _offline.merge([_offline.read_any(path) for path in options.files], options.output)
+    rows = _files.merge([_files.read_any(path) for path in options.files], options.output)
     print(f"{options.output} has {rows} shapes.")
 
 
 def export(options: argparse.Namespace) -> None:
     """Write results files in TunableOp's format."""
-    contents = [_offline.read_any(path) for path in options.files]
+    contents = [_files.read_any(path) for path in options.files]
     if any(isinstance(content, TunableOpFile) for content in contents):
         raise ValueError("A file is in TunableOp's format already. Use `merge` on those.")
     results = [result for content in contents if isinstance(content, list) for result in content]
-    rows = _offline.merge([_offline.as_tunableop(results, untuned=options.untuned)], options.output)
+    rows = _files.merge([_files.as_tunableop(results, untuned=options.untuned)], options.output)
     print(f"{options.output} has {rows} shapes.")
 
 

@@ -17,6 +17,7 @@ from ._problem import Problem
 from ._settings import GemmWarning, announce_change, settings
 
 DEFAULT = "default"
+_GPU_NAMES = r"cublas(lt)?|rocblas|hipblaslt|tunableop|triton\..*"  # listing them would start the GPU
 
 
 class Candidate(NamedTuple):
@@ -50,8 +51,8 @@ def register_candidate(
         raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}.")
     if not callable(kernel) or not callable(supports):
         raise TypeError("kernel must be a function of a Gemm, and supports a function of a Problem.")
-    built_in = [candidate.name for candidate in _built_in(torch.device("cpu"))]
-    if name in (DEFAULT, *built_in, *_registered):
+    on_cpu = [candidate.name for candidate in _built_in(torch.device("cpu"))]
+    if name in (DEFAULT, *on_cpu, *_registered) or re.fullmatch(_GPU_NAMES, name):
         raise ValueError(f"There is a candidate named {name!r} already. Choose another name.")
     _registered[name] = device, Candidate(name, kernel, supports)
     announce_change()

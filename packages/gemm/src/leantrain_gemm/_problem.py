@@ -1,6 +1,7 @@
 """What decides which kernel is fastest: the key of a result."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -113,8 +114,12 @@ def problem_of(gemm: Gemm, *flags: str) -> Problem | None:
     found = {*flags, _addend_flag(gemm), _scaling_flag(gemm), "fast" if gemm.fast_accumulation else ""}
     dtype = names[0] if gemm.scales is None and len(set(names)) == 1 else ":".join(names)
     sizes = len(a) if a.dim() == 3 else 0, a.shape[-2], b.shape[-1], b.shape[-2]
-    problem = Problem(dtype, layout, *sizes, tuple(flag for flag in FLAGS if flag in found))
+    problem = Problem(dtype, layout, *sizes, in_order(found))
     return problem if None not in found and is_valid(problem) else None
+
+
+def in_order(flags: Container[str | None]) -> tuple[str, ...]:
+    return tuple(flag for flag in FLAGS if flag in flags)
 
 
 def is_valid(problem: Problem) -> bool:

@@ -11,7 +11,7 @@ from ._tuner import Usage
 
 class Line(NamedTuple):
     problem: Problem
-    kernel: str  # empty if the shape is not tuned
+    choice: str  # empty if the shape is not tuned
     default_ms: float
     chosen_ms: float
     calls: int
@@ -20,7 +20,12 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class TuningReport:
-    """What `tuning_report` returns. It prints as a table. Savings are estimates, from the tuned times."""
+    """What `tuning_report` returns. It prints as a table. Savings are estimates, from the tuned times.
+
+    Attributes:
+        lines: one for each shape, with its ``problem``, the name of its ``choice`` (empty if not tuned),
+            ``default_ms``, ``chosen_ms``, ``calls`` and ``tuning_seconds``.
+    """
 
     lines: tuple[Line, ...]
 
@@ -44,17 +49,17 @@ class TuningReport:
     @property
     def summary(self) -> str:
         """In one line."""
-        replaced = sum(line.kernel not in ("", DEFAULT) for line in self.lines)
+        replaced = sum(line.choice not in ("", DEFAULT) for line in self.lines)
         tuned = [line.tuning_seconds for line in self.lines if line.tuning_seconds]
         text = f"{len(self.lines)} shapes, {replaced} with a faster kernel, {self.seconds_saved:.3g} s saved"
         return text + (f"; tuned {len(tuned)} in {sum(tuned):.1f} s" if tuned else "")
 
     def __str__(self) -> str:
-        rows = [("shape", "kernel", "default ms", "ms", "speed-up", "calls", "ms saved")]
-        for problem, kernel, default, chosen, calls, _ in self.lines:
-            if kernel:
+        rows = [("shape", "choice", "default ms", "ms", "speed-up", "calls", "ms saved")]
+        for problem, choice, default, chosen, calls, _ in self.lines:
+            if choice:
                 times = f"{default:.4g}", f"{chosen:.4g}", f"{default / chosen:.2f}x"
-                rows.append((str(problem), kernel, *times, str(calls), f"{calls * (default - chosen):.4g}"))
+                rows.append((str(problem), choice, *times, str(calls), f"{calls * (default - chosen):.4g}"))
             else:
                 rows.append((str(problem), "not tuned", "", "", "", str(calls), ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ._candidates import DEFAULT
 from ._machine import Machine
-from ._problem import FLAGS, Problem, is_valid
+from ._problem import Problem, in_order, is_valid
 from ._tables import PathLike, Row, as_line, locked, read_rows, write_lines
 
 FORMAT, VERSION = "leantrain-gemm", 1
@@ -137,10 +137,13 @@ def _parse_row(cells: dict[str, str]) -> Result:
     timings: dict[str, float | str] = {}
     for item in text("milliseconds").split():
         name, _, timing = item.partition("=")
-        timings[name] = timing if timing in (WRONG, FAILED) else float(timing)
+        try:
+            timings[name] = timing if timing in (WRONG, FAILED) else float(timing)
+        except ValueError:
+            raise ValueError(f"milliseconds must list pairs such as default=1.5, got {item!r}") from None
     result = Result(
         Machine(text("device"), text("libraries"), whole("threads")),
-        problem._replace(flags=tuple(flag for flag in FLAGS if flag in flags)),
+        problem._replace(flags=in_order(flags)),
         text("choice"),
         timings,
         text("note"),

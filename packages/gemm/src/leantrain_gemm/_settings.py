@@ -15,7 +15,7 @@ logger = logging.getLogger(__package__)
 
 
 class GemmWarning(UserWarning):
-    """Results could not be used or stored, or a kernel failed its check."""
+    """Results could not be used or stored, a kernel failed its check, or some kernels cannot run."""
 
 
 def _switch(value: Any) -> bool:

@@ -2,11 +2,12 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ._settings import logger, settings
+from ._settings import GemmWarning, settings
 
 _Call = Callable[[], object]
 clock = time.perf_counter
@@ -39,7 +40,7 @@ def stopwatch_for(device: torch.device) -> Stopwatch:
 
             return Stopwatch(device, instruction_cache_flush(device))
         except Exception as error:  # as when Triton or its C compiler is missing
-            logger.warning("The instruction cache is not flushed: %s", error)
+            warnings.warn(f"The instruction cache is not flushed: {error}", GemmWarning, stacklevel=2)
     return Stopwatch(device)
 
 

@@ -21,7 +21,6 @@ PathLike = str | os.PathLike[str]
 class Row(NamedTuple):
     number: int  # of its line
     cells: list[str]  # without spaces around them, and without empty ones at the end
-    text: str
 
 
 def read_rows(path: PathLike) -> list[Row]:
@@ -47,7 +46,7 @@ def read_rows(path: PathLike) -> list[Row]:
         while cells and not cells[-1]:
             cells.pop()
         if cells and cells != ["sep="]:
-            rows.append(Row(number, cells, line))
+            rows.append(Row(number, cells))
     return rows
 
 
@@ -60,6 +59,7 @@ def as_line(cells: list[object]) -> str:
 def write_lines(path: PathLike, lines: list[str]) -> os.stat_result:
     """Atomically. Returns the status of what was written, which another process may replace at once."""
     target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
     staging = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with staging.open("x", encoding="utf-8", newline="\n") as file:

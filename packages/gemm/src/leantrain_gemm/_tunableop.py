@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ._problem import FLAGS, FP8_DTYPES, Problem, is_valid
+from ._problem import FP8_DTYPES, Problem, in_order, is_valid
 from ._tables import PathLike, Row, read_rows, write_lines
 
 _OP = re.compile(r"(Gemm|GemmStridedBatched|GemmAndBias|ScaledGemm)TunableOp_(.+)_[NTC]{2}")
@@ -36,7 +36,7 @@ class TunableOpEntry(NamedTuple):
             flags["bias"] = "_bias_" in suffix and "_bias_None" not in suffix
         dtype = ":".join(_TYPES.get(name, "float32") for name in (*types[1::-1], *types[2:]))
         sizes = int(batch or 0), int(m), int(n), int(k)
-        problem = Problem(dtype, left + right, *sizes, tuple(flag for flag in FLAGS if flags.get(flag)))
+        problem = Problem(dtype, left + right, *sizes, in_order([flag for flag in flags if flags[flag]]))
         return problem if is_valid(problem) else None
 
     def __str__(self) -> str:

@@ -84,8 +84,13 @@ def _search(gemm: Gemm) -> str:
 
 @functools.cache
 def _restore(note: str) -> None:
-    if len(cells := note.split()) == 3:
-        offer(TunableOpFile(validators(), [TunableOpEntry(cells[0], cells[1], cells[2])]))
+    if entry := entry_in(note):
+        offer(TunableOpFile(validators(), [entry]))
+
+
+def entry_in(note: str) -> TunableOpEntry | None:
+    cells = note.split()
+    return TunableOpEntry(cells[0], cells[1], cells[2]) if len(cells) == 3 else None
 
 
 def validators() -> dict[str, str]:

@@ -22,8 +22,9 @@ from ._compat import compiled_if_dynamo_traces_subclasses, is_dtensor, never_com
 from ._deferred import DeferredLogits, defer
 from ._formula import Formula
 from ._objectives import Reduction, TokenScores, head_cross_entropy, head_logprobs, mean_over
-from ._recipe import HeadPass, Recipe, Stamp
+from ._recipe import HeadPass, Recipe
 from ._settings import accumulation_dtype
+from ._stamp import Stamp
 from ._summary import target_weights
 
 Divergence = Literal["forward_kl", "reverse_kl", "jensen_shannon"]
@@ -60,7 +61,7 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of logits ``(..., classes)``, upcast to fp32 a chunk at a time.
 
-    The options are those of `linear_cross_entropy`.
+    Each option means what it does in `linear_cross_entropy`.
 
     Args:
         logits: deferred logits, an ordinary tensor, or the list that `ChunkedHeadMixin.chunked_output`

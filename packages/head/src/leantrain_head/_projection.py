@@ -21,7 +21,8 @@ from ._extension import Extension, extend
 from ._formula import Formula
 from ._logit_losses import defer_linear
 from ._probe import why_not_row_wise
-from ._recipe import HeadPass, Recipe, Stamp
+from ._recipe import HeadPass, Recipe
+from ._stamp import Stamp
 from ._tiling import byte_limit
 
 _Result = TypeVar("_Result")

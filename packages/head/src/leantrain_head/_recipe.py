@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._compat import assert_in_graph, define_op, is_ordinary, is_traced, runs_while_tracing
+from ._compat import runs_while_tracing
 from ._formula import Formula
-
-_STALE = (
-    "These logits were deferred, and the weights or hidden states that they come from have since been "
-    "changed or freed. Read them before the optimizer step, or run the forward again."
-)
+from ._stamp import Stamp
 
 
 class FullLogitsWarning(UserWarning):
@@ -52,55 +48,6 @@ class HeadPass:
 @runs_while_tracing
 def _warn(reason: str) -> None:
     warnings.warn(f"The full logits were computed, because {reason}.", FullLogitsWarning, stacklevel=2)
-
-
-class Stamp:
-    """Tells whether a tensor still has its values. Version counters miss writes through ``.data``."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.checksums = _checksums(tensor)
-
-    def check(self) -> None:
-        tensor = self.tensor
-        if is_traced(tensor):
-            assert_in_graph((_checksums(tensor) == self.checksums).all(), _STALE)
-            return
-        freed = is_ordinary(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
-        if freed or tensor.device != self.checksums.device or not _checksums(tensor).equal(self.checksums):
-            raise RuntimeError(_STALE)
-
-
-def _checksums(tensor: Tensor) -> Tensor:
-    if hasattr(type(tensor), "__tensor_flatten__"):
-        names = tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
-        return torch.cat([_checksums(getattr(tensor, name)) for name in names])
-    # One op, so that compiled code does not keep or reinterpret the tensor on its own terms.
-    result: Tensor = _checksum_op(tensor.detach())
-    return result
-
-
-def _checksum_count(tensor: Tensor) -> int:
-    return tensor.shape[0] if tensor.ndim == 2 and tensor.shape[1] != 1 else 1
-
-
-def _sum_bits(tensor: Tensor) -> Tensor:
-    """Wrapping integer sums of each row: exact, and the same in any order."""
-    if tensor.numel() == 0:
-        return tensor.new_zeros(_checksum_count(tensor), dtype=torch.int64)
-    data = tensor.reshape(-1).contiguous().view(_checksum_count(tensor), -1).view(torch.uint8)
-    for word in (torch.int64, torch.int32, torch.int16, torch.uint8):
-        if data.shape[1] % word.itemsize == 0 and data.storage_offset() % word.itemsize == 0:
-            break
-    return data.view(word).sum(1, dtype=word).long()
-
-
-_checksum_op = define_op(
-    "checksums",
-    "(Tensor tensor) -> Tensor",
-    run=_sum_bits,
-    shapes=lambda tensor: tensor.new_empty(_checksum_count(tensor), dtype=torch.int64),
-)
 
 
 class Recipe:

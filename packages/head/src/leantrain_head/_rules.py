@@ -13,7 +13,8 @@ from ._chunks import map_chunks
 from ._compat import autocast_dtype, runs_while_tracing
 from ._formula import Formula, slice_classes
 from ._objectives import head_cross_entropy
-from ._recipe import Recipe, Stamp
+from ._recipe import Recipe
+from ._stamp import Stamp
 
 
 class Operation(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from ._apply import Blocks, attachment_of, list_blocks
+from ._apply import Blocks, list_blocks
+from ._block import attachment_of
 from ._log import CallLog
 from ._rehearsal import rehearsal
 from ._report import Decision, PolicyReport, compiled_decisions

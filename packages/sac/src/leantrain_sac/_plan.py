@@ -7,18 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import nn
 
 from . import _drawing, _plan_file
-from ._apply import (
-    Attachment,
-    Blocks,
-    PolicyBlock,
-    attach,
-    check_module_rules,
-    list_blocks,
-    warn_of_other_checkpointing,
-)
-from ._memory import format_bytes
+from ._apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
+from ._block import Attachment, PolicyBlock, attach
 from ._policy import Policy
 from ._report import format_table
+from ._sizes import format_bytes
 
 if TYPE_CHECKING:
     from ._step_model import StepModel

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ._apply import Attachment, Blocks, attach, attachment_of, attachments_preserved, list_blocks
+from ._apply import Blocks, list_blocks
+from ._block import Attachment, attach, attachment_of, attachments_preserved
 from ._compat import graphs_compiled
 from ._log import FORWARD, WAITING
-from ._memory import format_bytes, parse_bytes
 from ._plan import BlockPlan, Plan, class_name, parameter_count
 from ._policy import Policy
 from ._profile import measure_calls, profile_step
 from ._rehearsal import local, rehearsal
+from ._sizes import format_bytes, parse_bytes
 from ._step_model import FLOOR, Assignment, StepModel
 
 _Item = TypeVar("_Item")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._apply import Attachment, around_calls, attach
+from ._block import Attachment, around_calls, attach
 from ._block_graph import BlockGraph
 from ._compat import compilation_suspended
 from ._log import FORWARD, WAITING, CallLog

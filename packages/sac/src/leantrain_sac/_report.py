@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._memory import format_bytes
+from ._sizes import format_bytes
 
 
 class Decision(NamedTuple):
@@ -21,7 +21,10 @@ compiled_decisions: dict[str, list[Decision]] = {}
 
 @dataclass(frozen=True)
 class PolicyReport:
-    """For each block that has a policy, by its position: the results that backward needed."""
+    """For each block that has a policy, by its position: the results that backward needed.
+
+    Each has its ``module`` and ``op``, whether it was ``saved``, its ``bytes``, and the ``reason``.
+    """
 
     blocks: dict[int, list[Decision]]
 
