@@ -197,6 +197,25 @@ def test_a_compiled_plan_learns_what_each_policy_keeps():
     assert found.predicted_peak == pytest.approx(found.measured_peak, rel=0.05)
 
 
+class Convolutions(nn.ModuleList):
+    def forward(self, x):
+        for layer in self:
+            x = layer(x).relu()
+        return x
+
+
+@pytest.mark.slow
+def test_a_compiled_plan_for_convolutions_uses_its_budget():
+    """Inductor keeps copies in another layout, which the eager profile does not show."""
+    model = nn.Sequential(*(Convolutions(nn.Conv2d(16, 16, 3, padding=1) for _ in "abc") for _ in range(6)))
+    step = step_of(model, torch.randn(8, 16, 32, 32, requires_grad=True))
+    for block in model:
+        block.compile(fullgraph=True, dynamic=False)
+    step()
+    budget = int(0.75 * peak_of(model, step))
+    assert 0.85 * budget < plan(model, model, step, budget).measured_peak <= budget
+
+
 def test_a_step_that_finds_its_gradients_needs_no_room_for_them():
     model = stack(6, 256)
     step = step_of(model, torch.randn(16, 256))

@@ -87,7 +87,7 @@ class PolicyBlock(nn.Module):
             _before_call(self, (args, kwargs))
         outputs = super().__call__(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            _notify_watchers()
+            _after_call(outputs)
         return outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,28 +136,29 @@ def _blank(plain: type[nn.Module]) -> nn.Module:
     return object.__new__(_with_policy(plain))
 
 
-_watchers: list[Callable[[], None]] = []
+_watchers: list[tuple[Callable[[], None], Callable[[Any], None]]] = []
 
 
 @contextmanager
-def around_calls(watcher: Callable[[], None]) -> Iterator[None]:
-    """Call `watcher` before and after each block that Python calls. A hook would change compiled graphs."""
-    _watchers.append(watcher)
+def around_calls(before: Callable[[], None], after: Callable[[Any], None]) -> Iterator[None]:
+    """For each block that Python calls; `after` gets its outputs. A hook would change compiled graphs."""
+    _watchers.append((before, after))
     try:
         yield
     finally:
-        _watchers.remove(watcher)
+        _watchers.remove((before, after))
 
 
 @_compat.never_compiled
-def _notify_watchers() -> None:
-    for watcher in _watchers if torch.is_grad_enabled() else ():
-        watcher()
+def _after_call(outputs: Any) -> None:
+    for _, after in _watchers if torch.is_grad_enabled() else ():
+        after(outputs)
 
 
 @_compat.never_compiled
 def _before_call(block: PolicyBlock, inputs: Any) -> None:
-    _notify_watchers()
+    for before, _ in _watchers if torch.is_grad_enabled() else ():
+        before()
     planned = block._planned_elements
     if planned is not None and torch.is_grad_enabled() and (size := first_tensor_elements(inputs)) > planned:
         warn(

@@ -16,13 +16,14 @@ from ._compat import graphs_compiled
 from ._log import FORWARD, WAITING
 from ._plan import BlockPlan, Plan, class_name, parameter_count
 from ._policy import Policy
-from ._profile import measure_calls, profile_step
+from ._profile import Run, measure_run, profile_step
 from ._rehearsal import local, rehearsal
 from ._sizes import format_bytes, parse_bytes
 from ._step_model import FLOOR, Assignment, StepModel
 
 _Item = TypeVar("_Item")
 _MOST_TRIALS = 4
+_CLOSING_TRIALS = 2  # for a compiled step, among the policies whose memory has been measured
 _CLOSE_ENOUGH = 0.02
 
 
@@ -105,7 +106,6 @@ class _Planner:
         self.kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in blocks]
         self.floor: Assignment = (FLOOR,) * len(blocks)
         self.measured: dict[Assignment, int] = {}
-        self.growths: list[int] = []  # in the last run
 
         self._measure(self.floor)  # also makes whatever a first step allocates for good
         ran_eagerly = any(attachment.eager_calls for attachment in map(attachment_of, blocks) if attachment)
@@ -128,9 +128,11 @@ class _Planner:
             self.model.add_options_below_the_floor()
         error = self._learn_from(self.floor) if self.model.compiled else 0
         predicted = {self.floor: self.model.peak(self.floor) + error}
-        for trial in range(_MOST_TRIALS + 1):
+        trials, margin = _MOST_TRIALS + self.model.compiled * _CLOSING_TRIALS, 0
+        for trial in range(trials + 1):
             fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
-            choice = self._solve(budget - error) if trial < _MOST_TRIALS else None
+            room = budget - error - margin
+            choice = self._solve(room, explores=trial < _MOST_TRIALS) if trial < trials else None
             if choice is None and not fitting:
                 choice = self._solve(self.model.least_peak())
             if choice is None or choice in self.measured:
@@ -139,7 +141,7 @@ class _Planner:
             miss = self._measure(choice) - predicted[choice]
             if self.measured[choice] <= budget and miss >= -_CLOSE_ENOUGH * budget:
                 break
-            error = self._learn_from(choice) + (self.measured[choice] > budget) * trial * budget // 100
+            error, margin = self._learn_from(choice), (self.measured[choice] > budget) * trial * budget // 100
         fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
         if not fitting:
             raise self._budget_error(budget)
@@ -149,14 +151,14 @@ class _Planner:
     def _learn_from(self, choice: Assignment) -> int:
         """Correct the model by the last run, and return what it still misses."""
         if self.model.compiled:
-            self.model.calibrate(choice, self.growths)
+            self.model.calibrate(choice, self.last_run)
         return self.measured[choice] - self.model.peak(choice)
 
-    def _solve(self, budget: int) -> Assignment | None:
-        choice = self.model.solve(budget)
+    def _solve(self, budget: int, *, explores: bool = True) -> Assignment | None:
         if not self.model.compiled:
-            return choice
+            return self.model.solve(budget)
         compiled = {pair for tried in self.measured for pair in zip(self.kinds, tried, strict=True)}
+        choice = self.model.solve(budget) if explores else self._solve_among(budget, compiled)
         # Drop the policy that is missed least, until few enough are new. Two at a time leave room to correct.
         while choice is not None:
             new = [
@@ -185,12 +187,13 @@ class _Planner:
         run, compiled = self._run(), graphs_compiled() > graphs
         if any(self.gather(compiled)):  # compiling allocates too
             run = self._run()
-        self.measured[choice], self.growths = max(self.gather(run))
+        self.last_run: Run = max(self.gather(run))
+        self.measured[choice] = self.last_run.peak
         return self.measured[choice]
 
-    def _run(self) -> tuple[int, list[int]]:
+    def _run(self) -> Run:
         self.reset()
-        return measure_calls(self.step, self.device)
+        return measure_run(self.step, self.device)
 
     def _plan(self, choice: Assignment, budget: int, predicted: int) -> Plan:
         calls, entries = self.model.profile.calls, []

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,9 @@ from torch import nn
 from ._block import Attachment, around_calls, attach
 from ._block_graph import BlockGraph
 from ._compat import compilation_suspended
-from ._log import FORWARD, WAITING, CallLog
+from ._log import FIRST_REPLAY, FORWARD, WAITING, CallLog
 from ._memory import Meter
+from ._operators import tensors_in
 from ._policy import Policy
 
 
@@ -22,7 +23,7 @@ class Call(NamedTuple):
     input_elements: int
     input_bytes: int  # kept until backward
     linked_bytes: int  # of these, the output of the call before
-    growth: int  # bytes allocated after the call, less those before
+    growth: int  # see _growths
 
 
 class Interval(NamedTuple):
@@ -63,17 +64,9 @@ def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: to
         for signature, seconds in log.timings():
             samples[signature].append(seconds)
     quartiles = {signature: sorted(times)[len(times) // 4] for signature, times in samples.items()}
-    levels = dict(zip(marks, meter.levels, strict=False))
     calls = [
-        Call(
-            block,
-            log.graph(quartiles),
-            log.input_elements,
-            log.input_bytes,
-            log.linked_bytes,
-            levels[log, WAITING] - levels[log, FORWARD],
-        )
-        for log, block in logs.items()
+        Call(block, log.graph(quartiles), log.input_elements, log.input_bytes, log.linked_bytes, growth)
+        for (log, block), growth in zip(logs.items(), _growths(marks, meter.levels), strict=True)
     ]
     number = {log: index for index, log in enumerate(logs)}
     first, *peaks = meter.peaks
@@ -81,9 +74,41 @@ def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: to
     return Profile(calls, first, intervals)
 
 
-def measure_calls(step: Callable[[], object], device: torch.device) -> tuple[int, list[int]]:
-    """The peak of the step as it is, and the growth of each call of a block. A graph hides its calls."""
-    meter = Meter(device)
-    with around_calls(meter.mark), meter.running():
+class Run(NamedTuple):
+    """A step as it is. A graph of the whole model hides its calls."""
+
+    peak: int
+    growths: list[int]  # of each call
+    intervals: list[Interval]  # a call's whole backward is one, in the phase FIRST_REPLAY
+
+
+def measure_run(step: Callable[[], object], device: torch.device) -> Run:
+    meter, marks = Meter(device), []
+    calls = 0
+
+    def enter_phase(call: int, phase: int, *_: object) -> None:
+        meter.mark()
+        marks.append((call, phase))
+
+    def ended(outputs: object) -> None:
+        nonlocal calls
+        enter_phase(calls, WAITING)
+        for node in [tensor.grad_fn for tensor in tensors_in(outputs) if tensor.grad_fn][:1]:
+            node.register_prehook(functools.partial(enter_phase, calls, FIRST_REPLAY))
+        calls += 1
+
+    with around_calls(lambda: enter_phase(calls, FORWARD), ended), meter.running():
         step()
-    return max(meter.peaks), [b - a for a, b in zip(meter.levels[::2], meter.levels[1::2], strict=False)]
+    intervals = [Interval(*mark, peak) for mark, peak in zip(marks, meter.peaks[1:], strict=True)]
+    return Run(max(meter.peaks), _growths(marks, meter.levels), intervals)
+
+
+def _growths(marks: Sequence[tuple[object, int]], levels: list[int]) -> list[int]:
+    """The bytes that each call adds. Up to the next call if one follows, for by then the caller has let go
+    of an input of which a compiled block keeps a copy in another layout."""
+    phases = [phase for _, phase in marks]
+    growths = []
+    for start in (index for index, phase in enumerate(phases) if phase == FORWARD):
+        end = phases.index(WAITING, start)
+        growths.append(levels[end + (phases[end + 1 : end + 2] == [FORWARD])] - levels[start])
+    return growths

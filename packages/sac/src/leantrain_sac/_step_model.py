@@ -8,13 +8,13 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ._block_graph import BlockGraph, Usage
 from ._log import FIRST_REPLAY, WAITING
 from ._policy import Policy
-from ._profile import Profile
+from ._profile import Interval, Profile, Run
 from ._solver import Move, fastest, least_peaks
 
 FLOOR = Policy()
@@ -30,6 +30,7 @@ _Phases = tuple[tuple[int, int], ...]  # calls, each with its phase
 class _Effect(NamedTuple):
     extra: tuple[int, ...]  # bytes beyond the profile's, in each phase of a call
     nanoseconds: int
+    working: dict[int, int]  # further bytes in the call's own intervals, by `_part`
 
 
 class StepModel:
@@ -38,6 +39,7 @@ class StepModel:
         self._usage = functools.cache(BlockGraph.usage)
         self._graphs = [_fused(call.graph) if compiled else call.graph for call in profile.calls]
         self._corrections: dict[tuple[BlockGraph, Policy | None], int] = {}
+        self._working: list[dict[Policy | None, dict[int, int]]] = [{} for _ in profile.calls]
         self._calls: dict[int, list[int]] = defaultdict(list)  # of each block, in the order of first calls
         for index, call in enumerate(profile.calls):
             self._calls[call.block].append(index)
@@ -66,19 +68,34 @@ class StepModel:
                 runs.append((*[_IN_A_RUN] * (end - start), FLOOR))
             options += [(run, self._move(start, run)) for run in runs]
 
-    def calibrate(self, assignment: Assignment, growths: list[int]) -> None:
-        """Learn what these policies really keep: a compiler fuses, and stores masks in fewer bytes."""
-        if len(growths) != len(self.profile.calls):
+    def calibrate(self, assignment: Assignment, run: Run) -> None:
+        """Learn what these policies really hold: a compiler fuses, and stores masks in fewer bytes."""
+        if len(run.growths) != len(self.profile.calls):
             return
-        misses = defaultdict(list)
-        for index, effect in self._effects(0, tuple(assignment[block] for block in self._order)):
-            call = self.profile.calls[index]
-            expected = call.growth + effect.extra[WAITING]
-            misses[self._graphs[index], assignment[call.block]].append(growths[index] - expected)
-        for key, sizes in misses.items():
-            self._corrections[key] = self._corrections.get(key, 0) + statistics.median_high(sizes)
+        self._learn_what_is_kept(assignment, run)
+        self._learn_working_memory(assignment, run)
         for start, options in enumerate(self._options):
             options[:] = [(policies, self._move(start, policies)) for policies, _ in options]
+
+    def _learn_what_is_kept(self, assignment: Assignment, run: Run) -> None:
+        misses = defaultdict(list)
+        for index, effect in self._all_effects(assignment):
+            call = self.profile.calls[index]
+            expected = call.growth + effect.extra[WAITING]
+            misses[self._graphs[index], assignment[call.block]].append(run.growths[index] - expected)
+        for key, sizes in misses.items():
+            self._corrections[key] = self._corrections.get(key, 0) + statistics.median_high(sizes)
+
+    def _learn_working_memory(self, assignment: Assignment, run: Run) -> None:
+        policies = [assignment[call.block] for call in self.profile.calls]
+        for seen, policy in zip(self._working, policies, strict=True):
+            seen.pop(policy, None)
+            seen[policy] = {}
+        timeline = zip(self.profile.intervals, self.timeline(assignment), strict=True)
+        expected = _highest(interval._replace(peak=peak) for interval, peak in timeline)
+        for (call, part), peak in _highest(run.intervals).items():
+            if (call, part) in expected:
+                self._working[call][policies[call]][part] = peak - expected[call, part]
 
     def least_peak(self) -> int:
         moves = [[move for _, move in options] for options in self._options]
@@ -100,12 +117,12 @@ class StepModel:
 
     def timeline(self, assignment: Assignment) -> list[int]:
         """The peak of each of the profile's intervals."""
-        effects = dict(self._effects(0, tuple(assignment[block] for block in self._order)))
+        effects = dict(self._all_effects(assignment))
         extras, total, peaks = dict.fromkeys(effects, 0), 0, []
         for call, phase, peak in self.profile.intervals:
             total += effects[call].extra[phase] - extras[call]
             extras[call] = effects[call].extra[phase]
-            peaks.append(peak + total)
+            peaks.append(peak + total + effects[call].working.get(_part(phase), 0))
         return peaks
 
     def peak(self, assignment: Assignment) -> int:
@@ -114,7 +131,7 @@ class StepModel:
     def costs(self, assignment: Assignment) -> list[tuple[int, float]]:
         """For each block: the bytes that it keeps until backward, and the seconds that it adds."""
         kept, seconds = [0] * self.blocks, [0.0] * self.blocks
-        for index, effect in self._effects(0, tuple(assignment[block] for block in self._order)):
+        for index, effect in self._all_effects(assignment):
             call = self.profile.calls[index]
             floor = call.input_bytes + self._usage_of(index, FLOOR).held[WAITING]
             kept[call.block] += floor + effect.extra[WAITING]
@@ -123,6 +140,9 @@ class StepModel:
 
     def _usage_of(self, call: int, policy: Policy | None) -> Usage:
         return self._usage(self._graphs[call], policy)
+
+    def _all_effects(self, assignment: Assignment) -> Iterator[tuple[int, _Effect]]:
+        return self._effects(0, tuple(assignment[block] for block in self._order))
 
     def _effects(self, start: int, policies: Assignment) -> Iterator[tuple[int, _Effect]]:
         dropped = 0  # the inputs inside a run all come back when its last block starts its backward
@@ -151,14 +171,17 @@ class StepModel:
                     moved = call.input_bytes + floor.held[WAITING]
                     extra[WAITING] -= moved
                     time += 2 * moved // _HOST_BYTES_PER_NANOSECOND
-                yield index, _Effect(tuple(extra), time)
+                seen = self._working[index]  # a policy that has not run is taken to be like the last that has
+                yield index, _Effect(tuple(extra), time, seen.get(policy, next(reversed(seen.values()), {})))
             previous = policy
 
     def _move(self, start: int, policies: Assignment) -> Move:
         effects = dict(self._effects(start, policies))
 
         def extra(phases: _Phases) -> int:
-            return sum(effects[call].extra[phase] for call, phase in phases)
+            running, phase = max(phases, key=lambda item: (item[1] != WAITING, item[0]))
+            working = effects[running].working.get(_part(phase), 0)
+            return working + sum(effects[call].extra[phase] for call, phase in phases)
 
         owned = [item for position in range(len(policies)) for item in self._owned[start + position].items()]
         # A shared block counts with all calls that wait at once.
@@ -189,6 +212,16 @@ class StepModel:
             phases = tuple(alive[owner].items())
             owned[owner][phases] = max(peak, owned[owner].get(phases, peak))
         return owned
+
+
+def _part(phase: int) -> int:
+    """A compiled backward cannot be told apart into phases."""
+    return min(phase, FIRST_REPLAY)
+
+
+def _highest(intervals: Iterable[Interval]) -> dict[tuple[int, int], int]:
+    """For each part of each call."""
+    return {(call, _part(phase)): peak for call, phase, peak in sorted(intervals, key=lambda i: i.peak)}
 
 
 def _fused(graph: BlockGraph) -> BlockGraph:
