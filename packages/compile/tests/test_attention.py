@@ -158,6 +158,8 @@ class Attentions(nn.Module):
 @pytest.mark.slow
 @pytest.mark.parametrize("choice", ["default", "switched off", "a pass of the user's"])
 def test_what_is_left_to_torch(choice):
+    if "user" in choice and not torch_at_least("2.7"):
+        pytest.skip("this torch drops a pass among the options")
     seen = []
     options = {
         "switched off": {"cpu_attention": False},

@@ -239,10 +239,10 @@ def test_without_a_process_group():
 
 @pytest.mark.version_sensitive
 @pytest.mark.parametrize("mode", ["fsdp2", "traced"])
-@pytest.mark.skipif(torch.__version__ >= "2.6", reason="this torch has both")
+@pytest.mark.skipif(torch.__version__ >= "2.8", reason="this torch has both")
 @on_ranks()
 def test_a_mode_that_this_torch_lacks(mode):
-    with pytest.raises(RuntimeError, match=r'needs torch 2.6.*Use mode="fsdp1"'):
+    with pytest.raises(RuntimeError, match=r'needs .*torch 2.[68].*Use mode="fsdp1"'):
         pair(mode)
 
 

@@ -25,7 +25,8 @@ def assert_compiled_step(model, reference, batch, **options):
 
 @pytest.mark.slow
 def test_one_graph_for_all_lengths_and_no_full_logits():
-    reference, backend = tiny("gemma2"), CountedInductor()
+    # At a width of 16, the inductor of torch 2.6 gives the embedding wrong gradients.
+    reference, backend = tiny("gemma2", hidden_size=32), CountedInductor()
     model = chunked_copy(reference)
     model.compile(backend=backend, fullgraph=WHOLE, dynamic=True)
     assert_compiled_step(model, reference, batch_of(37))

@@ -180,7 +180,8 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     ]
     if not SHARES_GRAPHS_BETWEEN_MODULES:
         wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", shared))
-        # With dynamic shapes, 2.4 makes a variable of each whole number in a module, and fails on some.
+    if not torch_at_least("2.7"):
+        # With dynamic shapes, each whole number in a module becomes a variable: a head size, for one.
         wanted.append((torch._dynamo.config, "specialize_int", True))
     settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
 

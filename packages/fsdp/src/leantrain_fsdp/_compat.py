@@ -143,7 +143,7 @@ def require_traced_sharding() -> None:
     from torch._dynamo import utils
 
     if not hasattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer"):
-        raise _needs('"traced"', "2.6")
+        raise _needs('"traced"', "2.8")
 
 
 def is_dtensor_class(kind: type) -> bool:
