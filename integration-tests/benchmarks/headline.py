@@ -122,7 +122,11 @@ def by_hand(name: str, model: torch.nn.Module, ids: torch.Tensor, ratio: float, 
 
 def peers(stock: torch.nn.Module, ids: torch.Tensor) -> Iterator[Setup]:
     yield Setup("transformers", "stock", stock, step_of(stock, ids))
-    (model := twin(stock)).gradient_checkpointing_enable({"use_reentrant": False})
+    model = twin(stock)
+    # Older releases of transformers have only the second name.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(
+        {"use_reentrant": False}
+    )
     yield Setup("transformers", "its gradient checkpointing", model, step_of(model, ids))
     yield by_hand("chunked loss, compiled layers", twin(stock), ids, 1.0, recompute=False)
     yield by_hand("+ `activation_memory_budget` 0.7", twin(stock), ids, 0.7, recompute=False)

@@ -20,7 +20,7 @@ import transformers
 from tqdm import tqdm
 
 from checkpoints import Checkpoints, Interruption
-from data import Batch, DataError, Example, batches, largest_batch, load_examples
+from data import IGNORED, Batch, DataError, Example, batches, largest_batch, load_examples
 from memory import PeakMemory
 from models import load, plain_model, save
 from options import RANK, RANKS, Options, parse_options
@@ -62,7 +62,7 @@ def prepare_model(options: Options) -> torch.nn.Module:
 def backward(model: torch.nn.Module, all_batches: list[Batch], options: Options) -> torch.Tensor:
     """`all_batches` holds the micro-batches of every rank. Returns this rank's share of the loss."""
     # One denominator for the whole step: a mean of means would favour the short micro-batches.
-    targets = [int((batch["labels"][:, 1:] != -100).sum()) for batch in all_batches]
+    targets = [int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in all_batches]
     loss = torch.zeros((), device=options.device)
     for index in range(RANK, len(all_batches), RANKS):
         batch = {name: tensor.to(options.device) for name, tensor in all_batches[index].items()}

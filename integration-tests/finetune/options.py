@@ -52,7 +52,6 @@ def parse_options() -> Options:
         parser.error("--stock runs in one process, and without checkpoints or a budget")
     if options.qlora and RANKS > 1:
         parser.error("4-bit weights cannot be sharded here: run --qlora in one process, or use --lora")
-    options.no_chunk |= options.stock
     options.no_compile |= options.stock
     options.no_tune |= options.stock
     options.lora = options.lora or (8 if options.qlora else None)

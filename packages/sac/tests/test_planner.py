@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.utils.checkpoint
 import transformers
 from torch import nn
 
@@ -214,6 +215,19 @@ def test_a_compiled_plan_for_convolutions_uses_its_budget():
     step()
     budget = int(0.75 * peak_of(model, step))
     assert 0.85 * budget < plan(model, model, step, budget).measured_peak <= budget
+
+
+def test_blocks_inside_a_checkpoint_of_torch():
+    """Its replay leaves a block by raising."""
+    model, x = stack(4, 32), torch.randn(64, 32, requires_grad=True)
+
+    def step():
+        hidden = x
+        for block in model:
+            hidden = torch.utils.checkpoint.checkpoint(block, hidden, use_reentrant=False)
+        hidden.sum().backward()
+
+    assert 0 < plan(model, model, step, "1MiB").measured_peak < 2**20
 
 
 def test_a_step_that_finds_its_gradients_needs_no_room_for_them():

@@ -54,7 +54,7 @@ def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any)
 
 class Compiler:
     def __init__(self, options: Options, shared: bool) -> None:
-        if not isinstance(options.max_recompiles, int) or options.max_recompiles < 0:
+        if type(options.max_recompiles) is not int or options.max_recompiles < 0:
             raise ValueError(f"max_recompiles must be a whole number from 0, got {options.max_recompiles!r}.")
         self.options, self.shared = options, shared
         self.graphs, self.seconds = 0, 0.0

@@ -24,12 +24,12 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dty
     check_tensor("hidden", hidden)
     named = [("hidden", hidden), ("weight", weight)] + ([] if bias is None else [("bias", bias)])
     autocast = autocast_dtype(hidden.device)
-    dtype = _computed_in(hidden, autocast)
+    dtype = computed_in(hidden, autocast)
     for name, tensor in named:
         check_tensor(name, tensor, hidden.device)
         if tensor.dtype not in _FLOAT_DTYPES:
             raise TypeError(f"{name} must be fp16, bf16, fp32 or fp64, got {tensor.dtype}.")
-        if _computed_in(tensor, autocast) != dtype:
+        if computed_in(tensor, autocast) != dtype:
             raise TypeError(
                 f"{name} is {tensor.dtype} but hidden is {hidden.dtype}; cast one of them, or use autocast."
             )
@@ -45,7 +45,7 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dty
     return dtype
 
 
-def _computed_in(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
+def computed_in(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
     return tensor.dtype if autocast is None or tensor.dtype == torch.float64 else autocast
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ._checks import computed_in
 from ._formula import Formula, Node
 from ._linear import LinearHead
 
@@ -31,8 +32,7 @@ def as_linear_head(formula: Formula) -> LinearHead | None:
 def _match(node: Node, hidden: Tensor) -> _Match | None:
     if node.name == "linear":
         _, weight, bias = node.args
-        dtype = weight.dtype if node.autocast is None or weight.dtype.itemsize == 8 else node.autocast
-        return _Match(LinearHead(hidden, weight, bias, dtype))
+        return _Match(LinearHead(hidden, weight, bias, computed_in(weight, node.autocast)))
     if node.function is None or node.name == "module" or node.kwargs:
         return None
     args = node.args[::-1] if node.name == "mul" and not isinstance(node.args[0], Node) else node.args

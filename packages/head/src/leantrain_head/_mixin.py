@@ -44,7 +44,7 @@ class ChunkedHeadMixin:
 
     def set_num_output_chunks(self, num_output_chunks: int) -> None:
         """Set how many chunks `chunked_output` makes. 0, the default, tells your forward not to chunk."""
-        if not isinstance(num_output_chunks, int) or num_output_chunks < 0:
+        if type(num_output_chunks) is not int or num_output_chunks < 0:
             raise ValueError(f"num_output_chunks must be a whole number from 0, got {num_output_chunks!r}.")
         self.num_output_chunks = num_output_chunks
 

@@ -87,7 +87,7 @@ class PolicyBlock(nn.Module):
             _before_call(self, (args, kwargs))
         outputs = super().__call__(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            _after_call(outputs)
+            _after_call((args, kwargs), outputs)
         return outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,12 +136,12 @@ def _blank(plain: type[nn.Module]) -> nn.Module:
     return object.__new__(_with_policy(plain))
 
 
-_watchers: list[tuple[Callable[[], None], Callable[[Any], None]]] = []
+_watchers: list[tuple[Callable[[], None], Callable[[Any, Any], None]]] = []
 
 
 @contextmanager
-def around_calls(before: Callable[[], None], after: Callable[[Any], None]) -> Iterator[None]:
-    """For each block that Python calls; `after` gets its outputs. A hook would change compiled graphs."""
+def around_calls(before: Callable[[], None], after: Callable[[Any, Any], None]) -> Iterator[None]:
+    """For each block that Python calls; `after` gets inputs and outputs. A hook would change graphs."""
     _watchers.append((before, after))
     try:
         yield
@@ -150,9 +150,9 @@ def around_calls(before: Callable[[], None], after: Callable[[Any], None]) -> It
 
 
 @_compat.never_compiled
-def _after_call(outputs: Any) -> None:
+def _after_call(inputs: Any, outputs: Any) -> None:
     for _, after in _watchers if torch.is_grad_enabled() else ():
-        after(outputs)
+        after(inputs, outputs)
 
 
 @_compat.never_compiled

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ._apply import Blocks, list_blocks
+from ._apply import Blocks, list_blocks, warn_of_other_checkpointing
 from ._block import Attachment, attach, attachment_of, attachments_preserved
 from ._compat import graphs_compiled
 from ._log import FORWARD, WAITING
@@ -61,6 +61,7 @@ def plan(
         raise ValueError("model must be the module that contains all of the blocks.")
     if type(max_policies) is not int or max_policies < 1:
         raise ValueError(f"max_policies must be a whole number from 1, got {max_policies!r}.")
+    warn_of_other_checkpointing(modules)
 
     def search(*, accumulates: bool) -> Plan:
         with attachments_preserved(modules), rehearsal(model, step, accumulates=accumulates) as reset:

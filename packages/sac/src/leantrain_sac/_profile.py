@@ -90,14 +90,19 @@ def measure_run(step: Callable[[], object], device: torch.device) -> Run:
         meter.mark()
         marks.append((call, phase))
 
-    def ended(outputs: object) -> None:
+    def began() -> None:
         nonlocal calls
-        enter_phase(calls, WAITING)
-        for node in [tensor.grad_fn for tensor in tensors_in(outputs) if tensor.grad_fn][:1]:
-            node.register_prehook(functools.partial(enter_phase, calls, FIRST_REPLAY))
+        enter_phase(calls, FORWARD)
         calls += 1
 
-    with around_calls(lambda: enter_phase(calls, FORWARD), ended), meter.running():
+    def ended(inputs: object, outputs: object) -> None:
+        enter_phase(calls - 1, WAITING)
+        passed_on = {tensor.grad_fn for tensor in tensors_in(inputs)}
+        for node in {tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on:
+            if node is not None:
+                node.register_prehook(functools.partial(enter_phase, calls - 1, FIRST_REPLAY))
+
+    with around_calls(began, ended), meter.running():
         step()
     intervals = [Interval(*mark, peak) for mark, peak in zip(marks, meter.peaks[1:], strict=True)]
     return Run(max(meter.peaks), _growths(marks, meter.levels), intervals)
@@ -106,9 +111,12 @@ def measure_run(step: Callable[[], object], device: torch.device) -> Run:
 def _growths(marks: Sequence[tuple[object, int]], levels: list[int]) -> list[int]:
     """The bytes that each call adds. Up to the next call if one follows, for by then the caller has let go
     of an input of which a compiled block keeps a copy in another layout."""
-    phases = [phase for _, phase in marks]
+    position = {mark: index for index, mark in enumerate(marks)}
+    starts = [index for index, (_, phase) in enumerate(marks) if phase == FORWARD]
     growths = []
-    for start in (index for index, phase in enumerate(phases) if phase == FORWARD):
-        end = phases.index(WAITING, start)
-        growths.append(levels[end + (phases[end + 1 : end + 2] == [FORWARD])] - levels[start])
+    for start in starts:
+        end = position.get(
+            (marks[start][0], WAITING)
+        )  # none if the call raised, as a checkpoint's replay does
+        growths.append(0 if end is None else levels[end + (end + 1 in starts)] - levels[start])
     return growths

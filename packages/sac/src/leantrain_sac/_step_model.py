@@ -93,9 +93,10 @@ class StepModel:
             seen[policy] = {}
         timeline = zip(self.profile.intervals, self.timeline(assignment), strict=True)
         expected = _highest(interval._replace(peak=peak) for interval, peak in timeline)
-        for (call, part), peak in _highest(run.intervals).items():
-            if (call, part) in expected:
-                self._working[call][policies[call]][part] = peak - expected[call, part]
+        measured = _highest(run.intervals)
+        # A backward whose start went unseen would count towards another call.
+        for call, part in expected if expected.keys() <= measured.keys() else ():
+            self._working[call][policies[call]][part] = measured[call, part] - expected[call, part]
 
     def least_peak(self) -> int:
         moves = [[move for _, move in options] for options in self._options]
