@@ -44,7 +44,9 @@ def install_for_version(session: nox.Session, version: str) -> None:
 def pytest(session: nox.Session, *arguments: str) -> None:
     # One process for each core, so one thread for each process.
     parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
-    session.run("pytest", *parallel, *arguments, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    # uv installs no bytecode, and without a cache of it each subprocess would compile torch's source again.
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
+    session.run("pytest", *parallel, *arguments, *session.posargs, env=variables)
 
 
 @nox.session

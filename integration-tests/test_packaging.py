@@ -13,7 +13,7 @@ PROJECTS = {"leantrain": (ROOT, list(SOURCES))} | {
 
 def expected_files(package):
     source = SOURCES[package]
-    files = [*source.glob("*.py"), *source.glob("_kernels/*.py"), source / "py.typed"]
+    files = [*source.glob("*.py"), *source.glob("*.cpp"), *source.glob("_kernels/*.py"), source / "py.typed"]
     return {f"{package}/{file.relative_to(source).as_posix()}": file.read_bytes() for file in files}
 
 
