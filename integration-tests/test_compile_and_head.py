@@ -96,6 +96,7 @@ def train_on_twenty_lengths(model):
 
 
 @pytest.mark.skipif(torch_at_least("2.5"), reason="only torch 2.4 compiles the whole model")
+@pytest.mark.slow
 def test_a_compiled_chunked_projection_recompiles_without_end():
     with pytest.raises(CompileError, match="More than max_recompiles=1"):
         train_on_twenty_lengths(UngatedDecoder())

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from fsdp_models import (
+    FSDP1,
+    TRACED,
     Model,
     assert_same_gradients,
     assert_trains_alike,
@@ -53,7 +55,7 @@ def test_the_number_of_chunks_changes_no_collective(mode, frozen_trunk):
     assert reports[0].collectives == reports[1].collectives
 
 
-@each_mode
+@pytest.mark.parametrize("mode", [TRACED, FSDP1])  # test_orders.py has the default mode
 @on_ranks()
 def test_all_four_in_the_documented_order(mode):
     reference = llama()

@@ -114,6 +114,7 @@ for framework in ("first", "second"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.version_sensitive
 def test_two_vendored_copies_each_run_their_own_ops(tmp_path):
     for framework in ("first", "second"):

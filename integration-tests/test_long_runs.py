@@ -87,7 +87,8 @@ def test_losses_follow_and_graphs_and_memory_stay_level(make, request):
     for _ in range(2):
         torch.manual_seed(0)
         models.append(make())
-    model = compile_model(chunk_head(models[0], chunk_bytes=32 * CLASSES * 4), strict=True)
+    backend = "inductor" if thorough or make is lora_on_a_llama else "aot_eager"  # which compiles sooner
+    model = compile_model(chunk_head(models[0], chunk_bytes=32 * CLASSES * 4), backend=backend, strict=True)
     lean, plain, lengths = trainer(model), trainer(models[1]), random.Random(0)
     losses, levels = [], []
 

@@ -116,6 +116,7 @@ def attention_kernels(work):
     return [sum(name.endswith(ending) for name in names) for ending in endings]
 
 
+@pytest.mark.slow
 def test_a_llama_runs_it_at_every_length_in_one_graph():
     reference = causal_lm(head_dim=32, num_hidden_layers=2)
     model = compiled_copy(reference, backend="inductor", strict=True)

@@ -24,6 +24,7 @@ _FUSION_GAIN = 4  # compiled, element-wise operations share their passes over me
 _HOST_BYTES_PER_NANOSECOND = 20
 
 Assignment = tuple[Policy | None, ...]  # for each block
+_Working = dict[Policy | None, dict[int, int]]  # what a call has shown; the latest policy comes last
 _Phases = tuple[tuple[int, int], ...]  # calls, each with its phase
 
 
@@ -39,7 +40,9 @@ class StepModel:
         self._usage = functools.cache(BlockGraph.usage)
         self._graphs = [_fused(call.graph) if compiled else call.graph for call in profile.calls]
         self._corrections: dict[tuple[BlockGraph, Policy | None], int] = {}
-        self._working: list[dict[Policy | None, dict[int, int]]] = [{} for _ in profile.calls]
+        self._working: list[_Working] = [{} for _ in profile.calls]
+        self._like_calls: dict[tuple[BlockGraph, Policy | None], _Working] = {}
+        self._growths = [call.growth for call in profile.calls]  # without any `extra`
         self._calls: dict[int, list[int]] = defaultdict(list)  # of each block, in the order of first calls
         for index, call in enumerate(profile.calls):
             self._calls[call.block].append(index)
@@ -81,14 +84,18 @@ class StepModel:
         misses = defaultdict(list)
         for index, effect in self._all_effects(assignment):
             call = self.profile.calls[index]
-            expected = call.growth + effect.extra[WAITING]
+            expected = self._growths[index] + effect.extra[WAITING]
             misses[self._graphs[index], assignment[call.block]].append(run.growths[index] - expected)
         for key, sizes in misses.items():
             self._corrections[key] = self._corrections.get(key, 0) + statistics.median_high(sizes)
+        if set(assignment) == {FLOOR}:  # what is left belongs to a call's place, and not to its policy
+            for index, effect in self._all_effects(assignment):
+                self._growths[index] = run.growths[index] - effect.extra[WAITING]
 
     def _learn_working_memory(self, assignment: Assignment, run: Run) -> None:
         policies = [assignment[call.block] for call in self.profile.calls]
-        for seen, policy in zip(self._working, policies, strict=True):
+        for graph, seen, policy in zip(self._graphs, self._working, policies, strict=True):
+            self._like_calls[graph, policy] = seen
             seen.pop(policy, None)
             seen[policy] = {}
         timeline = zip(self.profile.intervals, self.timeline(assignment), strict=True)
@@ -172,9 +179,21 @@ class StepModel:
                     moved = call.input_bytes + floor.held[WAITING]
                     extra[WAITING] -= moved
                     time += 2 * moved // _HOST_BYTES_PER_NANOSECOND
-                seen = self._working[index]  # a policy that has not run is taken to be like the last that has
-                yield index, _Effect(tuple(extra), time, seen.get(policy, next(reversed(seen.values()), {})))
+                yield index, _Effect(tuple(extra), time, self._working_of(index, policy))
             previous = policy
+
+    def _working_of(self, call: int, policy: Policy | None) -> dict[int, int]:
+        """For a policy that this call has not run, a guess: from a like call, or from its last policy."""
+        seen = self._working[call]
+        if policy in seen or FLOOR not in seen:
+            return seen.get(policy, {})
+        like = self._like_calls.get((self._graphs[call], policy))
+        if like is None:
+            return next(reversed(seen.values()))
+        return {
+            part: size + like[policy].get(part, 0) - like[FLOOR].get(part, 0)
+            for part, size in seen[FLOOR].items()
+        }
 
     def _move(self, start: int, policies: Assignment) -> Move:
         effects = dict(self._effects(start, policies))
