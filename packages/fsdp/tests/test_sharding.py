@@ -27,7 +27,7 @@ from fsdp_models import (
     step_of,
 )
 from gloo_ranks import Pool, on_ranks
-from leantrain_fsdp import clip_grad_norm_, no_sync, shard, token_denominator, trace_report
+from leantrain_fsdp import ShardWarning, clip_grad_norm_, no_sync, shard, token_denominator, trace_report
 
 
 @pytest.mark.version_sensitive
@@ -185,7 +185,7 @@ def test_forward_keeps_its_signature_and_the_lists_that_it_is_given(mode):
 def test_blocks_that_share_a_weight_go_to_the_root_and_a_repeated_block_does_not(mode):
     model = Model()
     model.blocks[1].gate.weight, model.blocks[3] = model.blocks[0].gate.weight, model.blocks[2]
-    with pytest.warns(UserWarning, match="2 blocks share a parameter"):
+    with pytest.warns(ShardWarning, match="2 blocks share a parameter"):
         model, reference = pair(mode, model)
     step_of(model)()
     backward_in_one_process(reference)
@@ -227,6 +227,8 @@ def test_bad_input_leaves_the_model_as_it_was(mode):
     ):
         with pytest.raises(ValueError, match=message):
             shard(model, **{"blocks": model.blocks, "mode": mode, **options})
+    with pytest.raises(TypeError, match="must be modules"):
+        shard(model, "blocks", mode=mode)
     assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
     with pytest.raises(ValueError, match="not sharded"):
         clip_grad_norm_(model, 1.0)

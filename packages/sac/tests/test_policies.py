@@ -87,6 +87,13 @@ def test_rules_that_disagree_on_an_operation_raise(x):
         model(x)
 
 
+def test_blocks_that_checkpoint_themselves_are_reported():
+    blocks = stack(1)
+    blocks[0].gradient_checkpointing = True
+    with pytest.warns(PolicyWarning, match="also checkpoint themselves"):
+        apply_policy(blocks, Policy.save_gemms())
+
+
 def test_a_rule_that_matches_nothing_is_reported(x):
     with pytest.warns(PolicyWarning, match=r"aten.linear.*matched nothing"):
         apply_policy(stack(1), Policy(must_save=["aten.linear"]))(x)

@@ -5,9 +5,11 @@ from ._dry_run import dry_run
 from ._shard import shard
 from ._trace import Collective, TraceReport, trace_report
 from ._training import clip_grad_norm_, no_sync, token_denominator
+from ._units import ShardWarning
 
 __all__ = [
     "Collective",
+    "ShardWarning",
     "TraceReport",
     "clip_grad_norm_",
     "dry_run",

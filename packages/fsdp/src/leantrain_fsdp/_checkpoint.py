@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,7 +48,8 @@ def save_checkpoint(
         # torch has just taken an empty step, which Adam would count.
         optimizer.state.clear()
         state["optimizer"]["state"] = {}
-    save(state, storage_writer=FileSystemWriter(folder / name))
+    with _in_one_process_too():
+        save(state, storage_writer=FileSystemWriter(folder / name))
 
     def commit() -> None:
         with (folder / name / _MANIFEST).open("w", encoding="utf-8") as file:
@@ -89,7 +91,8 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
         if optimizer is not None:
             reader.narrow_to_stored(state["optimizer"]["state"])
         try:
-            load(state, storage_reader=reader, planner=SafePlanner())
+            with _in_one_process_too():
+                load(state, storage_reader=reader, planner=SafePlanner())
         except CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise ValueError(f"{folder} is damaged, or of another kind of optimizer: {cause}") from None
@@ -114,6 +117,13 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     options = StateDictOptions(full_state_dict=True, cpu_offload=offloads)
     state: dict[str, Any] = get_model_state_dict(model, options=options)
     return _renamed(state, _plain_name) if dist.get_rank() == 0 else {}
+
+
+@contextmanager
+def _in_one_process_too() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is .*unavailable or uninitialized")
+        yield
 
 
 def _model_state(model: nn.Module) -> dict[str, Any]:

@@ -1,9 +1,6 @@
-"""How a model is sharded: over which ranks, in which precision, and in which units."""
+"""How a model is sharded: over which ranks, and in which precision."""
 
 import math
-import warnings
-from collections import Counter
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,8 +11,6 @@ from . import _compat
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-Blocks = nn.Module | Iterable[nn.Module]
 
 
 class Layout(NamedTuple):
@@ -83,36 +78,6 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
         raise ValueError(f"The model is on {', '.join(kinds)}, and the mesh on {mesh.device_type}. Move one.")
     fitting: DeviceMesh = mesh
     return fitting
-
-
-def find_units(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
-    """The blocks that are gathered on their own, each in its outermost wrapper. The root has the rest."""
-    if isinstance(blocks, nn.ModuleDict | dict):
-        blocks = blocks.values()
-    elif isinstance(blocks, nn.Module) and not isinstance(blocks, nn.ModuleList | nn.Sequential):
-        blocks = [blocks]
-    given = list(blocks) if isinstance(blocks, Iterable) else [blocks]
-    parts = set(model.modules()) - {model}
-    if not all(isinstance(block, nn.Module) and block in parts for block in given):
-        raise ValueError("blocks must be modules inside the model, such as model.model.layers.")
-    outermost = {_compat.unwrapped(part): part for part in reversed(list(model.modules()))}
-    units = list(dict.fromkeys(outermost[_compat.unwrapped(block)] for block in given))
-    if not {part for unit in units for part in unit.modules() if part is not unit}.isdisjoint(units):
-        raise ValueError("One block lies inside another. Pass only one of them.")
-
-    def uses(module: nn.Module) -> Counter[nn.Parameter]:
-        return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
-
-    everywhere = uses(model)
-    repeats = Counter(part for _, part in model.named_modules(remove_duplicate=False))
-    tied = [unit for unit in units if any(everywhere[p] != n * repeats[unit] for p, n in uses(unit).items())]
-    if tied:
-        warnings.warn(
-            f"{len(tied)} blocks share a parameter with another module, so they are gathered with the root "
-            "and stay whole during the step. To shard more, pass smaller blocks.",
-            stacklevel=3,
-        )
-    return [unit for unit in units if unit not in tied]
 
 
 def replace_tensors(model: nn.Module, replacements: dict[torch.Tensor, torch.Tensor]) -> None:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from . import _compat, _hooked, _traced
-from ._layout import Blocks, Layout, find_layout, find_units, mesh_for
+from ._layout import Layout, find_layout, mesh_for
 from ._order import guard_the_order
+from ._units import Blocks, find_units
 from ._weights import Source, WeightLoader
 
 _MODES: dict[str, type[_hooked.Fsdp2 | _traced.Traced | _hooked.Fsdp1]] = {

@@ -81,5 +81,5 @@ def warn_of_other_checkpointing(blocks: list[nn.Module]) -> None:
     if any(getattr(block, "gradient_checkpointing", None) is True for block in blocks):
         warn(
             "These blocks also checkpoint themselves, and may recompute more than a policy says. "
-            "Call model.gradient_checkpointing_disable()."
+            "Turn the model's own gradient checkpointing off."
         )
