@@ -8,6 +8,7 @@ import torch
 
 from gemm_fakes import assert_accurate, choices, restart, right, rows_of
 from leantrain_gemm import (
+    Gemm,
     GemmWarning,
     Problem,
     _measure,
@@ -18,6 +19,8 @@ from leantrain_gemm import (
     tuning_report,
 )
 from leantrain_gemm._candidates import candidates_for
+from leantrain_gemm._check import spot_check
+from leantrain_gemm._problem import problem_of
 
 
 def multiply(m=24, k=40, n=16, dtype=torch.float32):
@@ -193,6 +196,16 @@ def test_scratch_is_capped_and_nothing_stays(dtype):
         gc.enable()
     assert 2**20 < peak <= 6 * 2**20
     assert rest == 0
+
+
+def test_checking_a_first_call_needs_a_few_rows_of_memory_and_sees_every_term():
+    a, b = torch.randn(16, 50_000), torch.randn(50_000, 16)
+    a[:, -1] = 1e4
+    gemm, verdicts = Gemm(a, b, a @ b), []
+    peak, _ = peak_and_rest(lambda: verdicts.append(spot_check(gemm, problem_of(gemm))()))
+    assert peak < 8 * a[0].nbytes
+    gemm.out.copy_(a[:, :-1] @ b[:-1])
+    assert [*verdicts, spot_check(gemm, problem_of(gemm))()] == [True, False]
 
 
 def test_a_thousand_tunings_leave_memory_level(clock):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ._gemm import Gemm
 from ._problem import Problem
 
-_SAMPLED_LINES = 12
+_SAMPLED_LINES, _LEAST_TERMS = 12, 1024
 _PIECES, _LEAST_PIECE = 16, 4096  # so that comparing needs a fraction of a result
 
 
@@ -54,14 +54,21 @@ def spot_check(gemm: Gemm, problem: Problem) -> Callable[[], bool]:
         whole = last(tensor.expand_as(gemm.out))
         return whole[torch.tensor(rows, device="cpu")[:, None], columns].double()
 
-    a = torch.stack([last(gemm.a)[row].double() for row in rows])
-    b = torch.stack([last(gemm.b)[:, column].double() for column in columns], 1)
+    def sums(left: Tensor, right: Tensor) -> Tensor:
+        a = torch.stack([left[row].double() for row in rows])
+        b = torch.stack([right[:, column].double() for column in columns], 1)
+        return torch.stack([a @ b, a.abs_() @ b.abs_(), a.square_() @ b.square_()])
+
+    # In pieces, since this runs at the peak of a step, and k may be a whole vocabulary.
+    size = max(problem.k // _PIECES, _LEAST_TERMS)
+    pieces = map(sums, last(gemm.a).split(size, 1), last(gemm.b).split(size))
+    products, magnitudes, squares = torch.stack(list(pieces)).sum(0)
     factor: Any = gemm.alpha * math.prod(map(grid, gemm.scales or ()))
     addend: Any = 0 if gemm.addend is None else gemm.beta * grid(gemm.addend)
-    expected = factor * (a @ b) + addend
+    expected = factor * products + addend
     rounding, summing = _precisions(problem)
     limits = torch.finfo(gemm.out.dtype)
-    terms = 2 * rounding * (a.square() @ b.square()).sqrt() + summing * (a.abs() @ b.abs())
+    terms = 2 * rounding * squares.sqrt() + summing * magnitudes
     tolerance = rounding * (expected.abs() + abs(addend)) + abs(factor) * terms + limits.tiny
     beyond_range = ~(expected.abs() + tolerance < limits.max)
     return lambda: bool((((grid(gemm.out) - expected).abs() <= tolerance) | beyond_range).all())

@@ -52,6 +52,8 @@ class TuningReport:
         replaced = sum(line.choice not in ("", DEFAULT) for line in self.lines)
         tuned = [line.tuning_seconds for line in self.lines if line.tuning_seconds]
         text = f"{len(self.lines)} shapes, {replaced} with a faster kernel, {self.seconds_saved:.3g} s saved"
+        if waiting := sum(not line.choice for line in self.lines):
+            text += f"; {waiting} not tuned"
         return text + (f"; tuned {len(tuned)} in {sum(tuned):.1f} s" if tuned else "")
 
     def __str__(self) -> str:
