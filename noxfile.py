@@ -15,6 +15,8 @@ ENDS = [TORCH_VERSIONS[0], TORCH_VERSIONS[-1]]
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
 # Later releases refuse these versions of torch, or hold code that their Dynamo cannot trace.
 LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2", "bitsandbytes>=0.48"]
+# The interpreter of an older Triton reads an array of one element as a number, which NumPy 2.4 refuses.
+NUMPY_FOR_OLDER_TRITON = "numpy<2.4"
 BENCHMARKS = {
     "headline": "integration-tests/benchmarks/headline.py",
     "compile": "packages/compile/benchmarks/cold_start.py",
@@ -38,7 +40,7 @@ def install(session: nox.Session, *requirements: str) -> None:
 
 def install_for_version(session: nox.Session, version: str) -> None:
     libraries = LIBRARIES_BEFORE_2_7 if version in ("2.4", "2.5", "2.6") else group("recipe")
-    install(session, f"torch=={version}.*", *libraries, *group("test"))
+    install(session, f"torch=={version}.*", *libraries, NUMPY_FOR_OLDER_TRITON, *group("test"))
 
 
 def pytest(session: nox.Session, *arguments: str) -> None:
