@@ -122,16 +122,16 @@ def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs
 def test_a_budget_is_planned_for_once_and_ctrl_c_resumes(model_folder, padded_pairs, tmp_path):
     common = padded_pairs, "--batch-size=8", "--qlora", "--no-compile", "--no-chunk"
     refused = finetune(model_folder, lean := tmp_path / "lean", *common, "--memory-budget=0.5MiB")
-    assert_plain_message(refused, "--memory-budget is too small: this run needs")
-    smallest_step = int(re.search(r"(\d+) bytes", refused.stderr)[1])
-    budget = f"--memory-budget={smallest_step * 11 // 10 + 2**17}"
+    assert_plain_message(refused, "--memory-budget of 0.5 MiB is too small")
+    budget = "--memory-budget=" + re.search(r"needs (\S+MiB)", refused.stderr)[1]
 
     process, metrics = start(model_folder, lean, *common, budget, "--steps=100000"), lean / "metrics.jsonl"
     while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 2):
         time.sleep(0.01)
     process.send_signal(signal.SIGINT)
     assert_plain_message(finish(process), "add --resume")
-    steps = f"--steps={len(metrics.read_text().splitlines()) + 2}"
+    done = len(metrics.read_text().splitlines())
+    steps = f"--steps={done + 2}"
     tuned = (lean / "gemm.csv").read_text()
 
     resumed = finetune(model_folder, lean, *common, budget, steps, "--resume")
@@ -142,6 +142,10 @@ def test_a_budget_is_planned_for_once_and_ctrl_c_resumes(model_folder, padded_pa
     assert 0.8 * float(limit) < float(peak) <= float(limit)
     assert (lean / "gemm.csv").read_text() == tuned
     assert (lean / "adapter_model.safetensors").exists()
+
+    backwards = finetune(model_folder, lean, *common, f"--steps={done}", "--resume")
+    assert_plain_message(backwards, f"the checkpoint is of step {done + 2}")
+    assert len(metrics.read_text().splitlines()) == done + 2
 
 
 def assert_plain_message(result, message):

@@ -101,7 +101,8 @@ def train(model: torch.nn.Module, examples: list[Example], options: Options) -> 
     history, done, batches_read = checkpoints.load() if options.resume else checkpoints.start_anew()
     stream = itertools.islice(batches(examples, options.batch_size, options.seed), batches_read, None)
 
-    progress = tqdm(range(done + 1, options.steps + 1), unit="step", disable=RANK > 0)
+    remaining = range(done + 1, options.steps + 1)
+    progress = tqdm(remaining, total=options.steps, initial=done, unit="step", disable=RANK > 0)
     with Path(os.devnull if RANK > 0 else options.output / "metrics.jsonl").open("w", buffering=1) as log:
         log.writelines(history)
         for step in progress:
@@ -118,7 +119,7 @@ def train(model: torch.nn.Module, examples: list[Example], options: Options) -> 
                     if RANKS > 1 or not (interruption and interruption.seen):
                         raise
                     optimizer.zero_grad()  # Ctrl-C also ends the C++ compiler, and with it this step
-                    stop(checkpoints, step - 1, batches_read)
+                    stop(checkpoints, step - 1, batches_read, progress)
                 loss = update(model, optimizer, share)
             batches_read += len(all_batches)
             speed = tokens / (time.perf_counter() - start)
@@ -126,19 +127,23 @@ def train(model: torch.nn.Module, examples: list[Example], options: Options) -> 
             log.write(json.dumps({"step": step, "tokens": tokens, **metrics}) + "\n")
             progress.set_postfix(metrics, refresh=False)
             if interruption and interruption.on_any_rank(options.device):
-                stop(checkpoints, step, batches_read)
+                stop(checkpoints, step, batches_read, progress)
             if not options.no_tune and step < options.steps:
                 from leantrain_gemm import tune_pending
 
                 tune_pending()
-            if options.save_every and (step % options.save_every == 0 or step == options.steps):
+            if options.save_every and step % options.save_every == 0 and step < options.steps:
                 checkpoints.save(step, batches_read)
+    if options.save_every or options.resume:  # so that no checkpoint is older than the saved model
+        checkpoints.save(options.steps, batches_read)
 
 
-def stop(checkpoints: Checkpoints, step: int, batches_read: int) -> None:
+def stop(checkpoints: Checkpoints, step: int, batches_read: int, progress: tqdm) -> None:
+    progress.n = step
+    progress.close()
     checkpoints.save(step, batches_read)
     if RANK == 0:
-        print(f"\nStopped after step {step}. To go on, add --resume to the same command.", file=sys.stderr)
+        print(f"Stopped after step {step}. To go on, add --resume to the same command.", file=sys.stderr)
     sys.exit(130)
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -31,11 +32,9 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
     state = 2 * _bytes(trained)  # AdamW's
     workspace = 0 if options.no_tune else min(32 * MIB, max(0, options.memory_budget - weights - state) // 32)
     room = options.memory_budget - weights - state - workspace
-    parts = f"weights take {weights / MIB:.1f} MiB and AdamW's state {state / MIB:.1f} MiB"
+    parts = f"Weights take {weights / MIB:.1f} MiB and AdamW's state {state / MIB:.1f} MiB"
     if room <= 1:
-        sys.exit(
-            f"--memory-budget is too small: {parts} before any step. Raise it, or use --lora or --qlora."
-        )
+        _refuse(f"{parts}, before any step.", options)
     leantrain_gemm.settings.workspace_mib = workspace / MIB
     leantrain_gemm.settings.scratch_mib = min(1024, room / MIB)
 
@@ -44,16 +43,20 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
         (decisive, options.accumulate > 1, options.device.type, length, room, RANKS, torch.__version__)
     )
     path = options.output / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler announces each start and stop
+    if not (reused := path.exists()) and RANK == 0:
+        print(f"Planning for {options.batch_size} x {length} tokens. This runs a few steps.", file=sys.stderr)
     try:
-        found = Plan.load(path) if (reused := path.exists()) else plan(model, blocks, step, room)
+        found = Plan.load(path) if reused else plan(model, blocks, step, room)
         found.apply(blocks)
     except BudgetError as error:
         needed = (
             weights + state + error.smallest + min(32 * MIB, error.smallest // 30) * (not options.no_tune)
         )
-        sys.exit(
-            f"--memory-budget is too small: this run needs {math.ceil(needed / MIB)}MiB, of which {parts}. "
-            f"The rest is for the step: {error}"
+        _refuse(
+            f"This run needs {math.ceil(10 * needed / MIB) / 10}MiB. {parts}. The rest is for the step on "
+            f"{options.batch_size} x {length} tokens, which --batch-size and --max-length make smaller.",
+            options,
         )
     except ValueError as error:
         sys.exit(f"{error}\nDelete {path} to plan again." if path.exists() else str(error))
@@ -61,6 +64,12 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
         path.parent.mkdir(exist_ok=True)
         found.save(path)
     return Fit(found, weights + state + (found.measured_peak or room), reused)
+
+
+def _refuse(reason: str, options: Options) -> NoReturn:
+    leaner = "" if options.qlora else f", or use {'--qlora' if options.lora else '--lora or --qlora'}"
+    given = f"{options.memory_budget / MIB:,.1f} MiB"
+    sys.exit(f"A --memory-budget of {given} is too small. {reason} Raise it{leaner}.")
 
 
 def _quantization_scales(model: torch.nn.Module) -> list[torch.Tensor]:

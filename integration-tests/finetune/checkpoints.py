@@ -16,7 +16,7 @@ class Checkpoints:
         # 4-bit weights are made again from the original ones.
         adapters = torch.nn.ParameterList(optimizer.param_groups[0]["params"]) if options.qlora else None
         self._arguments = options.output / "checkpoint", adapters or model, optimizer
-        self._metrics = options.output / "metrics.jsonl"
+        self._metrics, self._steps = options.output / "metrics.jsonl", options.steps
 
     def save(self, step: int, batches_read: int) -> None:
         from leantrain_fsdp import save_checkpoint
@@ -41,8 +41,17 @@ class Checkpoints:
             lines = self._metrics.read_text().splitlines(keepends=True)
             position = load_checkpoint(*self._arguments)
         except (ValueError, OSError) as error:
-            sys.exit(f"Cannot resume: {error}\nIt needs the --output of a run with --save-every or Ctrl-C.")
-        return lines[: position["step"]], position["step"], position["batches"]
+            sys.exit(
+                f"Cannot resume: {error}\nIt needs the --output of a run with --save-every or Ctrl-C, "
+                "and that run's --model, --lora and --qlora."
+            )
+        if (step := position["step"]) > self._steps:
+            sys.exit(
+                f"Cannot resume: the checkpoint is of step {step}. Raise --steps, which counts all steps."
+            )
+        if RANK == 0:
+            print(f"Resuming after step {step}.", file=sys.stderr)
+        return lines[:step], step, position["batches"]
 
 
 class Interruption:

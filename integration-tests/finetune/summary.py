@@ -24,9 +24,11 @@ def summarize(model: torch.nn.Module, fit: "Fit | None", options: Options) -> No
         "peak": f"{max(step['peak_mib'] for step in steps):,} MiB {kind}",
         "recomputed": "nothing, since there is no --memory-budget",
     }
+    levels = {}
     if fit is not None:
+        levels = {"the budget for tensors": options.memory_budget, "tensors on the largest batch": fit.peak}
         lines["peak"] = (
-            f"{fit.peak / 2**20:,.1f} MiB of tensors on the largest batch, of a budget of "
+            f"{fit.peak / 2**20:,.1f} MiB of tensors in a trial on the largest batch, of a budget of "
             f"{options.memory_budget / 2**20:,.1f} MiB; {lines['peak']}"
         )
         lines["recomputed"] = _describe(fit, options.output / "plans")
@@ -38,7 +40,7 @@ def summarize(model: torch.nn.Module, fit: "Fit | None", options: Options) -> No
         from leantrain_gemm import tuning_report
 
         lines["GEMMs"] = tuning_report().summary
-    lines["plot"] = _plot(steps, kind, options.output / "training.png")
+    lines["plot"] = _plot(steps, kind, levels, options.output / "training.png")
     for name, text in lines.items():
         print(f"{name:<11} {text}")
 
@@ -46,23 +48,27 @@ def summarize(model: torch.nn.Module, fit: "Fit | None", options: Options) -> No
 def _describe(fit: "Fit", folder: Path) -> str:
     count = sum(block.policy is not None for block in fit.plan.blocks)
     seconds = sum(block.added_seconds or 0 for block in fit.plan.blocks)
-    return (
-        f"parts of {count} of {len(fit.plan.blocks)} blocks, for about {seconds:.2f} s on "
-        f"the largest batch; the plan {'was reused from' if fit.reused else 'is in'} {folder}"
+    work = (
+        f"parts of {count} of {len(fit.plan.blocks)} blocks, for about {seconds:.2f} s on the largest batch"
     )
+    return f"{work if count else 'nothing'}; the plan {'was reused from' if fit.reused else 'is in'} {folder}"
 
 
-def _plot(steps: list[dict[str, Any]], kind: str, path: Path) -> str:
+def _plot(steps: list[dict[str, Any]], kind: str, levels: dict[str, int], path: Path) -> str:
     if find_spec("matplotlib") is None:
         return "none, since matplotlib is not installed"
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 5), layout="constrained")
-    labels = {"loss": "loss", "peak_mib": f"peak MiB, {kind}"}
-    for axes, (column, label) in zip(figure.subplots(2, sharex=True), labels.items(), strict=True):
-        axes.plot([step["step"] for step in steps], [step[column] for step in steps], marker=".")
-        axes.set(ylabel=label, ylim=(0, None))
-        axes.locator_params("x", integer=True)
-    axes.set(xlabel="step")
+    loss, memory = figure.subplots(2, sharex=True)
+    numbers = [step["step"] for step in steps]
+    loss.plot(numbers, [step["loss"] for step in steps], marker=".")
+    loss.set(ylabel="loss")
+    memory.plot(numbers, [step["peak_mib"] for step in steps], marker=".", label=kind)
+    for (label, level), style in zip(levels.items(), ("r--", "k:"), strict=False):
+        memory.plot([numbers[0], numbers[-1]], [level / 2**20] * 2, style, label=label)
+    memory.set(xlabel="step", ylabel="peak MiB", ylim=(0, 1.1 * memory.dataLim.ymax))
+    memory.locator_params("x", integer=True)
+    memory.legend(loc="lower right")
     figure.savefig(path, dpi=120)
     return str(path)
