@@ -102,7 +102,7 @@ for framework in ("first", "second"):
     expected = torch.autograd.grad(model(hidden).sum(), hidden)
     blocks = list(sac.apply_policy(model, sac.Policy(must_recompute=["aten.tanh"])))
     compiling.compile_model(model, backend="aot_eager", whole_model=False, strict=True)
-    if torch.__version__ >= "2.8":
+    if torch.__version__ >= "2.9":
         fsdp.shard(model, blocks)
     gemm.enable(f"{framework}.csv")  # the first stays enabled
     hidden.grad = None

@@ -10,10 +10,10 @@ from torch import nn
 
 from leantrain_fsdp import full_state_dict, shard
 
-_SINCE = {"fsdp2": "2.8", "traced": "2.8", "fsdp1": "2.4"}
+SINCE = {"fsdp2": "2.9", "traced": "2.8", "fsdp1": "2.4"}
 MODES = [
     pytest.param(mode, marks=pytest.mark.skipif(torch.__version__ < since, reason=f"needs torch {since}"))
-    for mode, since in _SINCE.items()
+    for mode, since in SINCE.items()
 ]
 FSDP2, TRACED, FSDP1 = MODES
 each_mode = pytest.mark.parametrize("mode", MODES)

@@ -14,6 +14,7 @@ from fsdp_models import (
     FSDP1,
     FSDP2,
     MODES,
+    SINCE,
     TRACED,
     Model,
     assert_same_gradients,
@@ -138,9 +139,13 @@ def test_clipping(mode):
     assert_same_gradients(model, reference)
 
 
-class Experts(nn.ModuleList):
+class Experts(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.each = nn.ModuleList(experts)
+
     def forward(self, x, table):
-        return x + self[len(x) % 2](x)  # the ranks' lengths differ, so each leaves out another expert
+        return x + self.each[len(x) % 2](x)  # the ranks' lengths differ, so each leaves out another expert
 
 
 @pytest.mark.version_sensitive
@@ -222,6 +227,7 @@ def test_bad_input_leaves_the_model_as_it_was(mode):
         ({"mode": "zero"}, "mode must be one of"),
         ({"blocks": Model().blocks}, "inside the model"),
         ({"blocks": [model.blocks[0], model.blocks[0].mlp]}, "inside another"),
+        ({"blocks": [model.blocks]}, "ModuleList has no forward"),
         ({"use_orig_params": False}, "needs mode"),
         ({}, "scale is a scalar"),
     ):
@@ -240,11 +246,10 @@ def test_without_a_process_group():
 
 
 @pytest.mark.version_sensitive
-@pytest.mark.parametrize("mode", ["fsdp2", "traced"])
-@pytest.mark.skipif(torch.__version__ >= "2.8", reason="this torch has both")
+@pytest.mark.parametrize("mode", [mode for mode, since in SINCE.items() if torch.__version__ < since])
 @on_ranks()
 def test_a_mode_that_this_torch_lacks(mode):
-    with pytest.raises(RuntimeError, match=r'needs .*torch 2.[68].*Use mode="fsdp1"'):
+    with pytest.raises(RuntimeError, match=r'needs .*torch 2.[689].*Use mode="fsdp1"'):
         pair(mode)
 
 

@@ -124,7 +124,7 @@ def ddp(rank):
 
 @scenario
 def fsdp(rank):
-    if torch.__version__ < "2.8":
+    if torch.__version__ < "2.9":
         return "FSDP2 needs a GPU on this torch"
     from torch.distributed.fsdp import fully_shard
 

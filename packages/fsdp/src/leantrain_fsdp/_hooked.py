@@ -118,6 +118,6 @@ def _check_averaging(layout: Layout) -> None:
             raise
     if not 0.99 < result.item() < 1.01:
         raise RuntimeError(
-            f'"fsdp2" on a CPU needs a gloo that can average, as from torch 2.8; found {torch.__version__}. '
+            f'"fsdp2" on a CPU needs a gloo that can average, as from torch 2.9; found {torch.__version__}. '
             'Use mode="fsdp1".'
         )

@@ -26,6 +26,12 @@ def find_units(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
         raise TypeError(f"blocks must be modules, such as model.model.layers; got {blocks!r:.80}.")
     if not set(given) <= set(model.modules()) - {model}:
         raise ValueError("blocks must be modules inside the model, such as model.model.layers.")
+    for block in given:
+        if getattr(block.forward, "__func__", None) is nn.Module.forward:
+            raise ValueError(
+                f"A block is gathered when it is called, and this {type(block).__name__} has no forward. "
+                "Pass the modules in it."
+            )
     outermost = {_compat.unwrapped(part): part for part in reversed(list(model.modules()))}
     units = list(dict.fromkeys(outermost[_compat.unwrapped(block)] for block in given))
     if not {part for unit in units for part in unit.modules() if part is not unit}.isdisjoint(units):
