@@ -121,4 +121,5 @@ def test_two_vendored_copies_each_run_their_own_ops(tmp_path):
         for name, source in SOURCES.items():
             shutil.copytree(source, tmp_path / framework / name.replace("leantrain", "lean"))
     hide_the_originals = f"import sys; sys.modules.update(dict.fromkeys({list(SOURCES)}))"
-    assert run_python(tmp_path, "-c", hide_the_originals + VENDORED + "print(len(graphs))").split() == ["2"]
+    printed = run_python(tmp_path, "-c", hide_the_originals + VENDORED + "print(len(graphs))")
+    assert printed.splitlines()[-1] == "2"  # some releases of gloo print too
