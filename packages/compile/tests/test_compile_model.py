@@ -38,6 +38,19 @@ def test_the_default_follows_the_torch_version():
     assert report.compile_seconds > 0
 
 
+def test_the_gradients_of_repeated_tokens_add_up_on_one_thread():
+    reference = nn.Sequential(nn.Embedding(11, 64), nn.Tanh())
+    model = compile_model(copy.deepcopy(reference), whole_model=True, strict=True)
+    tokens, threads = torch.randint(11, (2, 37)), torch.get_num_threads()
+    torch.set_num_threads(1)  # as under torchrun
+    try:
+        for each in (model, reference):
+            each(tokens).sum().backward()
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(model[0].weight.grad, reference[0].weight.grad)
+
+
 @pytest.mark.parametrize("whole_model", [False, True])
 def test_the_override_and_a_backend_of_ones_own(whole_model):
     graphs = []

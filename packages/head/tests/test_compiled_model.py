@@ -23,10 +23,19 @@ def assert_compiled_step(model, reference, batch, **options):
     )
 
 
+@pytest.fixture
+def right_embeddings():
+    """On one thread, the inductor of torch 2.5 and 2.6 otherwise loses the gradients of repeated tokens."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.dynamic_threads": "2.5" <= torch.__version__ < "2.7"}):
+        yield
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("right_embeddings")
 def test_one_graph_for_all_lengths_and_no_full_logits():
-    # At a width of 16, the inductor of torch 2.6 gives the embedding wrong gradients.
-    reference, backend = tiny("gemma2", hidden_size=32), CountedInductor()
+    reference, backend = tiny("gemma2"), CountedInductor()
     model = chunked_copy(reference)
     model.compile(backend=backend, fullgraph=WHOLE, dynamic=True)
     assert_compiled_step(model, reference, batch_of(37))

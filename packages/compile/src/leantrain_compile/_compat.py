@@ -58,6 +58,9 @@ def resolve_backend(
     if not (isinstance(backend, str) or callable(backend)):
         raise TypeError(f"backend must be a name or a function, got {type(backend).__name__}.")
     if backend == "inductor":
+        if torch_at_least("2.5") and not torch_at_least("2.7"):
+            # Their kernels for exactly one CPU thread overwrite where they should add, as in `index_add`.
+            options = {"cpp.dynamic_threads": True, **(options or {})}
         return torch._TorchCompileInductorWrapper(mode, options, dynamic)
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
 
