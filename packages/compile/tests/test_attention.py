@@ -118,7 +118,11 @@ def attention_kernels(work):
 
 @pytest.mark.slow
 def test_a_llama_runs_it_at_every_length_in_one_graph():
-    reference = causal_lm(head_dim=32, num_hidden_layers=2)
+    # Before 2.9, torch takes grouped attention on a CPU apart while it traces.
+    key_heads = 2 if torch_at_least("2.9") else 4
+    reference = causal_lm(
+        head_dim=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=key_heads
+    )
     model = compiled_copy(reference, backend="inductor", strict=True)
     for length in (70, 9, 131):
         assert_same_step(model, reference, tokens(length))

@@ -197,6 +197,8 @@ def test_the_kernels_compile_ahead_of_time(target, matrix_instruction, shared_by
     process = subprocess.run(
         [sys.executable, script, target], env=environment, capture_output=True, text=True
     )
+    if "ROCm linker" in process.stderr:
+        pytest.skip("this Triton needs ROCm's linker")
     assert process.returncode == 0, process.stderr
     results = json.loads(process.stdout.splitlines()[-1])
     assert len(results) == 12
