@@ -183,7 +183,7 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     ]
     if not SHARES_GRAPHS_BETWEEN_MODULES:
         wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", shared))
-    if not torch_at_least("2.7"):
+    if not torch_at_least("2.8"):
         # With dynamic shapes, each whole number in a module becomes a variable: a head size, for one.
         wanted.append((torch._dynamo.config, "specialize_int", True))
     settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
