@@ -21,7 +21,7 @@ class Policy:
     """What backward keeps from a block's forward pass, and what it computes again.
 
     An operation that is *saved* never runs again, and its result is kept if backward needs it. One that is
-    *recomputed* has its result dropped. Each level is a list of `Rule`s, ops or predicates. A must-rule
+    *recomputed* has its result dropped. Each level lists `Rule` objects, ops or predicates. A must-rule
     beats a prefer-rule; opposite rules of one strength on one operation are an error.
 
     Args:
