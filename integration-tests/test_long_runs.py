@@ -91,7 +91,10 @@ def test_losses_follow_and_graphs_and_memory_stay_level(make, request):
         torch.manual_seed(0)
         models.append(make())
     backend = "inductor" if thorough or make is lora_on_a_llama else "aot_eager"  # which compiles sooner
-    model = compile_model(chunk_head(models[0], chunk_bytes=32 * CLASSES * 4), backend=backend, strict=True)
+    # torch 2.4 cannot trace the layers of bitsandbytes, which leaves the norms between them.
+    blocks = type(models[0].get_decoder().norm) if make is qlora_on_a_gemma and not BY_BLOCK else None
+    model = chunk_head(models[0], chunk_bytes=32 * CLASSES * 4)
+    compile_model(model, blocks, backend=backend, strict=True)
     lean, plain, lengths = trainer(model), trainer(models[1]), random.Random(0)
     losses, levels = [], []
 
