@@ -170,6 +170,26 @@ def test_an_unused_expert_while_accumulating_in_bf16(mode):
     assert_same_gradients(model, reference, 3e-2)
 
 
+class Chain(nn.ModuleList):
+    def forward(self, x, table):
+        return x + self[1](self[0](x))
+
+
+@pytest.mark.version_sensitive
+@each_mode
+@on_ranks()
+def test_a_block_that_is_a_list_of_modules(mode):
+    model = Model()
+    model.blocks[1] = Chain([nn.Linear(15, 4), nn.Linear(4, 15)])
+    if mode != "fsdp2" or torch.__version__ >= "2.12":
+        assert_trains_alike(*pair(mode, model))
+        return
+    before = list(model.parameters())
+    with pytest.raises(RuntimeError, match=r"Chain, which is a ModuleList.*needs torch 2\.12"):
+        shard(model, model.blocks, mode=mode)
+    assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
+
+
 class Noting(nn.Linear):
     def forward(self, x, notes):
         notes.append(x.dtype)

@@ -106,6 +106,13 @@ def fsdp2() -> tuple[Any, Any]:
     return fsdp.fully_shard, fsdp.MixedPrecisionPolicy
 
 
+def refuse_containers(units: Collection[nn.Module]) -> None:
+    """`fully_shard` would raise only on reaching one, when the blocks before it are sharded."""
+    for unit in units:
+        if isinstance(unit, nn.ModuleList | nn.ModuleDict) and torch.__version__ < "2.12":
+            raise _needs(f'"fsdp2" on {type(unit).__name__}, which is a ModuleList or ModuleDict,', "2.12")
+
+
 def reduce_unused_parameters_too(unit: Any) -> None:
     """Otherwise ranks that used different experts would exchange buffers of different sizes."""
     state = unit._get_fsdp_state()

@@ -24,6 +24,7 @@ class Fsdp2:
     ) -> None:
         self.model, self.layout = model, layout
         self.fully_shard, self.precision = _compat.fsdp2()
+        _compat.refuse_containers([*units, _compat.uncompiled(model)])
         refuse_scalars(model)
         _check_averaging(layout)
 
