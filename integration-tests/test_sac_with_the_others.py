@@ -68,4 +68,4 @@ def test_a_plan_for_a_chunked_and_compiled_step():
     for batch in map(batch_of, (17, 30)):
         assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
     assert compile_report(model).graphs == graphs, compile_report(model).recompiles[-1].detail
-    assert compile_report(model), str(compile_report(model))
+    assert {"checkpointing policy" in event.cause for event in compile_report(model).recompiles} == {True}

@@ -124,7 +124,7 @@ class Compiler:
 
     def _why_eager(self) -> str:
         if eager_is_forced():
-            return "torch.compiler.set_stance asked for that."
+            return "torch.compiler.set_stance asked for that, as a memory planner does while it measures."
         if len(self.recompiles) >= self.options.max_recompiles + _SPARE_GRAPHS:
             return (
                 f"it reached the limit on graphs: {self.recompiles[-1].cause}. {self.recompiles[-1].remedy}"

@@ -9,7 +9,7 @@ class Explanation(NamedTuple):
     remedy: str
 
 
-_ONCE = "None is needed: this happens once."
+_ONCE = "This happens once, and needs no change."
 _NAME = r"(?P<name>[A-Za-z_][^\s,]*)"
 
 # The first pattern that matches counts.
@@ -20,6 +20,16 @@ _RECOMPILES = [
         r"GLOBAL_STATE changed: (?P<name>.*)",
         "torch's global state changed: {name}",
         "Set it before the first step.",
+    ),
+    (
+        r"self\._policy_key",  # set by leantrain-sac
+        "its checkpointing policy changed, or differs between blocks",
+        "Each policy has graphs of its own, so allow for them in max_recompiles.",
+    ),
+    (
+        r"function\.__closure__.*\.__code__",
+        "its forward was replaced, as by a first checkpointing policy, or differs between blocks",
+        "Each forward has graphs of its own, so allow for them in max_recompiles.",
     ),
     (r"_hooks", "its hooks changed, or differ between blocks", "Hook the block itself, not a part of it."),
     (
@@ -96,7 +106,7 @@ _GRAPH_BREAKS = [
         "the code prints, logs or warns",
         "Guard it with `if not torch.compiler.is_compiling()`.",
     ),
-    (r"graph_break|disable", "the code asks not to be compiled here", "None is needed if that is intended."),
+    (r"graph_break|disable", "the code asks not to be compiled here", "Leave it so if that is intended."),
     (
         r"side.effect|[Mm]utating a variable",
         "Python state is changed inside a checkpoint",
