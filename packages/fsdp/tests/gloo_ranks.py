@@ -1,4 +1,4 @@
-"""Run a test on real gloo processes, which stay up for the next test unless this one fails."""
+"""Run a test on real processes, which stay up for the next test unless this one fails."""
 
 import atexit
 import faulthandler
@@ -18,15 +18,17 @@ _SECONDS = 240
 _pools = {}
 
 
-def on_ranks(count=2):
+def on_ranks(count=2, backend="gloo"):
+    """With "nccl", each rank has the GPU of its number."""
+
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            if count not in _pools:
-                _pools[count] = Pool(count)
-            outcomes = _pools[count].run(test.__module__, test.__name__, arguments)
+            if (count, backend) not in _pools:
+                _pools[count, backend] = Pool(count, backend)
+            outcomes = _pools[count, backend].run(test.__module__, test.__name__, arguments)
             if failures := [text for kind, text in outcomes if kind == "failed"]:
-                _pools.pop(count).close()
+                _pools.pop((count, backend)).close()
                 pytest.fail("\n".join(failures), pytrace=False)
             if outcomes[0][0] == "skipped":
                 pytest.skip(outcomes[0][1])
@@ -37,11 +39,11 @@ def on_ranks(count=2):
 
 
 class Pool:
-    def __init__(self, count):
+    def __init__(self, count, backend):
         context, self.folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         self.pipes, ends = zip(*(context.Pipe() for _ in range(count)), strict=True)
         self.processes = [
-            context.Process(target=_serve, args=(end, rank, count, self.folder.name), daemon=True)
+            context.Process(target=_serve, args=(end, rank, count, backend, self.folder.name), daemon=True)
             for rank, end in enumerate(ends)
         ]
         for process, end in zip(self.processes, ends, strict=True):
@@ -71,11 +73,13 @@ class Pool:
         self.folder.cleanup()
 
 
-def _serve(pipe, rank, count, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _serve(pipe, rank, count, backend, folder):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     faulthandler.enable()
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), count, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=120), count, rank)
     while True:
         module, name, arguments = pipe.recv()
         torch.manual_seed(0)
