@@ -14,3 +14,12 @@ def run_python(folder, *arguments, **options):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def modules_of(package):
+    """Its Python files at any depth, without the kernels that it links to."""
+    return sorted(file for file in SOURCES[package].rglob("*.py") if "_kernels" not in file.parts)
+
+
+def kernels_of(package):
+    return sorted(SOURCES[package].glob("_kernels/*.py"))

@@ -5,37 +5,14 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import nn
 
 from leantrain_compile import CompileError, compile_model, compile_report, torch_at_least
 from leantrain_head import ChunkedHeadMixin, chunk_head, chunked_cross_entropy, verify_head
+from small_llama import CLASSES, assert_same_gradients, batch_of, llama
 
 pytestmark = pytest.mark.version_sensitive
-CLASSES = 1031
 TWENTY_LENGTHS = range(17, 77, 3)
-
-
-def llama(layers=2):
-    config = transformers.LlamaConfig(
-        vocab_size=CLASSES, hidden_size=16, intermediate_size=24, num_hidden_layers=layers,
-        num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2,
-    )  # fmt: skip
-    return transformers.LlamaForCausalLM(config)
-
-
-def batch_of(length):
-    ids = torch.randint(CLASSES, (2, length))
-    return {"input_ids": ids, "labels": ids}
-
-
-def assert_same_gradients(loss, model, expected, reference):
-    torch.testing.assert_close(
-        (loss, torch.autograd.grad(loss, list(model.parameters()))),
-        (expected, torch.autograd.grad(expected, list(reference.parameters()))),
-        rtol=1e-3,
-        atol=1e-4,
-    )
 
 
 def test_twenty_lengths_under_inductor():

@@ -24,7 +24,7 @@ from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import shard, trace_report
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, measure_peak, plan, policy_report
-from test_compile_and_head import CLASSES, llama
+from small_llama import CLASSES, llama
 
 
 def loss(model, ids):

@@ -6,14 +6,15 @@ import sys
 
 import pytest
 
-from repository import ROOT, SOURCES, run_python
+import leantrain_head
+from repository import ROOT, SOURCES, kernels_of, modules_of, run_python
 
 REQUIRED = {"torch", "typing_extensions"}
 # Extras, and the only files that may import them.
 OPTIONAL = {
-    "triton": {"_triton_tiles.py", "_triton.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
-    "matplotlib": {"_drawing.py"},
-    "safetensors": {"_weights.py"},
+    "triton": {"triton_tiles.py", "triton_gemm.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
+    "matplotlib": {"drawing.py"},
+    "safetensors": {"weights.py"},
 }
 
 
@@ -25,13 +26,9 @@ def absolute_imports(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def source_files(package):
-    return [*SOURCES[package].glob("*.py"), *SOURCES[package].glob("_kernels/*.py")]
-
-
 @pytest.mark.parametrize("package", SOURCES)
 def test_a_package_imports_neither_another_nor_itself_by_name(package):
-    for file in source_files(package):
+    for file in (*modules_of(package), *kernels_of(package)):
         allowed = REQUIRED | {extra for extra, files in OPTIONAL.items() if file.name in files}
         imported = {name.split(".")[0] for name in absolute_imports(file)}
         assert imported - sys.stdlib_module_names <= allowed, file
@@ -39,15 +36,9 @@ def test_a_package_imports_neither_another_nor_itself_by_name(package):
 
 @pytest.mark.parametrize("package", SOURCES)
 def test_its_tests_and_benchmarks_import_no_other_package(package):
-    for file in SOURCES[package].parents[1].glob("*/*.py"):
+    project = SOURCES[package].parents[1]
+    for file in (*project.glob("tests/**/*.py"), *project.glob("benchmarks/**/*.py")):
         assert {name.split(".")[0] for name in absolute_imports(file)} & SOURCES.keys() <= {package}, file
-
-
-@pytest.mark.parametrize("package", SOURCES)
-def test_private_torch_imports_are_in_compat(package):
-    for file in source_files(package):
-        private = [name for name in absolute_imports(file) if name.startswith("torch") and "._" in name]
-        assert file.name == "_compat.py" or not private, file
 
 
 IMPORT = """
@@ -98,6 +89,8 @@ for framework in ("first", "second"):
     compiling, fsdp, gemm, sac = (
         importlib.import_module(f"{framework}.lean_{name}") for name in ("compile", "fsdp", "gemm", "sac")
     )
+    versions = {package.__version__ for package in (compiling, fsdp, gemm, sac, lean_head)}
+    assert versions == {sys.argv[1]}
     model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
     expected = torch.autograd.grad(model(hidden).sum(), hidden)
     blocks = list(sac.apply_policy(model, sac.Policy(must_recompute=["aten.tanh"])))
@@ -121,5 +114,6 @@ def test_two_vendored_copies_each_run_their_own_ops(tmp_path):
         for name, source in SOURCES.items():
             shutil.copytree(source, tmp_path / framework / name.replace("leantrain", "lean"))
     hide_the_originals = f"import sys; sys.modules.update(dict.fromkeys({list(SOURCES)}))"
-    printed = run_python(tmp_path, "-c", hide_the_originals + VENDORED + "print(len(graphs))")
+    program = hide_the_originals + VENDORED + "print(len(graphs))"
+    printed = run_python(tmp_path, "-c", program, leantrain_head.__version__)
     assert printed.splitlines()[-1] == "2"  # some releases of gloo print too

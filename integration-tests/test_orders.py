@@ -17,7 +17,7 @@ from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import shard, trace_report
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, policy_report
-from test_compile_and_head import assert_same_gradients, batch_of, llama
+from small_llama import assert_same_gradients, batch_of, llama
 
 DOCUMENTED = ("head", "sac", "compile", "fsdp", "gemm")
 PAIRS = list(itertools.permutations(DOCUMENTED, 2))
@@ -87,7 +87,7 @@ def tuning_with(kernel):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", variables),
-        mock.patch("leantrain_gemm._measure.race", race),
+        mock.patch("leantrain_gemm._tuning.trial.race", race),
         leantrain_gemm.tuning(f"{folder}/gemm.csv"),
     ):
         yield

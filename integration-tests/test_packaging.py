@@ -1,10 +1,11 @@
 """Wheels that are built through their sdists hold all that the checkout does."""
 
+import importlib
 import zipfile
 
 import pytest
 
-from repository import ROOT, SOURCES, run_python
+from repository import ROOT, SOURCES, kernels_of, modules_of, run_python
 
 PROJECTS = {"leantrain": (ROOT, list(SOURCES))} | {
     name: (source.parents[1], [name]) for name, source in SOURCES.items()
@@ -13,7 +14,7 @@ PROJECTS = {"leantrain": (ROOT, list(SOURCES))} | {
 
 def expected_files(package):
     source = SOURCES[package]
-    files = [*source.glob("*.py"), *source.glob("*.cpp"), *source.glob("_kernels/*.py"), source / "py.typed"]
+    files = [*modules_of(package), *kernels_of(package), *source.rglob("*.cpp"), source / "py.typed"]
     return {f"{package}/{file.relative_to(source).as_posix()}": file.read_bytes() for file in files}
 
 
@@ -30,6 +31,8 @@ def test_the_wheel(project, tmp_path):
 
     about = {name.rpartition("/")[2]: content for name, content in files.items() if name not in code}
     assert about["LICENSE"] == (ROOT / "LICENSE").read_bytes()
+    for package in packages:
+        assert f"Version: {importlib.import_module(package).__version__}\n" in about["METADATA"].decode()
     required = [line for line in about["METADATA"].decode().splitlines() if line.startswith("Requires-Dist")]
     assert [line.split()[1] for line in required if "extra" not in line] == [
         "torch>=2.4",

@@ -8,7 +8,7 @@ from leantrain_compile import compile_model, compile_report
 from leantrain_gemm import tuning
 from leantrain_head import chunk_head
 from leantrain_sac import BudgetError, Policy, Rule, apply_policy, measure_peak, plan, policy_report
-from test_compile_and_head import assert_same_gradients, batch_of, llama
+from small_llama import assert_same_gradients, batch_of, llama
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 POLICY = Policy(must_save=[Rule("aten.mm", module="mlp")], default="must_recompute")

@@ -1,7 +1,7 @@
 """Overwrite a tile of projections with their gradient.
 
 The coefficients are six fp32 rows of one value per token: peak, target, softmax, entropy, onehot and
-smoothing, as `leantrain_head._summary.Coefficients` defines them.
+smoothing, as `leantrain_head._tiles.summary.Coefficients` defines them.
 """
 
 import triton

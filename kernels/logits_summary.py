@@ -1,7 +1,7 @@
 """Online softmax statistics of each row of logits: read from a tile, or projected on the fly.
 
 A summary is seven fp32 rows of one value per token: peak, total, target, mass, gap, moment and
-predicted, as `leantrain_head._summary.Summary` defines them.
+predicted, as `leantrain_head._tiles.summary.Summary` defines them.
 """
 
 import triton

@@ -99,7 +99,9 @@ def write_names():
                 if not suffix and hasattr(part, "__qualname__"):
                     entry["module"] = part.__module__
                 if callable(part) and not (inspect.isclass(part) and issubclass(part, Exception)):
-                    bare = [p.replace(annotation=p.empty) for p in inspect.signature(part).parameters.values()]
+                    bare = [
+                        p.replace(annotation=p.empty) for p in inspect.signature(part).parameters.values()
+                    ]
                     entry["parameters"] = [f"{p.kind.name} {p}".split(" at 0x")[0] for p in bare]
     lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in names.items())
     Path("names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from leantrain_fsdp import full_state_dict, shard
 
@@ -105,3 +106,8 @@ def step_of(model):
 
 def count(report, kind, phase=None):
     return sum(each.kind == kind and phase in (None, each.phase) for each in report.collectives)
+
+
+def wrappers(model):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block)

@@ -19,9 +19,10 @@ import torch
 from torch import nn
 
 from leantrain_gemm import Gemm, tuning, tuning_report
-from leantrain_gemm._candidates import candidates_for, plain_torch
-from leantrain_gemm._machine import cache_bytes, machine_of
+from leantrain_gemm._candidates.candidate import plain_torch
+from leantrain_gemm._candidates.registry import candidates_for
 from leantrain_gemm._problem import problem_of
+from leantrain_gemm._tuning.hardware import cache_bytes, machine_of
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.empty(0, device="cuda" if ON_GPU else "cpu").device

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from gemm_fakes import Clock
-from leantrain_gemm import _candidates, _measure, _stopwatch, _switch, disable, settings
+from leantrain_gemm import disable, settings
+from leantrain_gemm._candidates import registry
 from leantrain_gemm._gemm import run_default
+from leantrain_gemm._runtime import switch
+from leantrain_gemm._tuning import stopwatch, trial
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +20,7 @@ def _clean_slate(monkeypatch, tmp_path):
     settings.rotating_mib = 0
     yield
     disable()
-    for state in (vars(settings), _candidates._registered, _switch._routers):
+    for state in (vars(settings), registry._registered, switch._routers):
         state.clear()
 
 
@@ -25,9 +28,9 @@ def _clean_slate(monkeypatch, tmp_path):
 def clock(monkeypatch):
     """No built-in candidates, and a clock on which torch's kernel takes a millisecond."""
     clock = Clock()
-    monkeypatch.setattr(_stopwatch, "clock", clock)
-    monkeypatch.setattr(_measure, "run_default", clock.kernel(1e-3, run_default))
-    built_in = {item.name: item for item in _candidates._built_in(torch.device("cpu"))}
-    monkeypatch.setattr(_candidates, "_built_in", lambda device: [])
+    monkeypatch.setattr(stopwatch, "clock", clock)
+    monkeypatch.setattr(trial, "run_default", clock.kernel(1e-3, run_default))
+    built_in = {item.name: item for item in registry._built_in(torch.device("cpu"))}
+    monkeypatch.setattr(registry, "_built_in", lambda device: [])
     clock.built_in = built_in
     return clock

@@ -15,9 +15,18 @@ from head_reference import (
     relative_error,
     with_gradients,
 )
-from leantrain_head import _engine, linear_cross_entropy, token_logprobs, verify_head
-from test_chunk_head import LINEAR_HEADS, Normalised, with_head
-from tiny_models import assert_same_step, batch_of, chunked_copy, step, tiny
+from leantrain_head import linear_cross_entropy, token_logprobs, verify_head
+from leantrain_head._tiles import engine
+from tiny_models import (
+    LINEAR_HEADS,
+    Normalised,
+    assert_same_step,
+    batch_of,
+    chunked_copy,
+    step,
+    tiny,
+    with_head,
+)
 
 pytestmark = [
     pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU"),
@@ -31,7 +40,7 @@ def gpu_batch(length=40):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_kernels_are_in_use(dtype):
-    assert _engine.engine_for(torch.device("cuda", 0), dtype).uses_kernels
+    assert engine.engine_for(torch.device("cuda", 0), dtype).uses_kernels
 
 
 @pytest.mark.parametrize("kind", ["plain", "soft-capped", "multiplied", "biased", "general"])

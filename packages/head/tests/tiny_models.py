@@ -2,8 +2,11 @@
 
 import copy
 
+import peft
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import nn
 
 from head_reference import Allocations
 from leantrain_head import chunk_head
@@ -58,3 +61,52 @@ def assert_same_step(model, reference, batch, *, chunked=True, tolerance=1e-4, *
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 10)
     tokens = batch.get("labels", batch["input_ids"])[:, 1:].numel()
     assert (max(allocations.sizes) < 0.9 * tokens * CLASSES) == chunked
+
+
+LINEAR_HEADS = {
+    "plain": ("llama", {}),
+    "soft-capped": ("gemma2", {"final_logit_softcapping": 0.5}),
+    "multiplied": ("cohere", {"logit_scale": 8.0}),
+    "divided": ("granite", {"logits_scaling": 0.125}),
+    "biased": ("phi", {}),
+    "multi-layer": ("bert", {"is_decoder": True}),
+    "own loss": ("bart", {"decoder_layers": 1, "decoder_ffn_dim": 24, "decoder_attention_heads": 2}),
+    "auxiliary loss": (
+        "mixtral",
+        {"output_router_logits": True, "num_local_experts": 2, "router_aux_loss_coef": 1.0},
+    ),
+}
+
+
+class Normalised(nn.Linear):
+    def forward(self, hidden):
+        return F.linear(hidden, F.normalize(self.weight), self.bias)
+
+
+class Counting(nn.Linear):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, hidden):
+        self.calls += 1
+        return super().forward(hidden) + self.calls
+
+
+def centred(width, classes):
+    head = nn.Linear(width, classes)
+    head.register_forward_hook(lambda module, args, logits: logits - logits.mean(1, keepdim=True))
+    return head
+
+
+def with_head(make):
+    model = tiny()
+    model.lm_head = make(16, CLASSES)
+    return model
+
+
+def adapted(model, options):
+    torch.manual_seed(1)
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **options)
+    )

@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from leantrain_sac import BudgetError, Plan, measure_peak, plan, remove_policy
-from leantrain_sac._profile import profile_step
-from leantrain_sac._step_model import StepModel
+from leantrain_sac._planning.profile import profile_step
+from leantrain_sac._planning.step_model import StepModel
 from subjects import DEVICE, ON_GPU, SUBJECTS, Subject, llama
 
 SHARES = (0.7, 0.5, 0.35, 0.2)

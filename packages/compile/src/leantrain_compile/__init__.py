@@ -1,4 +1,4 @@
-"""torch version gates, and `torch.compile` applied the best way each torch allows."""
+"""Gate code on torch's version, and compile a model the best way that each torch allows."""
 
 from ._blocks import find_blocks
 from ._capabilities import capabilities, has_capability, requires_capability
@@ -40,3 +40,4 @@ __all__ = [
     "torch_at_least",
     "uncompile_model",
 ]
+__version__ = "0.1.0"

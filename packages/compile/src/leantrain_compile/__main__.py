@@ -1,4 +1,4 @@
-"""``python -m leantrain_compile``: what this installation can do."""
+"""Print what this installation can do, as ``python -m leantrain_compile``."""
 
 import importlib
 import platform

@@ -1,4 +1,7 @@
-"""Find the repeated blocks of a model."""
+"""Find the repeated blocks of a model.
+
+A *block* is a module that repeats, such as a transformer layer. Blocks of one *structure* can share a graph.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +14,7 @@ _Members = Callable[[nn.Module], list[nn.Module]]
 
 
 def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Module]:
-    """The model's repeated blocks, in order, each once, and none inside another. Empty if it has none.
+    """Return the model's repeated blocks, in order, each once, and none inside another. Empty if it has none.
 
     Args:
         blocks: to choose them yourself: instances, classes, or a predicate on modules.
@@ -27,7 +30,7 @@ def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Modul
 
 
 def structure(module: nn.Module) -> tuple[object, ...]:
-    """Equal for modules that can share a graph."""
+    """Return a key that is equal for modules that can share a graph."""
     classes = tuple(map(type_before_parametrizations, module.modules()))
     return classes, tuple((p.shape, p.dtype, p.requires_grad) for p in module.parameters())
 
@@ -43,7 +46,7 @@ def _search(module: nn.Module, members: _Members) -> list[nn.Module]:
 
 
 def _are_stages(modules: list[nn.Module], members: _Members) -> bool:
-    """Stages all differ, as in a ResNet or a Swin transformer, and what repeats is inside each of them."""
+    """Tell whether these modules all differ and hold repeated blocks, as a ResNet's stages do."""
     return len(set(map(structure, modules))) == len(modules) and all(
         _repeated(_search(module, members)) for module in modules
     )
@@ -65,7 +68,7 @@ def _is_collection(module: nn.Module) -> bool:
 
 
 def _is_block(module: nn.Module) -> bool:
-    """More than one of torch's own layers, even a layer with an adapter or a parametrization."""
+    """Tell whether a module is more than one layer of torch's, adapted or parametrized or not."""
     if _is_collection(module) or hasattr(module, "base_layer") or is_parametrized(module):
         return False
     single = next(module.children(), None) is None and type(module).__module__.startswith("torch.")

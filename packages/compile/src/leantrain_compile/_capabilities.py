@@ -1,4 +1,7 @@
-"""Named features of torch, found by looking for them."""
+"""Tell which named features this torch has.
+
+A *capability* is found by looking for its API, and not by the version. `_compat` lists them.
+"""
 
 import importlib
 from collections.abc import Callable
@@ -12,7 +15,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @constant_when_compiled
 def has_capability(name: str) -> bool:
-    """Whether this torch has the feature, whatever its version says. In compiled code, this is a constant."""
+    """Tell whether this torch has the feature, whatever its version says.
+
+    In compiled code, this is a constant.
+    """
     if name not in CAPABILITIES:
         raise ValueError(f"{name!r} is not a known capability; choose from {', '.join(CAPABILITIES)}.")
     module, _, attributes = CAPABILITIES[name].api.partition(":")
@@ -26,17 +32,23 @@ def has_capability(name: str) -> bool:
 
 
 def capabilities() -> dict[str, bool]:
-    """Every named capability, and whether this torch has it."""
+    """Return every named capability, and whether this torch has it."""
     return {name: has_capability(name) for name in CAPABILITIES}
 
 
 def requires_capability(name: str) -> Callable[[_Function], _Function]:
-    """Like `requires_torch`, for a capability. The error names the missing API and its first version."""
+    """Decorate like `requires_torch`, for a capability.
+
+    The error names the missing API and its first version.
+    """
     return refusing(_missing(name))
 
 
 def require_capability(name: str, user: str) -> None:
-    """The same check at call time. A probe may import Dynamo, which importing this package must not."""
+    """Raise if this torch lacks the capability, which is probed only now.
+
+    A probe may import Dynamo, which importing this package must not.
+    """
     if (missing := _missing(name)) is not None:
         raise unsupported(user, missing)
 

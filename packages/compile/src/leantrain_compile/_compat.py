@@ -1,4 +1,4 @@
-"""Every private torch import and every difference between torch versions.
+"""Hold every private name of torch and every difference between its versions.
 
 Dynamo is imported inside the functions: importing it is slow, and patches parts of torch.
 """
@@ -23,6 +23,10 @@ SHARES_GRAPHS_BETWEEN_MODULES = torch_at_least("2.5")
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+# The names under which torch.compile, checkpoint_wrapper and FSDP1 hold the module that they wrap.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+MODULE_VERSIONS = "_metadata"  # an attribute of a state dict
 
 
 class Capability(NamedTuple):
@@ -49,7 +53,7 @@ CAPABILITIES = {
 def resolve_backend(
     backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None
 ) -> Any:
-    """The callable that `torch.compile` would hand to Dynamo."""
+    """Return the callable that `torch.compile` would hand to Dynamo."""
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(
             f"backend {backend!r} is unknown. Use 'inductor', 'aot_eager', 'eager', another of "
@@ -66,7 +70,7 @@ def resolve_backend(
 
 
 def with_graph_pass(inductor: Any, change: Callable[[torch.fx.Graph], None], fingerprint: str) -> Any:
-    """That backend, with `change` run on each forward and backward graph.
+    """Return the inductor backend, with `change` run on each forward and backward graph.
 
     Not where the user has taken that place, nor before torch 2.6, where a pass turns the caches off.
     """
@@ -90,20 +94,20 @@ def with_graph_pass(inductor: Any, change: Callable[[torch.fx.Graph], None], fin
 
 
 def arguments_of(node: Any) -> dict[str, Any]:
-    """Those of an operator's call by name, defaults included."""
+    """Return the arguments of an operator's call by name, defaults included."""
     defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def is_surely(condition: Any) -> bool:
-    """For a condition on sizes that may be symbolic. Adds no guard."""
+    """Tell whether a condition on symbolic sizes is known to hold, without adding a guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return bool(statically_known_true(condition))
 
 
 def build_library(source: str) -> ctypes.CDLL:
-    """With inductor's compiler, flags and cache."""
+    """Compile and load C++ source, with inductor's compiler, flags and cache."""
     from torch._inductor.codecache import CppCodeCache
 
     library: Any = CppCodeCache.load(source)
@@ -118,7 +122,7 @@ def optimize(
     dynamic: bool | None,
     on_guard_failure: Callable[[str], None],
 ) -> Callable[..., Any]:
-    """`torch.compile`, which by itself does not say why it recompiles."""
+    """Do what `torch.compile` does, and also pass on the reason for each recompile."""
     import torch._dynamo
 
     decorate: Any = torch._dynamo.optimize(
@@ -134,7 +138,7 @@ def optimize(
 
 
 def _without_saved_tensor_hooks(trace: Callable[..., Any]) -> Callable[..., Any]:
-    """torch 2.4 shows the fake tensors of a trace to an enclosing checkpoint, which counts them as saved."""
+    """Hide the fake tensors of a trace from an enclosing checkpoint, which would count them as saved."""
 
     @functools.wraps(trace)
     def shielded(*args: Any, **kwargs: Any) -> Any:
@@ -145,8 +149,7 @@ def _without_saved_tensor_hooks(trace: Callable[..., Any]) -> Callable[..., Any]
 
 
 def make_transformers_traceable() -> None:
-    """Dynamo before 2.6 cannot index a dict of the class through an instance, so it would break the graph
-    at each attention layer. The same dict as an attribute of the instance behaves alike, and is traced."""
+    """Make transformers' registries of attention functions attributes of their instances."""
     if torch_at_least("2.6"):
         return
     registries = {
@@ -160,7 +163,7 @@ def make_transformers_traceable() -> None:
 
 
 def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
-    """A context under which blocks are traced, and which leaves other compiled code alone."""
+    """Return a maker of the context in which blocks are traced. It leaves other compiled code alone."""
     import torch._dynamo
     from torch._dynamo.side_effects import SideEffects
     from torch.fx.experimental import _config as shapes
@@ -208,7 +211,7 @@ def _is_under_checkpoint(side_effects: Any) -> bool:
 
 
 class DynamoLog:
-    """Dynamo's process-wide records, read as the difference across one call."""
+    """Reads Dynamo's process-wide records as the difference across one call."""
 
     def __init__(self) -> None:
         from torch._dynamo import utils
@@ -225,7 +228,7 @@ class DynamoLog:
         return bool(self._utils.counters["frames"]["total"] != self._frames)
 
     def graph_breaks(self) -> list[tuple[str, str | None]]:
-        """Each new reason, with its place in the user's code if Dynamo kept that."""
+        """Return each new reason, with its place in the user's code if Dynamo kept that."""
         found: dict[str, str | None] = {}
         for entry in self._utils.graph_break_reasons[self._located :]:
             frame = entry.user_stack[-1] if entry.user_stack else None
@@ -238,14 +241,10 @@ class DynamoLog:
 
 
 def eager_is_forced() -> bool:
-    """Whether the caller is inside ``torch.compiler.set_stance("force_eager")``."""
+    """Tell whether the caller is inside ``torch.compiler.set_stance("force_eager")``."""
     from torch._dynamo import eval_frame
 
     return bool(hasattr(eval_frame, "_stance") and eval_frame._stance.stance == "force_eager")
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def is_in_func_transform() -> bool:
@@ -269,7 +268,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def cpp_compiler_names() -> list[str]:
-    """What inductor would run for CPU kernels."""
+    """Return the commands that inductor would try for CPU kernels."""
     if sys.platform == "win32":
         return [os.environ.get("CXX", "cl")]
     from torch._inductor import config
@@ -280,8 +279,11 @@ def cpp_compiler_names() -> list[str]:
 
 @contextmanager
 def cpp_toolchain_warming() -> Iterator[None]:
-    """Before its first CPU kernel, inductor probes the vector instructions and precompiles its headers.
-    That is a third of a cold start and needs no graph, so it runs beside the tracing."""
+    """Warm up the C++ toolchain in a thread.
+
+    Before its first CPU kernel, inductor probes the vector instructions and precompiles its headers. That is
+    a third of a cold start and needs no graph, so it runs beside the tracing.
+    """
     from torch._inductor import codecache
 
     def warm() -> None:
@@ -296,7 +298,7 @@ def cpp_toolchain_warming() -> Iterator[None]:
 
 
 def remove_pre_hooks(module: torch.nn.Module, kind: type) -> None:
-    """By type, because a handle does not follow its hook into a pickled model."""
+    """Remove the pre-hooks of one type, since a handle does not follow its hook into a pickled model."""
     for key, hook in list(module._forward_pre_hooks.items()):
         if isinstance(hook, kind):
             del module._forward_pre_hooks[key]

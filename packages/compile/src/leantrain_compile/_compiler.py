@@ -1,4 +1,7 @@
-"""One compiled function, shared by the blocks of one structure, and the record of what it did."""
+"""Compile one function for all blocks of one structure, and record what it did.
+
+A *recompile* is each graph after the first, and the *allowance* is how many pass without a warning.
+"""
 
 import itertools
 import time
@@ -10,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._attention import with_attention
+from ._attention.swap import with_attention
 from ._compat import (
     DynamoLog,
     cpp_toolchain_warming,
@@ -21,8 +24,7 @@ from ._compat import (
     resolve_backend,
     tracing_settings,
 )
-from ._explain import explain_graph_break, explain_recompile
-from ._report import BlockRuns, Event
+from ._report import BlockRuns, Event, explain_graph_break, explain_recompile
 
 # How far past the allowance a block still compiles, before Dynamo gives up and runs it eagerly.
 _SPARE_GRAPHS = 8
@@ -34,10 +36,12 @@ class CompileWarning(UserWarning):
 
 
 class CompileError(RuntimeError):
-    """What `CompileWarning` becomes in strict mode."""
+    """Strict mode raises this in place of a `CompileWarning`."""
 
 
 class Options(NamedTuple):
+    """Holds the arguments of `compile_model` that all of its blocks share."""
+
     backend: Any
     mode: str | None
     options: dict[str, Any] | None
@@ -53,6 +57,8 @@ def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any)
 
 
 class Compiler:
+    """Runs the blocks of one structure through one compiled function, and counts what Dynamo does."""
+
     def __init__(self, options: Options, shared: bool) -> None:
         if type(options.max_recompiles) is not int or options.max_recompiles < 0:
             raise ValueError(f"max_recompiles must be a whole number from 0, got {options.max_recompiles!r}.")

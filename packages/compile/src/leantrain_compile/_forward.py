@@ -1,4 +1,7 @@
-"""The callables that stand in for a compiled module's `forward`, and for a compiled function."""
+"""Stand in for the `forward` of a compiled module, and for a compiled function.
+
+Each call goes to the module's `Compiler`, unless it has to run eagerly.
+"""
 
 import functools
 import inspect
@@ -19,8 +22,11 @@ _HAS_CACHE = "it was given a key-value cache. That is meant for generate(); else
 
 
 class CompiledForward:
-    """An attribute of the instance, so the class stays as it is, and the module's own hooks (FSDP's among
-    them) stay outside the graph. Unlike a closure, it follows the module into a copy."""
+    """Stands in for a module's `forward`, as an attribute of the instance.
+
+    So the class stays as it is, and the module's own hooks (FSDP's among them) stay outside the graph. Unlike
+    a closure, it follows the module into a copy.
+    """
 
     def __init__(
         self, module: nn.Module, name: str, compiler: Compiler, replaced: Callable[..., Any] | None
@@ -43,7 +49,10 @@ class CompiledForward:
         self.module.register_forward_pre_hook(_RefuseShallowCopies())
 
     def remove(self) -> None:
-        """If others have wrapped it since, it stays in their hands and passes calls through."""
+        """Give the module its earlier forward back.
+
+        If others have wrapped it since, it stays in their hands and passes calls through.
+        """
         attributes = vars(self.module)
         remove_pre_hooks(self.module, _RefuseShallowCopies)
         del attributes["_compiled_forward"]
@@ -106,7 +115,10 @@ class _RefuseShallowCopies:
 
 
 def _stand_in(hidden: Any, block: nn.Module) -> Tensor | None:
-    """The first block's input may be a view, or need no gradient. Either would give it a graph of its own."""
+    """Return a copy of a block's input that is like any other block's, or None if the input is already.
+
+    The first block's input may be a view, or need no gradient. Either would give it a graph of its own.
+    """
     if type(hidden) is not Tensor or torch.is_inference_mode_enabled() or is_in_func_transform():
         return None
     could_train = torch.is_grad_enabled() and hidden.is_floating_point()

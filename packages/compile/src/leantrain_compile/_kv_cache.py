@@ -20,7 +20,7 @@ def holds_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 class NoCacheForTraining:
-    """A pre-hook: a call that trains or computes a loss gets no cache unless it asks for one."""
+    """This pre-hook gives a call that trains or computes a loss no cache, unless it asks for one."""
 
     def __init__(self, positional: list[str], compilers: list[Compiler]) -> None:
         self.positional, self.compilers = positional, compilers

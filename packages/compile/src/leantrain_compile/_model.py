@@ -99,7 +99,7 @@ def uncompile_model(model: _Model) -> _Model:
 
 
 def compile_report(model: nn.Module | Callable[..., Any]) -> CompileReport:
-    """What happened since `compile_model` or `compile_loss`: graphs, eager runs, breaks and recompiles."""
+    """Report the graphs, eager runs, breaks and recompiles since `compile_model` or `compile_loss`."""
     parts: list[CompiledForward | CompiledFunction] = [model] if isinstance(model, CompiledFunction) else []
     if isinstance(model, nn.Module):
         parts += filter(None, map(CompiledForward.of, model.modules()))

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-
-from ._compat import is_in_backward
+from torch.utils.module_tracker import ModuleTracker
 
 
 class OutputCapture:
     def __init__(self, block: nn.Module) -> None:
         self._opens_its_own = any(hasattr(part, "_can_record_outputs") for part in block.modules())
+        self._tracker = ModuleTracker()  # never entered: it only tells whether backward is running
         self._last_shape: dict[str, Any] | None = None
 
     @contextmanager
@@ -29,7 +29,7 @@ class OutputCapture:
             return
         collector = variable.get()
         # A checkpoint's second pass has no collector, but has to meet the graph of the first.
-        if not is_in_backward():
+        if not self._tracker.is_bw:
             self._last_shape = _emptied(collector)
         own = _emptied(self._last_shape)  # lists that grew from block to block would recompile each
         if own is not None and collector is not None and "hidden_states" in own:

@@ -1,15 +1,16 @@
-"""Checkpoints that were saved through a wrapper."""
+"""Clean the keys of a state dict that was saved through a wrapper, such as `torch.compile` or DDP."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TypeVar
 
+from ._compat import MODULE_VERSIONS, WRAPPED_CHILDREN
+
 _Value = TypeVar("_Value")
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def clean_state_dict(state_dict: Mapping[str, _Value], *, ddp: bool | None = None) -> dict[str, _Value]:
-    """A new state dict whose keys lack what `torch.compile`, `checkpoint_wrapper`, FSDP and DDP added.
+    """Return a state dict without what `torch.compile`, `checkpoint_wrapper`, FSDP and DDP added.
 
     Args:
         ddp: whether to drop a leading ``module.``. By default, if every key has it. Pass False for a
@@ -27,11 +28,11 @@ def clean_state_dict(state_dict: Mapping[str, _Value], *, ddp: bool | None = Non
         if (other := sources.setdefault(clean(path), key)) != key:
             raise ValueError(f"{other!r} and {key!r} would both become {clean(path)!r}; remove one of them.")
     cleaned = OrderedDict((name, state_dict[key]) for name, key in sources.items())
-    if (metadata := getattr(state_dict, "_metadata", None)) is not None:
+    if (versions := getattr(state_dict, MODULE_VERSIONS, None)) is not None:
         # Modules read their format version here. A wrapped module follows its wrapper, and so wins.
-        cleaned._metadata = {clean(_unwrapped(key)): value for key, value in metadata.items()}  # type: ignore[attr-defined]
+        setattr(cleaned, MODULE_VERSIONS, {clean(_unwrapped(key)): value for key, value in versions.items()})
     return cleaned
 
 
 def _unwrapped(key: str) -> list[str]:
-    return [part for part in key.split(".") if part not in _WRAPPERS]
+    return [part for part in key.split(".") if part not in WRAPPED_CHILDREN]

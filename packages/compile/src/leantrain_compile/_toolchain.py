@@ -1,4 +1,4 @@
-"""What inductor needs from the machine."""
+"""Check that the machine has what inductor needs: a C++ compiler for a CPU, and Triton for a GPU."""
 
 import importlib.util
 import shutil

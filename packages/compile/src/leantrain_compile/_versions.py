@@ -1,4 +1,7 @@
-"""Version strings of every kind of torch build, and gates on them. This file stands alone."""
+"""Read the version of every kind of torch build, and gate code on it.
+
+Users may copy this file alone, so it imports nothing of the package, not even `_compat`.
+"""
 
 import datetime
 import functools
@@ -55,7 +58,7 @@ def _parse_date(date: str | datetime.date) -> datetime.date:
 
 
 def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     # Older releases store the result among the caller's globals under this name, replacing the function.
     function.__code__ = function.__code__.replace(co_name=f"{function.__name__}_constant")
@@ -64,7 +67,7 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 @constant_when_compiled
 def torch_at_least(version: str, *, nightly: str | datetime.date | None = None) -> bool:
-    """Whether the loaded torch is `version` or later. In compiled code, this is a constant.
+    """Tell whether the loaded torch is `version` or later. In compiled code, this is a constant.
 
     A pre-release counts as the release that it leads to, so ``2.5.0.dev20240617`` is at least ``2.5``.
 
@@ -111,7 +114,7 @@ def refusing(missing: str | None) -> Callable[[_Function], _Function]:
 
 
 def select_by_version(choices: Mapping[str, _Value]) -> _Value:
-    """The choice for the latest version that this torch has reached.
+    """Return the choice for the latest version that this torch has reached.
 
     Call it once, at import. What it returns is the choice itself, so compiled code sees no gate.
     """

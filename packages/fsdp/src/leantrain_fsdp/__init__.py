@@ -1,11 +1,12 @@
 """Shard a model so that checkpointing and torch.compile keep working, and see that they do."""
 
-from ._checkpoint import full_state_dict, load_checkpoint, save_checkpoint
-from ._dry_run import dry_run
-from ._shard import shard
-from ._trace import Collective, TraceReport, trace_report
-from ._training import clip_grad_norm_, no_sync, token_denominator
-from ._units import ShardWarning
+from . import _released
+from ._reports.dry_run import dry_run
+from ._reports.step_report import Collective, TraceReport, trace_report
+from ._sharding.shard import shard
+from ._sharding.training import clip_grad_norm_, no_sync, token_denominator
+from ._sharding.units import ShardWarning
+from ._storage.checkpoint import full_state_dict, load_checkpoint, save_checkpoint
 
 __all__ = [
     "Collective",
@@ -21,3 +22,6 @@ __all__ = [
     "token_denominator",
     "trace_report",
 ]
+__version__ = "0.1.0"
+
+_released.restore_old_names()

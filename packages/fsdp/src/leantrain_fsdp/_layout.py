@@ -1,11 +1,14 @@
-"""How a model is sharded: over which ranks, and in which precision."""
+"""Record how a model is sharded, and reach its parts in any mode.
+
+The *layout* is the mode, the mesh of ranks and the precision. `shard` leaves it on the model.
+"""
 
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from . import _compat
 
@@ -37,7 +40,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(model: nn.Module) -> Layout | None:
-    """Also under the wrappers of FSDP1 and `torch.compile`."""
+    """Return the layout of a sharded model, also under the wrappers of FSDP1 and `torch.compile`."""
     return next((vars(part)["_layout"] for part in model.modules() if "_layout" in vars(part)), None)
 
 
@@ -81,7 +84,23 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
 
 
 def replace_tensors(model: nn.Module, replacements: dict[torch.Tensor, torch.Tensor]) -> None:
-    """Under each of their names, so that tied weights stay tied."""
+    """Replace parameters and buffers under each of their names, so that tied weights stay tied."""
     for module in model.modules():
         for store in _compat.tensor_stores(module):
             store.update({name: replacements[old] for name, old in store.items() if old in replacements})
+
+
+def wrapper_of(model: nn.Module) -> Any:
+    """Return FSDP1's wrapper around `model`, or else `model`."""
+    return vars(model).get("_wrapper", lambda: model)()
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def reshard(model: Any) -> None:
+    """Free the whole parameters that FSDP2's root still holds after a forward pass without backward."""
+    for unit in model.modules():
+        if hasattr(type(unit), "set_requires_gradient_sync"):  # an `FSDPModule`, which is slow to import
+            unit.reshard()

@@ -1,12 +1,13 @@
 """Find, check, remember and use the fastest GEMM on CUDA, ROCm and CPU."""
 
-from ._candidates import register_candidate, unregister_candidate
+from . import _released
+from ._candidates.registry import register_candidate, unregister_candidate
+from ._formats.tunableop import TunableOpEntry, TunableOpFile, read_tunableop
 from ._gemm import Gemm
 from ._problem import Problem
-from ._report import TuningReport
+from ._runtime.switch import disable, enable, tune_pending, tuning, tuning_report
 from ._settings import GemmWarning, settings
-from ._switch import disable, enable, tune_pending, tuning, tuning_report
-from ._tunableop import TunableOpEntry, TunableOpFile, read_tunableop
+from ._tuning.report import TuningReport
 
 __all__ = [
     "Gemm",
@@ -25,3 +26,6 @@ __all__ = [
     "tuning_report",
     "unregister_candidate",
 ]
+__version__ = "0.1.0"
+
+_released.restore_old_names()

@@ -1,4 +1,4 @@
-"""Every private torch name and every difference between torch versions."""
+"""Hold every private name of torch and every difference between its versions."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 _DENSE = frozenset((DispatchKey.CPU, DispatchKey.CUDA))
 
 autocast_disabled = torch._C._DisableAutocast
-share_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+SCALED_MM = "_scaled_mm"
 
 
 def overload(name: str) -> Any:
@@ -27,12 +27,12 @@ def overload(name: str) -> Any:
 
 
 def has_scaled_mm() -> bool:
-    """With one result and required scales, from 2.5."""
-    return len(overload("_scaled_mm")._schema.returns) == 1
+    """Tell whether the fp8 product has one result and required scales, as from torch 2.5."""
+    return len(overload(SCALED_MM)._schema.returns) == 1
 
 
 def dispatcher_kernel(name: str, intercept: Callable[..., Tensor | None]) -> Callable[..., Any]:
-    """Calls `intercept` on dense tensors, and torch's kernel if that returns None."""
+    """Make a kernel that calls `intercept` on dense tensors, and torch's kernel if that returns None."""
     redispatch = overload(name)._handle.redispatch_boxed
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,10 @@ def dispatcher_kernel(name: str, intercept: Callable[..., Tensor | None]) -> Cal
 
 @contextmanager
 def kernels_registered(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
-    """On the dispatcher itself: `torch.library` would refuse a second vendored copy, and is slower."""
+    """Register kernels on the dispatcher itself.
+
+    `torch.library` would refuse a second vendored copy, and is slower.
+    """
     library: Any = torch._C._dispatch_library("IMPL", "aten", "")
     try:
         for name, kernel in kernels.items():
@@ -59,10 +62,12 @@ def is_intercepted() -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", _KEY))
 
 
-if hasattr(torch._C, "_get_fp32_precision_getter"):  # from 2.9; the older getter raises once this is used
+# From torch 2.9 each backend has a precision, and the older getter raises once one of them is set.
+if hasattr(torch.backends, "fp32_precision"):
 
     def float32_precision(on_gpu: bool) -> str:
-        return str(torch._C._get_fp32_precision_getter("cuda" if on_gpu else "mkldnn", "matmul"))
+        backend: Any = torch.backends.cuda if on_gpu else torch.backends.mkldnn
+        return str(backend.matmul.fp32_precision)
 
 else:
 
@@ -86,20 +91,20 @@ def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def onednn_pack(weight: Tensor, rows: int) -> tuple[Tensor, int]:
-    """The packed weight, and its bytes."""
+    """Return the weight in oneDNN's layout, and its bytes."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
     return packed, torch.ops.mkldnn._nbytes(packed)
 
 
 @functools.cache
 def openmp_parallel() -> Any:
-    """The C function that runs another on each of torch's threads. None if torch has no OpenMP."""
+    """Return the C function that runs another on each of torch's threads, or None without OpenMP."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 @contextmanager
 def blas_workspace(nbytes: int) -> Iterator[None]:
-    """That of cuBLASLt and hipBLASLt."""
+    """Set the workspace of cuBLASLt and hipBLASLt for a while, unless the user's variable sets it."""
     resize = getattr(torch.backends.cuda, "cublaslt_workspace_size", None)
     variable = "HIPBLASLT_WORKSPACE_SIZE" if torch.version.hip else "CUBLASLT_WORKSPACE_SIZE"
     if variable in os.environ:

@@ -1,10 +1,16 @@
-"""One matrix product, as a kernel receives it."""
+"""Describe one matrix product as a kernel receives it.
+
+A `Gemm` holds the tensors of one call. A *kernel* is a function that writes its result, and the *default* is
+torch's own.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ._compat import SCALED_MM, overload
 
 
 class Gemm(NamedTuple):
@@ -37,13 +43,14 @@ class Gemm(NamedTuple):
 
 
 Kernel = Callable[[Gemm], object]
+DEFAULT = "default"  # the name of torch's own kernel
 
 
 def run_default(gemm: Gemm) -> None:
-    """torch's own kernel."""
+    """Run torch's own kernel."""
     a, b, out, addend, alpha, beta, scales, fast = gemm
     if scales is not None:
-        torch.ops.aten._scaled_mm.out(a, b, *scales, addend, None, out.dtype, fast, out=out)
+        overload(f"{SCALED_MM}.out")(a, b, *scales, addend, None, out.dtype, fast, out=out)
     elif addend is None and alpha == 1:
         (torch.mm if a.dim() == 2 else torch.bmm)(a, b, out=out)
     else:

@@ -1,4 +1,8 @@
-"""What decides which kernel is fastest: the key of a result."""
+"""Describe a matrix product by what decides which kernel is fastest.
+
+A *problem* is dtypes, layouts, sizes and flags: the key of a result. A *bucket* is the problems of about one
+size.
+"""
 
 import math
 from collections.abc import Container
@@ -16,7 +20,7 @@ FLAGS = ("bias", "matrix", "accumulate", "tf32", "bf16", "frozen", "tensorwise",
 
 
 class Problem(NamedTuple):
-    """``[m, k] @ [k, n]``, `batch` times. A batch of 0 is a plain matrix product.
+    """Describes ``[m, k] @ [k, n]``, `batch` times. A batch of 0 is a plain matrix product.
 
     Attributes:
         dtype: such as "float32". For fp8, those of both operands and of the result, joined by colons.
@@ -36,7 +40,7 @@ class Problem(NamedTuple):
 
     @property
     def dtypes(self) -> tuple[torch.dtype, ...]:
-        """Of `a`, `b` and `out`."""
+        """List the dtypes of `a`, `b` and `out`."""
         names = self.dtype.split(":")
         return tuple(getattr(torch, name) for name in (names if self.is_scaled else 3 * names))
 
@@ -54,7 +58,7 @@ class Problem(NamedTuple):
 
     @property
     def nbytes(self) -> tuple[int, ...]:
-        """Of `a`, `b` and `out`."""
+        """List the bytes of `a`, `b` and `out`."""
         areas = self.m * self.k, self.k * self.n, self.m * self.n
         return tuple(
             (self.batch or 1) * n * dtype.itemsize for n, dtype in zip(areas, self.dtypes, strict=True)
@@ -66,17 +70,24 @@ class Problem(NamedTuple):
 
 
 def bucket_of(problem: Problem) -> Problem:
+    """Round each size up to a power of two. Results may be shared within such a bucket."""
     batch, m, n, k = (size and 1 << (size - 1).bit_length() for size in problem.sizes)
     return problem._replace(batch=batch, m=m, n=n, k=k)
 
 
 def differs_only_in_tokens(first: Problem, second: Problem) -> bool:
-    """For problems of one bucket. Any one size may count tokens; in attention's batches several do."""
+    """Tell whether two problems of one bucket may be the same product at another length.
+
+    Any one size may count tokens; in attention's batches several do.
+    """
     return first.batch > 0 or sum(a != b for a, b in zip(first.sizes, second.sizes, strict=True)) <= 1
 
 
 def halved(problem: Problem) -> Problem:
-    """With less of its batch, or else of its largest size. That stays as aligned as it was."""
+    """Return the problem with half of its batch, or else of its largest size.
+
+    That stays as aligned as it was.
+    """
     if problem.batch > 16:
         return problem._replace(batch=problem.batch // 2)
     batch, m, n, k = problem.sizes
@@ -88,7 +99,10 @@ def halved(problem: Problem) -> Problem:
 
 
 def layout_of(matrix: Tensor) -> str | None:
-    """None for what no BLAS takes: a broadcast, overlapping or doubly strided matrix."""
+    """Return "n" for row-major and "t" for column-major.
+
+    None is for what no BLAS takes: a broadcast, overlapping or doubly strided matrix.
+    """
     (rows, columns), (row_step, column_step) = matrix.shape[-2:], matrix.stride()[-2:]
     if (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1):
         return "n"
@@ -96,7 +110,7 @@ def layout_of(matrix: Tensor) -> str | None:
 
 
 def problem_of(gemm: Gemm, *flags: str) -> Problem | None:
-    """None for a call that is left to torch: an empty, unusual or wrong one."""
+    """Describe a call, or return None to leave it to torch: an empty, unusual or wrong one."""
     a, b, out, addend = gemm[:4]
     tensors = [a, b, out, *([] if addend is None else [addend]), *(gemm.scales or ())]
     if any(tensor.device != a.device or not tensor.numel() or tensor.is_neg() for tensor in tensors):

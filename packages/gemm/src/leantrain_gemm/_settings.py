@@ -1,4 +1,4 @@
-"""The settings. Each is an attribute and an environment variable, and the variable wins."""
+"""Hold the settings. Each is an attribute and an environment variable, and the variable wins."""
 
 import logging
 import math
@@ -142,6 +142,6 @@ listeners: list[Callable[[], None]] = []
 
 
 def announce_change() -> None:
-    """Choices that were remembered for calls may no longer hold."""
+    """Tell the listeners that the choices they remember may no longer hold."""
     for listener in listeners:
         listener()

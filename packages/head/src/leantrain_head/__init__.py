@@ -1,12 +1,14 @@
-"""An LM head and its losses without the full logits."""
+"""Compute an LM head and its losses without the full logits."""
 
-from ._chunk_head import chunk_head, unchunk_head
-from ._logit_losses import chunked_cross_entropy, chunked_logprobs, distillation_loss, linear_logits
-from ._losses import linear_cross_entropy, token_logprobs
-from ._mixin import ChunkedHeadMixin
-from ._objectives import TokenScores
-from ._recipe import FullLogitsWarning
-from ._verify import HeadVerdict, verify_head
+from . import _released
+from ._deferred.head_pass import FullLogitsWarning
+from ._deferred.logit_losses import chunked_cross_entropy, chunked_logprobs, distillation_loss
+from ._deferred.tensor import linear_logits
+from ._loss.linear_losses import linear_cross_entropy, token_logprobs
+from ._loss.objectives import TokenScores
+from ._model.chunking import chunk_head, unchunk_head
+from ._model.mixin import ChunkedHeadMixin
+from ._model.verify import HeadVerdict, verify_head
 
 __all__ = [
     "ChunkedHeadMixin",
@@ -23,3 +25,6 @@ __all__ = [
     "unchunk_head",
     "verify_head",
 ]
+__version__ = "0.1.0"
+
+_released.restore_old_names()

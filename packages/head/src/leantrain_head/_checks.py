@@ -1,4 +1,4 @@
-"""Argument checks. Each error names the argument and what it should be."""
+"""Check arguments. Each error names the argument and what it should be."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._compat import assert_in_graph, autocast_dtype, is_traced
+from ._compat import assert_in_graph, is_traced
+from ._precision import autocast_dtype, computed_in
 
 _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -20,7 +21,7 @@ def check_tensor(name: str, value: object, device: torch.device | None = None) -
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """Returns the dtype in which `F.linear` would run."""
+    """Check the operands of a linear head, and return the dtype in which `F.linear` would run."""
     check_tensor("hidden", hidden)
     named = [("hidden", hidden), ("weight", weight)] + ([] if bias is None else [("bias", bias)])
     autocast = autocast_dtype(hidden.device)
@@ -43,10 +44,6 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dty
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have the shape ({weight.shape[0]},), got {tuple(bias.shape)}.")
     return dtype
-
-
-def computed_in(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
-    return tensor.dtype if autocast is None or tensor.dtype == torch.float64 else autocast
 
 
 def check_target(target: Tensor, token_shape: Sequence[int], device: torch.device) -> None:
@@ -101,7 +98,7 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 
 def check_number(name: str, value: float, *, positive: bool = False, most: float = math.inf) -> None:
-    """A finite Python number from 0 to `most`; with `positive`, not 0."""
+    """Require a finite Python number from 0 to `most`; with `positive`, not 0."""
     if not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a Python number, got {type(value).__name__}.")
     if not (0 <= value <= most and value < math.inf) or (positive and value == 0):

@@ -1,4 +1,4 @@
-"""Every private torch import and every difference between torch versions."""
+"""Hold every private name of torch and every difference between its versions."""
 
 import functools
 import inspect
@@ -28,7 +28,7 @@ DYNAMO_TRACES_TENSOR_SUBCLASSES = tuple(int(part) for part in torch.__version__.
 
 
 def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without importing Dynamo until the first call."""
+    """Do what `torch.compiler.disable` does, without importing Dynamo until the first call."""
     return _disable_dynamo(function)  # type: ignore[return-value]
 
 
@@ -37,7 +37,7 @@ def compiled_if_dynamo_traces_subclasses(function: _Function) -> _Function:
 
 
 def runs_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo. Else a graph break."""
+    """Have Dynamo run the function while it traces, or break the graph there on older releases."""
     if not DYNAMO_TRACES_TENSOR_SUBCLASSES:
         return never_compiled(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -52,17 +52,17 @@ def compilation_suspended() -> Any:
 
 
 def dynamo_is_inspecting() -> bool:
-    """True when the compiler itself, and not the code that it traces, is asking a real tensor."""
+    """Tell whether the compiler itself, and not the code that it traces, is asking a real tensor."""
     return not torch.compiler.is_dynamo_compiling() and TracingContext.try_get() is not None
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """True if the tensor's values cannot be read."""
+    """Tell whether the tensor's values cannot be read."""
     return torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """False for subclasses that give operations their own meaning, such as quantised weights."""
+    """Tell whether operations keep their usual meaning on a tensor, unlike on a quantised weight."""
     return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
 
 
@@ -76,12 +76,6 @@ def tensor_without_storage(cls: type[Tensor], shape: Any, dtype: torch.dtype, de
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
 
 
 def define_op(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
@@ -106,7 +100,7 @@ def mixed_addmm(total: Tensor, left: Tensor, right: Tensor, *, beta: float, alph
 
 @functools.cache
 def has_mixed_addmm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a half-precision GEMM can add straight into an fp32 matrix (CUDA, from torch 2.8)."""
+    """Tell whether a half-precision GEMM can add straight into an fp32 matrix (CUDA, from torch 2.8)."""
     total = torch.ones(16, 16, dtype=torch.float32, device=device)
     operand = torch.ones(16, 16, dtype=dtype, device=device)
     try:
@@ -127,21 +121,20 @@ def is_dtensor(tensor: Tensor) -> "TypeIs[DTensor]":
     return not is_ordinary(tensor) and hasattr(tensor, "placements")
 
 
-def is_fsdp_unit(module: torch.nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
-
-
 def is_fsdp_hook(hook: Callable[..., Any]) -> bool:
     return _defining_module(hook).startswith("torch.distributed.")
 
 
 def is_observer_hook(hook: Callable[..., Any]) -> bool:
-    """The hooks by which FLOP counters and memory trackers follow backward from module to module."""
+    """Tell whether a hook is one by which FLOP counters and memory trackers follow backward."""
     return _defining_module(hook) in ("torch.autograd.graph", "torch.utils.module_tracker")
 
 
 def is_inert_ddp_sink(grad_fn: Any) -> bool:
-    """DDP passes outputs through an autograd function, which does nothing unless the graph is static."""
+    """Tell whether a node is DDP's and can be bypassed.
+
+    DDP passes outputs through an autograd function, which does nothing unless the graph is static.
+    """
     return type(grad_fn).__name__ == "_DDPSinkBackward" and not grad_fn.ddp_weakref().static_graph
 
 
@@ -161,7 +154,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """The most that `run` holds on `device` at once, above what is live at its start."""
+    """Return the most bytes that `run` holds on `device` at once, above what is live at its start."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
     assert profile.kineto_results is not None
@@ -172,3 +165,15 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     ]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    # By a method of `FSDPModule`, which has moved between modules and is slow to import.
+    return hasattr(type(module), "set_requires_gradient_sync")
+
+
+def inner_tensors(tensor: Any) -> list[Tensor] | None:
+    """Return the tensors that a wrapper subclass, such as a quantised weight, is made of."""
+    if not hasattr(type(tensor), "__tensor_flatten__"):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]

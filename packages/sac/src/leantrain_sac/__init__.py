@@ -1,14 +1,15 @@
 """Choose what backward saves and what it recomputes: by rules, or from a memory budget."""
 
-from ._apply import apply_policy, remove_policy
-from ._explain import policy_report
-from ._memory import measure_peak
-from ._partition import partition
-from ._plan import BlockPlan, Plan
-from ._planner import BudgetError, plan
-from ._policy import Policy, PolicyWarning
-from ._report import PolicyReport
-from ._rules import OpCall, Rule
+from . import _released
+from ._blocks.apply import apply_policy, remove_policy
+from ._blocks.report import policy_report
+from ._compiled.partition import partition
+from ._planning.memory import measure_peak
+from ._planning.plan import BlockPlan, Plan
+from ._planning.planner import BudgetError, plan
+from ._policy.decisions import PolicyReport
+from ._policy.policy import Policy, PolicyWarning
+from ._policy.rules import OpCall, Rule
 
 __all__ = [
     "BlockPlan",
@@ -26,3 +27,6 @@ __all__ = [
     "policy_report",
     "remove_policy",
 ]
+__version__ = "0.1.0"
+
+_released.restore_old_names()

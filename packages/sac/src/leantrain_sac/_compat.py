@@ -1,4 +1,4 @@
-"""Every private torch import and every difference between torch versions.
+"""Hold every private name of torch and every difference between its versions.
 
 The compiler is imported inside the functions: importing it is slow, and patches parts of torch.
 """
@@ -28,12 +28,12 @@ def _torch_levels() -> Any:
 
 
 def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without importing Dynamo until the first call."""
+    """Do what `torch.compiler.disable` does, without importing Dynamo until the first call."""
     return _disable_dynamo(function)  # type: ignore[return-value]
 
 
 class UnguardedDispatchMode(TorchDispatchMode):
-    """For use with compilation suspended: torch then need not switch Dynamo off around each operator."""
+    """This mode needs compilation suspended, and spares switching Dynamo off around each operator."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -41,7 +41,7 @@ class UnguardedDispatchMode(TorchDispatchMode):
 
 
 def compilation_suspended() -> Any:
-    """Compiled functions run as plain Python."""
+    """Return a context in which compiled functions run as plain Python."""
     if hasattr(torch.compiler, "set_stance"):  # from 2.6
         return torch.compiler.set_stance("force_eager")
     from unittest.mock import patch
@@ -58,15 +58,15 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """What `torch.compile` or FSDP1 wraps."""
+    """Return what `torch.compile` or FSDP1 wraps."""
     inner = module._modules.get("_orig_mod", module._modules.get("_fsdp_wrapped_module"))
     return module if inner is None else unwrapped(inner)
 
 
 def reshard(model: Any) -> None:
-    """After an evaluation, FSDP2's root shows whole stand-ins instead of its real parameters."""
+    """Bring back the real parameters of FSDP2's root, which shows whole stand-ins after an evaluation."""
     for unit in model.modules():
-        if hasattr(type(unit), "_get_fsdp_state"):
+        if hasattr(type(unit), "set_requires_gradient_sync"):
             unit.reshard()
 
 
@@ -74,6 +74,10 @@ def graphs_compiled() -> int:
     from torch._dynamo.utils import counters
 
     return int(counters["stats"]["unique_graphs"])
+
+
+# Operators whose schemas do not say what they are.
+UNTAGGED_VIEW, CONVERSION = "_unsafe_view", "_to_copy"
 
 
 def schema_of(op: OpOverload) -> Any:
@@ -89,12 +93,12 @@ def write_count(tensor: Tensor) -> int:
 
 
 def is_wrapper(kind: type) -> bool:
-    """True for subclasses that give operators their own meaning, such as DTensor."""
+    """Tell whether a subclass gives operators its own meaning, as DTensor does."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
 def has_plain_storage(tensor: Tensor) -> bool:
-    """Whether storage, dtype, offset, size and stride say all there is to say about it."""
+    """Tell whether storage, dtype, offset, size and stride describe a tensor completely."""
     if type(tensor) is not Tensor and is_wrapper(type(tensor)):
         return False
     special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
@@ -103,6 +107,11 @@ def has_plain_storage(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and torch._C._has_storage(tensor)
     )
+
+
+def has_parts(tensor: Tensor) -> bool:
+    """Tell whether it is a wrapper subclass that can be taken apart into plain tensors."""
+    return is_wrapper(type(tensor)) and hasattr(tensor, "__tensor_flatten__")
 
 
 def packed_by_parts(tensor: Any, pack: Callable[[Tensor], Callable[[], Tensor]]) -> Callable[[], Tensor]:
@@ -141,10 +150,11 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 @contextmanager
 def allocation_events(mark: str) -> Iterator[list[tuple[int, int] | None]]:
-    """Afterwards the list holds the address and size of each allocation on the CPU, a negative size for
-    each release, and None for each profiler range named `mark`."""
-    from torch._C._profiler import _ExtraFields_Allocation
+    """Profile the body, and then fill the list with what it did to the CPU's memory.
 
+    That is the address and size of each allocation, a negative size for each release, and None for each
+    profiler range named `mark`.
+    """
     ordered: list[tuple[int, int] | None] = []
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         # This digest of all operators takes longer than the step, and nothing here reads it.
@@ -158,8 +168,8 @@ def allocation_events(mark: str) -> Iterator[list[tuple[int, int] | None]]:
         if node.name == mark:
             events.append((node.start_time_ns, None))
         elif node.name == "[memory]":
-            fields = node.extra_fields
-            if isinstance(fields, _ExtraFields_Allocation) and fields.device.type == "cpu":
+            fields: Any = node.extra_fields
+            if fields.device.type == "cpu":
                 events.append((node.start_time_ns, (fields.ptr, fields.alloc_size)))
     ordered += [event for _, event in sorted(events, key=lambda event: event[0])]
 
@@ -178,21 +188,21 @@ def profiler_is_on() -> bool:
 
 
 def allow_checkpoint_contexts() -> None:
-    """torch 2.4 refuses a checkpoint's `context_fn` under compile until this is set."""
+    """Let compiled checkpoints have a `context_fn`."""
     if _torch_levels() is None:
         from torch._dynamo import config
 
         config._experimental_support_context_fn_in_torch_utils_checkpoint = True  # type: ignore[attr-defined]
 
 
-def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
-    module.__class__ = kind
-    if _torch_levels() is None:  # torch 2.4 does not guard on it, and would run its old graphs
+def after_a_change_of_class() -> None:
+    # Workaround (drop with torch 2.5): Dynamo does not guard on a module's class, and would run old graphs.
+    if _torch_levels() is None:
         torch.compiler.reset()
 
 
 def _at_trace_time(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -203,7 +213,7 @@ _settings_before: list[bool] = []
 
 @_at_trace_time
 def begin_region() -> bool:
-    """A policy runs Python once, so the next checkpoint may have side effects, such as filling a cache."""
+    """Let the next checkpoint have side effects, such as filling a cache: a policy runs Python once."""
     from torch._dynamo import config
 
     if not _settings_before and hasattr(config, _SIDE_EFFECTS):
@@ -214,7 +224,7 @@ def begin_region() -> bool:
 
 @_at_trace_time
 def region_began() -> bool:
-    """Dynamo has read the setting, and the user's own checkpoints get theirs back."""
+    """Give the user's own checkpoints their setting back, now that Dynamo has read ours."""
     from torch._dynamo import config
 
     if _settings_before:
@@ -223,7 +233,7 @@ def region_began() -> bool:
 
 
 def is_in_graph_region() -> bool:
-    """Whether the checkpoint that is running is a node of a graph."""
+    """Tell whether the checkpoint that is running is a node of a graph."""
     return has_preserved_node_meta()
 
 
@@ -237,7 +247,7 @@ def graph_being_traced() -> Graph | None:
 
 
 def size_hint(size: Any) -> int:
-    """A symbolic size as it was in the traced call. One that depends on data counts as 1,024."""
+    """Return a symbolic size as it was in the traced call. One that depends on data counts as 1,024."""
     hint = size if isinstance(size, int) else size.node.hint
     return 1024 if hint is None else int(hint)
 
@@ -248,7 +258,7 @@ def fake_clone(example: Any) -> Any:
 
 
 def tag_for_torch(node: Node, *, saves: bool, binding: bool) -> None:
-    """torch's own tag survives the passes that replace a node."""
+    """Write a verdict as torch's own tag, which survives the passes that replace a node."""
     if _torch_levels() is None:
         node.meta["recompute"] = int(not saves)
     else:
@@ -257,7 +267,7 @@ def tag_for_torch(node: Node, *, saves: bool, binding: bool) -> None:
 
 
 def torch_verdict(node: Node) -> tuple[bool, bool, str] | None:
-    """Whether torch's tag saves the node, whether it binds, and its name."""
+    """Return whether torch's tag saves the node, whether it binds, and its name."""
     tag = node.meta.get("recompute")
     if _torch_levels() is None or not isinstance(tag, _torch_levels()):
         return (False, False, "a checkpoint") if tag else None
@@ -265,12 +275,12 @@ def torch_verdict(node: Node) -> tuple[bool, bool, str] | None:
 
 
 def is_bound_to_recompute(node: Node) -> bool:
-    """As a sharded weight's gather is, by a checkpoint of its own inside the block."""
+    """Tell whether an inner checkpoint must recompute the node, as with a sharded weight's gather."""
     return (torch_verdict(node) or ())[:2] == (False, True)
 
 
 def can_replay_random(node: Node) -> bool:
-    """torch restores the generator only for nodes that were tagged before the cut."""
+    """Tell whether torch would restore the generator for a random node that is recomputed."""
     verdict = torch_verdict(node)
     return verdict is not None and not verdict[0]
 
@@ -309,3 +319,21 @@ def install_cut(choose: Callable[..., list[Node]]) -> None:
         )
 
     partitioners.choose_saved_values_set = choose_saved_values_set  # type: ignore[assignment]
+
+
+_GEMMS = "mm addmm bmm baddbmm addbmm mv addmv convolution _scaled_mm _grouped_mm _int_mm"
+
+
+_ATTENTION = (
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_fused_attention_overrideable _flash_attention_forward _efficient_attention_forward"
+)
+
+
+def gemm_ops() -> list[str]:
+    return [name for name in _GEMMS.split() if hasattr(torch.ops.aten, name)]
+
+
+def attention_ops() -> list[str]:
+    return [name for name in _ATTENTION.split() if hasattr(torch.ops.aten, name)]

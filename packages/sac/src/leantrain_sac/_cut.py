@@ -1,4 +1,7 @@
-"""The cheapest choice of operations to recompute, as a minimum cut."""
+"""Find the cheapest choice of operations to recompute, as a minimum cut.
+
+An *operation* reads and makes *values*. Recomputing an operation has a cost, and so has saving a value.
+"""
 
 import math
 from collections import deque
@@ -8,7 +11,7 @@ from typing import NamedTuple
 _SOURCE, _SINK = 0, 1
 
 
-class Candidate(NamedTuple):
+class CutOperation(NamedTuple):
     reads: Sequence[int]
     makes: Sequence[int]
     cost: int | None  # of recomputing it; None forbids that
@@ -16,9 +19,9 @@ class Candidate(NamedTuple):
 
 
 def cheapest_recomputation(
-    operations: Sequence[Candidate], save_costs: Sequence[int | None], needed: Iterable[int]
+    operations: Sequence[CutOperation], save_costs: Sequence[int | None], needed: Iterable[int]
 ) -> set[int]:
-    """The operations to recompute, such that their costs and those of the values to save are least.
+    """Choose the operations to recompute, such that they and the values to save cost least.
 
     A value is saved if backward or a recomputed operation needs it, and its own operation is not recomputed.
     A save cost of None forbids that. Of equally cheap answers, the one that recomputes least is returned.
@@ -42,8 +45,11 @@ def cheapest_recomputation(
 
 
 class _Network:
-    """Dinic's algorithm on whole numbers. The planner makes hundreds of small cuts in the time of one
-    training step, which a general graph library does not."""
+    """Finds a maximum flow by Dinic's algorithm, on whole numbers.
+
+    The planner makes hundreds of small cuts in the time of one training step, which a general graph library
+    does not.
+    """
 
     def __init__(self, nodes: int) -> None:
         self.edges: list[list[int]] = [[] for _ in range(nodes)]

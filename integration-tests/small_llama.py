@@ -1,0 +1,28 @@
+"""A small real model with a batch, and the comparison of its gradients."""
+
+import torch
+import transformers
+
+CLASSES = 1031
+
+
+def llama(layers=2):
+    config = transformers.LlamaConfig(
+        vocab_size=CLASSES, hidden_size=16, intermediate_size=24, num_hidden_layers=layers,
+        num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2,
+    )  # fmt: skip
+    return transformers.LlamaForCausalLM(config)
+
+
+def batch_of(length):
+    ids = torch.randint(CLASSES, (2, length))
+    return {"input_ids": ids, "labels": ids}
+
+
+def assert_same_gradients(loss, model, expected, reference):
+    torch.testing.assert_close(
+        (loss, torch.autograd.grad(loss, list(model.parameters()))),
+        (expected, torch.autograd.grad(expected, list(reference.parameters()))),
+        rtol=1e-3,
+        atol=1e-4,
+    )

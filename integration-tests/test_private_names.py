@@ -1,0 +1,66 @@
+"""Private names of torch stand in `_compat` alone, and the installed torch has those that it should."""
+
+import ast
+
+import pytest
+
+from leantrain_compile import torch_at_least
+from private_names import lacking, own_words_in, words_in
+from repository import SOURCES, modules_of
+
+NOT_TORCHS = {
+    *("_asdict", "_fields", "_getframe", "_replace"),  # Python's
+    *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
+    "_old_forward",  # accelerate's
+    *("_compiled_forward", "_layout", "_leantrain_joined", "_wrapper"),  # our own, set through vars()
+    # Pieces of other names
+    *("_B_", "_bias_", "_bias_None", "_constant", "_copy", "_hooks", "_ld_", "_like", "_rw_", "_rw_1"),
+}
+# Users may copy this file alone.
+OUTSIDE_COMPAT = {"_versions.py": {"_dynamo_marked_constant"}}
+
+# `_compat` does without these, before the first version that has them or from the first that does not.
+ARRIVED = {}
+LEFT = {}
+
+
+def trees_of(package):
+    return {file: ast.parse(file.read_text()) for file in modules_of(package)}
+
+
+@pytest.mark.parametrize("package", SOURCES)
+def test_they_stand_in_compat_alone(package):
+    trees = trees_of(package)
+    others = {file: tree for file, tree in trees.items() if file.name not in ("_compat.py", "_released.py")}
+    own = set().union(*map(own_words_in, others.values()))
+    for file, tree in others.items():
+        assert words_in(tree) - own - NOT_TORCHS == OUTSIDE_COMPAT.get(file.name, set()), file
+
+
+@pytest.mark.version_sensitive
+def test_this_torch_lacks_only_those_that_compat_does_without():
+    missing = set()
+    for source in SOURCES.values():
+        tree = ast.parse((source / "_compat.py").read_text())
+        missing |= lacking(tree, NOT_TORCHS | {word for word in own_words_in(tree) if word})
+    expected = {name for name, version in ARRIVED.items() if not torch_at_least(version)}
+    expected |= {name for name, version in LEFT.items() if torch_at_least(version)}
+    assert missing <= expected, f"This torch lacks {sorted(missing - expected)}."
+
+
+def test_a_missing_name_is_found_however_it_is_used():
+    source = """
+import torch
+from torch._gone import helper
+
+def use(tensor):
+    from torch._dynamo import config
+    torch._C._absent(tensor._version, tensor._no_such_field, config.verbose)
+    return hasattr(config, "no_such_setting")
+"""
+    assert lacking(ast.parse(source), set()) == {
+        "torch._gone.helper",
+        "torch._C._absent",
+        "_no_such_field",
+        "torch._dynamo.config.no_such_setting",
+    }

@@ -1,0 +1,111 @@
+"""What programs call and what users stored with version 0.1.0 keep working. released/ has its files."""
+
+import copy
+import inspect
+import io
+import json
+import pickle
+import pkgutil
+import warnings
+
+import pytest
+import torch
+
+import leantrain_gemm
+from leantrain_compile import compile_report, load_compile_cache, uncompile_model
+from leantrain_fsdp import load_checkpoint
+from leantrain_gemm.__main__ import main
+from leantrain_head import linear_cross_entropy, unchunk_head
+from leantrain_sac import Plan, Policy, policy_report, remove_policy
+from released_models import LanguageModel, batch, train_one_step
+from repository import ROOT, run_python
+
+FILES = ROOT / "integration-tests/released"
+NAMES = json.loads((FILES / "names.json").read_text())
+
+
+def stored(name):
+    return torch.load(FILES / f"{name}.pt", weights_only=False)
+
+
+def gradients(model):
+    return torch.autograd.grad(model(*batch())[0], list(model.parameters()))
+
+
+def test_every_name_stays_with_its_parameters_and_where_pickles_look_for_it():
+    for name, released in NAMES.items():
+        value = pkgutil.resolve_name(name)
+        if "module" in released:
+            assert pickle.Unpickler(io.BytesIO()).find_class(released["module"], value.__name__) is value
+        if "parameters" in released:
+            now = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+            described = {f"{p.kind.name} {p}".split(" at 0x")[0]: p for p in now}
+            assert [text for text in described if text in released["parameters"]] == released["parameters"]
+            added = [p for text, p in described.items() if text not in released["parameters"]]
+            assert all(p.kind is p.KEYWORD_ONLY and p.default is not p.empty for p in added), name
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("name", ["head", "sac", "compile", "planned", "all"])
+def test_a_pickled_model_trains_with_its_transforms_and_can_be_rid_of_them(name):
+    model, reference = stored(name), stored("plain")
+    for each in (model, copy.deepcopy(model)):
+        torch.testing.assert_close(gradients(each), gradients(reference))
+    assert (type(model(*batch())[1]) is not torch.Tensor) == (name in ("head", "planned", "all"))
+    if name in ("sac", "planned", "all"):
+        rows = policy_report(model, model.blocks, lambda: model(*batch())[0].backward()).blocks[0]
+        assert ("aten.tanh", False) in [(row.op, row.saved) for row in rows]
+    if name in ("compile", "all"):
+        assert len(compile_report(model).compiled_blocks) == 3
+    remove_policy(uncompile_model(unchunk_head(model)).blocks)
+    assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
+
+
+def test_a_pickle_loads_before_any_package_is_imported():
+    program = "import torch; print(torch.load('released/all.pt', weights_only=False)._chunking.chunk_bytes)"
+    assert run_python(FILES.parent, "-c", program).split() == ["16384"]
+
+
+def test_pickled_reports():
+    results = stored("results")
+    assert results["plan"] == Plan.load(FILES / "plan.json")
+    assert results["loss"] is linear_cross_entropy
+    assert results["verdict"].exact
+    assert "aten.tanh" in str(results["policy report"])
+    assert "3 of 3 blocks ran compiled" in str(results["compile report"])
+    assert "1 x all_gather" in str(results["trace report"])
+    assert isinstance(results["tuning report"], leantrain_gemm.TuningReport)
+    assert "float32 nt 64x32x4 bias" in str(results["tuning report"])
+
+
+def test_a_plan():
+    found, model = Plan.load(FILES / "plan.json"), stored("plain")
+    assert [entry.policy for entry in found.blocks] == [Policy(), Policy(), None]
+    assert (found.budget, found.measured_peak) == (73368, 68984)
+    found.apply(model.blocks)
+    assert list(policy_report(model, model.blocks, lambda: model(*batch())[0].backward()).blocks) == [0, 1]
+
+
+def test_a_checkpoint_resumes():
+    expected, resumed = (
+        (m, torch.optim.AdamW(m.parameters(), 0.01)) for m in (stored("plain"), LanguageModel())
+    )
+    train_one_step(*expected)
+    assert load_checkpoint(FILES / "checkpoint", *resumed) == {"step": 1}
+    for run in (expected, resumed):
+        train_one_step(*run)
+    torch.testing.assert_close(resumed[0].state_dict(), expected[0].state_dict())
+
+
+def test_tuning_results_open_whole(tmp_path):
+    main(["merge", str(FILES / "gemm.csv"), "-o", str(tmp_path / "merged.csv")])
+    assert (tmp_path / "merged.csv").read_text() == (FILES / "gemm.csv").read_text()
+
+
+def test_a_compile_cache_loads_or_says_that_it_is_cold(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loaded = load_compile_cache(FILES / "compile.cache", trust=True)
+    assert loaded == (torch.__version__ == "2.13.0+cpu")
+    assert any(tmp_path.iterdir()) if loaded else "the start is cold" in str(caught[-1].message)

@@ -1,0 +1,27 @@
+"""Let the pickles of version 0.1.0 load. A pickle names the module in which a class then stood."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ._reports.dry_run import dry_run
+from ._reports.step_report import Collective, TraceReport, trace_report
+from ._sharding.shard import shard
+from ._sharding.training import clip_grad_norm_, no_sync, token_denominator
+from ._sharding.units import ShardWarning
+from ._storage.checkpoint import full_state_dict, load_checkpoint, save_checkpoint
+
+
+def restore_old_names() -> None:
+    _alias("_checkpoint", full_state_dict, load_checkpoint, save_checkpoint)
+    _alias("_dry_run", dry_run)
+    _alias("_shard", shard)
+    _alias("_trace", Collective, TraceReport, trace_report)
+    _alias("_training", clip_grad_norm_, no_sync, token_denominator)
+    _alias("_units", ShardWarning)
+
+
+def _alias(old_module: str, *objects: Any, **renamed: Any) -> None:
+    path = f"{__package__}.{old_module}"
+    module = sys.modules.setdefault(path, ModuleType(path))
+    vars(module).update({item.__name__: item for item in objects}, **renamed)

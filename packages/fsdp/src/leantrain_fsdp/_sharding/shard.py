@@ -1,0 +1,118 @@
+"""Shard a model in any mode, with one call.
+
+Each mode has a *sharder*. Making one checks the model; it then shards each block, and the root last.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from .._layout import Layout, find_layout, mesh_for, wrapper_of
+from .._storage.weights import Source, WeightLoader
+from .hooked import Fsdp1Sharder, Fsdp2Sharder, guard_the_order
+from .traced import TracedSharder
+from .units import Blocks, find_units
+
+_MODES: dict[str, type[Fsdp2Sharder | TracedSharder | Fsdp1Sharder]] = {
+    "fsdp2": Fsdp2Sharder,
+    "traced": TracedSharder,
+    "fsdp1": Fsdp1Sharder,
+}
+
+
+def shard(
+    model: nn.Module,
+    blocks: Blocks,
+    *,
+    mode: Literal["fsdp2", "traced", "fsdp1"] = "fsdp2",
+    mesh: Any = None,
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    reshard_after_forward: bool = True,
+    weights: Source | None = None,
+    overlap: bool = False,
+    use_orig_params: bool = True,
+) -> nn.Module:
+    """Shard parameters, gradients and optimizer state over the ranks. Make the optimizer afterwards.
+
+    Works in place and returns `model`, except that "fsdp1" returns a wrapper. Gradients are averaged.
+
+    Args:
+        blocks: each is gathered for its own call. All else is gathered with the root.
+        mode: "fsdp2" is `fully_shard`; "traced" has its collectives inside the compiled graph.
+        mesh: a `DeviceMesh`, or a shape: (shards,) or (replicas, shards). By default all ranks shard.
+        param_dtype: of the gathered weights and the blocks' inputs. The shards keep their own dtype.
+        reduce_dtype: in which gradients are summed. By default that of the shards.
+        reshard_after_forward: False keeps the gathered weights for backward, which saves a gather.
+        weights: a safetensors file or folder, or a state dict, to read one block at a time. For a model
+            that was built on the meta device.
+        overlap: in "traced" mode, let inductor move collectives ahead of compute, in the whole process.
+            All ranks must then have the same shapes. The other modes always prefetch.
+        use_orig_params: as in FSDP1, and only for it. False cannot be compiled.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a module, got {type(model).__name__}.")
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}; got {mode!r}.")
+    if not all(
+        dtype is None or getattr(dtype, "is_floating_point", 0) for dtype in (param_dtype, reduce_dtype)
+    ):
+        raise TypeError("param_dtype and reduce_dtype must be floating dtypes, such as torch.bfloat16.")
+    if not use_orig_params and mode != "fsdp1":
+        raise ValueError('use_orig_params=False needs mode="fsdp1".')
+    if (before := find_layout(model)) is not None:
+        same_mesh = mesh is None or mesh == before.mesh or mesh == before.mesh.shape
+        if not same_mesh or before != Layout(
+            mode, before.mesh, param_dtype, reduce_dtype, reshard_after_forward
+        ):
+            raise ValueError(f"This model is already sharded, as {before}. Build it again to change that.")
+        sharded: nn.Module = wrapper_of(model)
+        return sharded
+    root = _compat.uncompiled(model)
+    units = find_units(root, blocks)
+    layout = Layout(mode, mesh_for(root, mesh), param_dtype, reduce_dtype, reshard_after_forward)
+    sharder = _MODES[mode](model, units, layout, use_orig_params)
+    overlapping = _compat.overlap_settings(layout.device) if overlap and mode == "traced" else None
+    loader = WeightLoader(root, weights, layout.device)
+
+    # All checks have passed, and only now does the model change.
+    loader.make_buffers()
+    if overlapping is not None:
+        overlapping.enable_overlap_scheduling = True
+        overlapping.compute_estimator = (
+            "analytical"  # measuring is a collective, which a warm cache would skip
+        )
+    if param_dtype is not None:
+        for unit in (*units, root):
+            _compat.hook_inputs(_compat.unwrapped(unit), _CastInputs(param_dtype))
+    if mode != "traced":
+        guard_the_order(units, can_compile=use_orig_params)
+    for unit in units:
+        loader.fill(unit)
+        sharder.shard_block(unit)
+    loader.fill(root)
+    vars(root)["_layout"] = layout
+    return sharder.shard_root()
+
+
+class _CastInputs:
+    """This pre-hook casts the floating-point inputs of a unit to `param_dtype`."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._cast(args), self._cast(kwargs)
+
+    def _cast(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(self.dtype) if item.is_floating_point() and item.dtype != self.dtype else item
+        if type(item) not in (dict, list, tuple):
+            return item
+        parts = list(item.values() if type(item) is dict else item)
+        cast = [self._cast(part) for part in parts]
+        if all([new is old for new, old in zip(cast, parts, strict=True)]):
+            return item  # the block may add to it
+        return dict(zip(item, cast, strict=True)) if type(item) is dict else type(item)(cast)

@@ -1,0 +1,47 @@
+"""Describe the device that this process runs on: as the machine of a result, and by its cache."""
+
+import functools
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from .._candidates import openblas
+from .._formats.machine import Machine
+from .._settings import MIB
+
+_ASSUMED_CACHE = 32 * MIB
+
+
+def machine_of(device: torch.device) -> Machine:
+    return Machine(*_described(device), torch.get_num_threads() if device.type == "cpu" else 0)
+
+
+@functools.cache
+def _described(device: torch.device) -> tuple[str, str]:
+    if device.type == "cpu":
+        name = f"{_processor()} {torch.backends.cpu.get_cpu_capability()}"
+        versions = {"openblas": openblas.version()}
+    else:
+        name = torch.cuda.get_device_name(device)
+        triton = next((found.version for found in metadata.distributions(name="triton")), None)
+        versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "triton": triton}
+    libraries = [f"{key}={value}" for key, value in {"torch": torch.__version__, **versions}.items() if value]
+    return " ".join((device.type, *name.split())), " ".join(libraries)
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*:(.*)", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    return model[1] if model else platform.processor() or platform.machine()
+
+
+@functools.cache
+def cache_bytes(device: torch.device) -> int:
+    """Return the size of the device's last-level cache."""
+    if device.type == "cuda":
+        return int(getattr(torch.cuda.get_device_properties(device), "L2_cache_size", _ASSUMED_CACHE))
+    sizes = [file.read_text().strip() for file in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
+    return max((1024 * int(size[:-1]) for size in sizes if size.endswith("K")), default=_ASSUMED_CACHE)

@@ -1,0 +1,52 @@
+"""Follow one *pass*, a forward through a head, and warn if it *falls back* to the full logits."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import runs_while_tracing
+
+
+class FullLogitsWarning(UserWarning):
+    """A head that was meant to be chunked computed all of its logits."""
+
+
+class HeadPass:
+    """Holds what all logits of one forward through a head share."""
+
+    def __init__(self, chunk_bytes: int | None, *, for_loss: bool, reported: list[str]) -> None:
+        self.chunk_bytes = chunk_bytes
+        self.for_loss = for_loss
+        self.reported = reported  # shared with the other passes of this model
+        self.expects_chunking = for_loss or torch.is_grad_enabled()
+        self.accounted_for = False  # something was chunked, or the reason why not is known
+        self.backward_hooks: list[Callable[..., Any]] = []
+
+    def fall_back(self, reason: str) -> None:
+        """Warn, once for each reason, that logits which should have been chunked were computed whole."""
+        if not self.expects_chunking:
+            return
+        self.accounted_for, self.expects_chunking = True, False
+        if torch.compiler.is_compiling():
+            _warn(reason)
+        elif reason not in self.reported:
+            self.reported.append(reason)
+            _warn(reason)
+
+    def hand_out(self, result: Tensor) -> Tensor:
+        """Give a result the hooks that were put on the logits.
+
+        FSDP hooks the logits to learn that backward has begun; what replaces them must tell it instead.
+        """
+        if result.requires_grad:
+            for hook in self.backward_hooks:
+                result.register_hook(hook)
+        return result
+
+
+@runs_while_tracing
+def _warn(reason: str) -> None:
+    warnings.warn(f"The full logits were computed, because {reason}.", FullLogitsWarning, stacklevel=2)

@@ -1,0 +1,325 @@
+"""Say what each torch operation does to deferred logits.
+
+A *rule* gets an `Operation` in which each deferred tensor is replaced by its source. It returns a new source,
+or a tensor that it computed in chunks, or None if all values are needed.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._chunked.chunks import map_chunks
+from .._chunked.formula import Formula, slice_classes
+from .._compat import runs_while_tracing
+from .._loss.objectives import head_cross_entropy
+from .._precision import autocast_dtype
+from .checksum import Checksum
+from .source import LogitsSource
+
+
+class Operation(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+_ELEMENTWISE = (
+    *(
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "pow",
+        "rsub",
+        "rdiv",
+        "abs",
+        "square",
+        "sqrt",
+        "rsqrt",
+        "exp",
+        "log",
+    ),
+    *("tanh", "sigmoid", "softsign", "softplus", "relu", "hardtanh", "clamp", "clamp_min", "clamp_max"),
+    *("minimum", "maximum", "masked_fill", "where", "nan_to_num", "clone", "detach"),
+)
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+_RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
+_REDUCTIONS = ("logsumexp", "sum", "mean", "amax", "amin", "argmax", "argmin")
+_SYNONYMS = {
+    "radd": "add",
+    "rmul": "mul",
+    "multiply": "mul",
+    "subtract": "sub",
+    "clip": "clamp",
+    "negative": "neg",
+    "truediv": "div",
+    "true_divide": "div",
+    "divide": "div",
+    "rtruediv": "rdiv",
+    "iadd": "add_",
+    "isub": "sub_",
+    "imul": "mul_",
+    "idiv": "div_",
+    "itruediv": "div_",
+}
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "add_": torch.add,
+    "sub_": torch.sub,
+    "mul_": torch.mul,
+    "div_": torch.div,
+    "tanh_": torch.tanh,
+}
+
+
+@runs_while_tracing
+def operation_name(function: Any) -> str:
+    """Return one name for a function, its method and its operator. Reading a property is ``".property"``."""
+    name: str = getattr(function, "__name__", "")
+    if name == "__get__":
+        descriptor = function.__self__
+        return f".{getattr(descriptor, 'fget', descriptor).__name__}"
+    name = name[2:-2] if name.startswith("__") else name
+    return _SYNONYMS.get(name, name)
+
+
+def apply_rule(op: Operation) -> LogitsSource | Tensor | None:
+    if (
+        any([isinstance(value, LogitsSource) for value in op.kwargs.values()])
+        or op.kwargs.get("out") is not None
+    ):
+        return None
+    if op.name in _ELEMENTWISE:
+        return _elementwise(op)
+    if not op.args or not isinstance(op.args[0], LogitsSource):
+        return None
+    rule = _RULES.get(op.name)
+    return None if rule is None else rule(op.args[0], op)
+
+
+def _derive(source: LogitsSource, formula: Formula) -> LogitsSource:
+    return LogitsSource(formula, source.checksums, source.head_pass)
+
+
+def _elementwise(op: Operation) -> LogitsSource | None:
+    sources = [arg for arg in op.args if isinstance(arg, LogitsSource)]
+    if not sources or op.kwargs.get("inplace") or any([isinstance(v, Tensor) for v in op.kwargs.values()]):
+        return None
+    shape = sources[0].formula.shape
+    args: list[Any] = []
+    checksums: list[Checksum] = []
+    for arg in op.args:
+        if isinstance(arg, LogitsSource):
+            if arg.formula.shape != shape:
+                return None
+            checksums += [
+                checksum for checksum in arg.checksums if not any([checksum is known for known in checksums])
+            ]
+            args.append(arg.formula)
+        elif isinstance(arg, Tensor):
+            operand = _operand(arg, shape)
+            if operand is None:
+                return None
+            checksums.append(Checksum(arg))
+            args.append(operand)
+        else:
+            args.append(arg)
+    return LogitsSource(Formula.call(op.name, op.function, args, op.kwargs), checksums, sources[0].head_pass)
+
+
+def _operand(tensor: Tensor, shape: tuple[int, ...]) -> Formula | Tensor | None:
+    """Take in a tensor with a value for all logits, for each class or for each token.
+
+    Anything larger is full-size already.
+    """
+    if tensor.ndim == 0:
+        return tensor
+    if tensor.ndim > len(shape):
+        return None
+    if all([size == 1 for size in tensor.shape[:-1]]):
+        return tensor.reshape(-1)
+    fits = all([size in (1, full) for size, full in zip(tensor.shape[::-1], shape[::-1], strict=False)])
+    return Formula.of(tensor.expand(*shape[:-1], 1)) if fits and tensor.shape[-1] == 1 else None
+
+
+def _in_place(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    """Record a write by a number.
+
+    With no alias to keep up to date, and no new tensor for autograd, a write just extends the formula.
+    """
+    if source.aliased or op.kwargs or not all([isinstance(arg, (int, float)) for arg in op.args[1:]]):
+        return None
+    if source.formula.requires_grad and not torch.is_grad_enabled():
+        return None
+    formula = Formula.call(op.name[:-1], _IN_PLACE[op.name], [source.formula, *op.args[1:]])
+    source.formula = formula if source.formula.requires_grad else formula.detach()
+    return source
+
+
+def _cast(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    formula = source.formula
+    others = [arg.formula.sample(0) if isinstance(arg, LogitsSource) else arg for arg in op.args[1:]]
+    sample = op.function(formula.sample(0), *others, **op.kwargs)
+    if not isinstance(sample, Tensor) or not sample.is_floating_point():
+        return None
+    if sample.dtype == formula.dtype and sample.device == formula.device and not op.kwargs.get("copy"):
+        return source
+    return _derive(source, Formula.call("cast", _to, [formula, sample.device, sample.dtype]))
+
+
+def _to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return tensor.to(device, dtype)
+
+
+def _contiguous(source: LogitsSource, op: Operation) -> LogitsSource:
+    return source if source.contiguous else _derive(source, source.formula)
+
+
+def _as_view(
+    view: LogitsSource, base: LogitsSource, function: Callable[..., Tensor], args: tuple[Any, ...]
+) -> LogitsSource:
+    view.base, view.view, view.contiguous = base, (function, args), base.contiguous
+    view.aliased = base.aliased = True
+    return view
+
+
+def _reshape(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    formula = source.formula
+    if isinstance(op.argument(1, "dtype"), torch.dtype):
+        return None
+    args = [_shaped_like(arg.formula) if isinstance(arg, LogitsSource) else arg for arg in op.args]
+    shape = tuple(op.function(*args, **op.kwargs).shape)
+    if not shape or shape[-1] != formula.classes:
+        return None
+    inputs = [tensor.reshape((*shape[:-1], tensor.shape[-1])) for tensor in formula.inputs]
+    result = _derive(source, formula.with_inputs(inputs))
+    copies = op.name in ("reshape", "reshape_as", "flatten") and not source.contiguous
+    return result if copies else _as_view(result, source, torch.reshape, (shape,))
+
+
+def _transpose(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    formula = source.formula
+    ndim = len(formula.shape)
+    dims = (op.argument(1, "dim0") % ndim, op.argument(2, "dim1") % ndim)
+    if ndim - 1 in dims:
+        return None
+    result = _derive(source, formula.with_inputs([tensor.transpose(*dims) for tensor in formula.inputs]))
+    _as_view(result, source, torch.transpose, dims).contiguous = False
+    return result
+
+
+def _shaped_like(formula: Formula) -> Tensor:
+    return torch.zeros((), device=formula.device).expand(formula.shape)
+
+
+def _index(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    formula = source.formula
+    index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+    basic = [item is None or item is Ellipsis or isinstance(item, (int, slice)) for item in index]
+    if not index or not all(
+        [plain or isinstance(item, Tensor) for plain, item in zip(basic, index, strict=True)]
+    ):
+        return None
+    dimensions = sum([_dimensions_indexed(item) for item in index])
+    if dimensions == len(formula.shape) or any([item is Ellipsis for item in index[:-1]]):
+        tokens, classes = index[:-1], index[-1]
+    else:
+        tokens, classes = index, slice(None)
+    if not isinstance(classes, slice):
+        return None
+    formula = formula.with_inputs([tensor[(*tokens, slice(None))] for tensor in formula.inputs])
+    if not (classes.start is None and classes.stop is None and classes.step is None):
+        formula = Formula.call(
+            "slice_classes", slice_classes, [formula, classes.start, classes.stop, classes.step]
+        )
+    result = _derive(source, formula)
+    if all(basic):
+        _as_view(result, source, _getitem, (index,)).contiguous = False
+    return result
+
+
+def _dimensions_indexed(item: Any) -> int:
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
+    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+
+def _getitem(tensor: Tensor, index: Any) -> Tensor:
+    return tensor[index]
+
+
+def _along_classes(source: LogitsSource, op: Operation) -> bool:
+    dim = op.argument(1, "dim")
+    return isinstance(dim, int) and dim in (-1, len(source.formula.shape) - 1)
+
+
+def _softmax(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    if not _along_classes(source, op):
+        return None
+    function = torch.softmax if op.name == "softmax" else torch.log_softmax
+    formula = Formula.call(op.name, function, [source.formula, -1], {"dtype": op.argument(2, "dtype")})
+    return _derive(source, formula)
+
+
+def _reduce(source: LogitsSource, op: Operation) -> Tensor | None:
+    if not _along_classes(source, op):
+        return None
+    function = getattr(torch, op.name)
+    dtype = {"dtype": op.kwargs["dtype"]} if "dtype" in op.kwargs else {}
+    result = map_chunks(
+        lambda logits: function(logits, -1, **dtype), [source.checked_formula()], source.head_pass.chunk_bytes
+    )
+    return (result.unsqueeze(-1) if op.argument(2, "keepdim") else result).clone()
+
+
+def _gather(source: LogitsSource, op: Operation) -> Tensor | None:
+    index = op.argument(2, "index")
+    if not _along_classes(source, op) or tuple(index.shape[:-1]) != source.formula.shape[:-1]:
+        return None
+    formulas = [source.checked_formula(), Formula.of(index)]
+    return map_chunks(
+        lambda logits, at: logits.gather(-1, at), formulas, source.head_pass.chunk_bytes
+    ).clone()
+
+
+def _cross_entropy(source: LogitsSource, op: Operation) -> Tensor | None:
+    formula, target = source.checked_formula(), op.argument(1, "target")
+    if op.name == "nll_loss":
+        if formula.root.name != "log_softmax":
+            return None
+        formula = formula.before_last_step()
+    legacy = op.argument(3, "size_average") is not None or op.argument(5, "reduce") is not None
+    if legacy or len(formula.shape) != 2 or not isinstance(target, Tensor) or target.is_floating_point():
+        return None
+    loss = head_cross_entropy(
+        formula,
+        target,
+        class_weight=op.argument(2, "weight"),
+        ignore_index=op.argument(4, "ignore_index", -100),
+        reduction=op.argument(6, "reduction", "mean"),
+        label_smoothing=op.argument(7, "label_smoothing", 0.0),
+        chunk_bytes=source.head_pass.chunk_bytes,
+    )
+    return loss.clone() if autocast_dtype(formula.device) is not None else loss.to(formula.dtype, copy=True)
+
+
+_RULES: dict[str, Callable[[LogitsSource, Operation], LogitsSource | Tensor | None]] = {
+    **dict.fromkeys(_IN_PLACE, _in_place),
+    **dict.fromkeys(_CASTS, _cast),
+    **dict.fromkeys(_RESHAPES, _reshape),
+    **dict.fromkeys(_REDUCTIONS, _reduce),
+    "contiguous": _contiguous,
+    "getitem": _index,
+    "softmax": _softmax,
+    "log_softmax": _softmax,
+    "gather": _gather,
+    "transpose": _transpose,
+    "cross_entropy": _cross_entropy,
+    "nll_loss": _cross_entropy,
+}

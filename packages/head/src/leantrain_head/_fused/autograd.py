@@ -1,0 +1,179 @@
+"""Show the sweeps to autograd and to the compiler.
+
+*Token values* take any upstream gradient, and project again in backward. The *summed loss* makes its
+gradients in forward, and is faster. A compiler sees each sweep as one custom op, at any number of tokens.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._compat import define_op, is_traced
+from .._precision import accumulation_dtype
+from .._tiles import engine
+from .._tiles.settings import SETTINGS_SCHEMA, Settings
+from .._tiles.summary import (
+    SUMMARY_ROWS,
+    Summary,
+    TokenValues,
+    cross_entropy,
+    cross_entropy_upstream,
+    target_weights,
+    token_values,
+)
+from .sweep import Operands, empty_gradients, run_backward, run_forward
+
+
+def fused_values(operands: Operands, settings: Settings) -> tuple[TokenValues, Tensor]:
+    """Return each token's values and its predicted class. It takes one GEMM, and backward projects again."""
+    values, predicted = _TokenValuesFunction.apply(*operands, settings, _needs(operands))
+    return TokenValues(*values.unbind()), predicted
+
+
+def fused_loss_sum(operands: Operands, settings: Settings) -> Tensor:
+    """Return the summed cross-entropy.
+
+    Its gradients are made in the same pass, and backward only scales them.
+    """
+    loss: Tensor = _LossSumFunction.apply(*operands, settings, _needs(operands))
+    return loss
+
+
+def _needs(operands: Operands) -> tuple[bool, ...]:
+    # Not `ctx.needs_input_grad`, which is true under no_grad as well.
+    tensors = operands.hidden, operands.weight, operands.bias
+    return tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors)
+
+
+class _TokenValuesFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        class_weight: Tensor | None,
+        settings: Settings,
+        needs: tuple[bool, ...],
+    ) -> tuple[Tensor, Tensor]:
+        operands = Operands(hidden, weight, bias, target, class_weight)
+        summary = _forward_sweep(operands, settings, (False, False, False))[0]
+        ctx.settings, ctx.needs = settings, needs
+        ctx.save_for_backward(*operands, summary)
+        return torch.stack(list(token_values(summary))), Summary(*summary.unbind()).predicted.long()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        return _to_inputs(
+            _backward_sweep(Operands(*saved[:5]), ctx.settings, ctx.needs, saved[5], upstream), ctx.needs
+        )
+
+
+class _LossSumFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        class_weight: Tensor | None,
+        settings: Settings,
+        needs: tuple[bool, ...],
+    ) -> Tensor:
+        operands = Operands(hidden, weight, bias, target, class_weight)
+        summary, *gradients = _forward_sweep(operands, settings, needs)
+        ctx.settings, ctx.needs = settings, needs
+        if torch.compiler.is_compiling():
+            ctx.save_for_backward(*gradients)
+        else:
+            ctx.gradients, ctx.weight_dtype = gradients, weight.dtype
+            ctx.save_for_backward(*operands, summary)
+        weights = target_weights(target, class_weight, settings.ignore_index)
+        return cross_entropy(token_values(summary), weights, settings).sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.compiler.is_compiling():
+            return _to_inputs([gradient * scale for gradient in ctx.saved_tensors], ctx.needs)
+        # Scaled in place and handed over, so that no second weight-sized tensor exists.
+        # Another backward through a retained graph has to make them again.
+        (hidden, weight, bias), ctx.gradients = ctx.gradients or _remake_gradients(ctx), None
+        if ctx.needs[1] and ctx.weight_dtype.itemsize < weight.itemsize and not is_traced(weight):
+            narrow = engine.engine_for(weight.device, ctx.settings.dtype).narrow
+            weight = narrow(weight, scale, ctx.weight_dtype)
+        else:
+            weight.mul_(scale)
+        return _to_inputs([hidden.mul_(scale), weight, bias.mul_(scale)], ctx.needs)
+
+
+def _remake_gradients(ctx: Any) -> list[Tensor]:
+    *tensors, summary = ctx.saved_tensors
+    operands = Operands(*tensors)
+    weights = target_weights(operands.target, operands.class_weight, ctx.settings.ignore_index)
+    upstream = cross_entropy_upstream(token_values(summary), weights, ctx.settings)
+    return _backward_sweep(operands, ctx.settings, ctx.needs, summary, torch.stack(upstream))
+
+
+def _to_inputs(gradients: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """Return one gradient for each argument of `forward`.
+
+    Autograd casts each gradient to its owner's dtype.
+    """
+    return (*[gradients[index] if needs[index] else None for index in range(3)], None, None, None, None)
+
+
+_ARGUMENTS = (
+    f"Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, {SETTINGS_SCHEMA}, "
+    "bool[] needs"
+)
+
+
+def _forward_sweep(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
+    # Eager calls skip the op, so that FLOP counters and other dispatch modes see the GEMMs.
+    if is_traced(operands.hidden):
+        return list(_forward_op(*operands, *settings, list(needs)))
+    return run_forward(operands, settings, needs)
+
+
+def _backward_sweep(
+    operands: Operands, settings: Settings, needs: Sequence[bool], summary: Tensor, upstream: Tensor
+) -> list[Tensor]:
+    if is_traced(operands.hidden):
+        return list(_backward_op(*operands, *settings, list(needs), summary, upstream))
+    return run_backward(operands, settings, needs, summary, upstream)
+
+
+def _regroup(flat: Sequence[Any]) -> tuple[Any, ...]:
+    middle = len(Operands._fields)
+    end = middle + len(Settings._fields)
+    return Operands(*flat[:middle]), Settings(*flat[middle:end]), *flat[end:]
+
+
+def _forward_shapes(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
+    shape = (SUMMARY_ROWS, operands.target.shape[0])
+    summary = operands.hidden.new_empty(shape, dtype=accumulation_dtype(settings.dtype))
+    return [summary, *empty_gradients(operands, settings, needs)]
+
+
+_forward_op = define_op(
+    "forward",
+    f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    run=lambda *flat: tuple(run_forward(*_regroup(flat))),
+    shapes=lambda *flat: tuple(_forward_shapes(*_regroup(flat))),
+)
+
+
+_backward_op = define_op(
+    "backward",
+    f"({_ARGUMENTS}, Tensor summary, Tensor upstream) -> (Tensor, Tensor, Tensor)",
+    run=lambda *flat: tuple(run_backward(*_regroup(flat))),
+    shapes=lambda *flat: tuple(empty_gradients(*_regroup(flat)[:3])),
+)

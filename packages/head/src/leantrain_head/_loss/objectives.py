@@ -1,0 +1,181 @@
+"""Compute cross-entropy and log-probabilities: on the fused path for a linear head, else in chunks."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import (
+    check_chunk_bytes,
+    check_class_weight,
+    check_number,
+    check_reduction,
+    check_target,
+    check_target_range,
+)
+from .._chunked.chunks import map_chunks
+from .._chunked.formula import Formula
+from .._fused.autograd import fused_loss_sum, fused_values
+from .._fused.sweep import Operands
+from .._precision import accumulation_dtype
+from .._tiles.settings import Settings
+from .._tiles.summary import TokenValues, cross_entropy, target_weights
+from .linear_head import LinearHead, as_linear_head
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+class TokenScores(NamedTuple):
+    """Holds per-token results in the shape of the target. Those that were not asked for are None."""
+
+    logprobs: Tensor
+    entropy: Tensor | None
+    prediction: Tensor | None
+
+
+def head_cross_entropy(
+    head: LinearHead | Formula,
+    target: Tensor,
+    *,
+    reduction: Reduction = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    denominator: float | Tensor | None = None,
+    chunk_bytes: int | None = None,
+) -> Tensor:
+    check_reduction(reduction, denominator)
+    check_number("label_smoothing", label_smoothing, most=1)
+    check_number("z_loss", z_loss)
+    head, flat = _prepare(head, target, class_weight, chunk_bytes)
+    settings = _settings(head, ignore_index, chunk_bytes, label_smoothing=label_smoothing, z_loss=z_loss)
+    if class_weight is not None:
+        class_weight = class_weight.to(accumulation_dtype(settings.dtype))
+    weights = target_weights(flat, class_weight, ignore_index)
+    if isinstance(head, LinearHead) and reduction != "none":
+        losses = fused_loss_sum(_operands(head, flat, class_weight), settings)
+    else:
+        losses = cross_entropy(_values(head, flat, class_weight, settings)[0], weights, settings)
+    if reduction == "none":
+        return losses.reshape(target.shape)
+    return losses.sum() if reduction == "sum" else mean_over(losses, weights, denominator)
+
+
+def head_logprobs(
+    head: LinearHead | Formula,
+    target: Tensor,
+    ignore_index: int,
+    entropy: bool,
+    prediction: bool,
+    chunk_bytes: int | None,
+) -> Tensor | TokenScores:
+    head, flat = _prepare(head, target, None, chunk_bytes)
+    settings = _settings(head, ignore_index, chunk_bytes, entropy=entropy, predict=prediction)
+    values, predicted = _values(head, flat, None, settings)
+    logprobs = values.logprob.reshape(target.shape).clone()  # not a view, so callers may write to it
+    if not (entropy or prediction):
+        return logprobs
+    return TokenScores(
+        logprobs,
+        values.entropy.reshape(target.shape).clone() if entropy else None,
+        predicted.where(flat != ignore_index, ignore_index).reshape(target.shape) if prediction else None,
+    )
+
+
+def mean_over(losses: Tensor, weights: Tensor, denominator: float | Tensor | None) -> Tensor:
+    """Divide the summed losses by `denominator`, or by the sum of the weights.
+
+    The mean over nothing is zero, with zero gradients, so that an empty batch cannot poison a run.
+    """
+    total = losses.sum()
+    if denominator is None:
+        count = weights.sum()
+    elif isinstance(denominator, Tensor):
+        count = denominator.reshape(()).to(total.device)
+    else:
+        count = total.new_ones(()) * denominator
+    count = count.to(total.dtype)
+    return total / count.where(count != 0, 1)
+
+
+def _prepare(
+    head: LinearHead | Formula, target: Tensor, class_weight: Tensor | None, chunk_bytes: int | None
+) -> tuple[LinearHead | Formula, Tensor]:
+    if isinstance(head, Formula):
+        shape, device, classes = head.shape, head.device, head.classes
+        linear = as_linear_head(head)
+    else:
+        shape, device, linear = head.hidden.shape, head.hidden.device, head
+        classes = head.weight.shape[0]
+    check_chunk_bytes(chunk_bytes)
+    check_target(target, shape[:-1], device)
+    # The size of a sharded vocabulary is only known once the ranks have compared theirs.
+    check_class_weight(class_weight, device, classes if linear is None or linear.group is None else None)
+    return head if linear is None else linear, target.reshape(-1).long()
+
+
+def _settings(
+    head: LinearHead | Formula,
+    ignore_index: int,
+    chunk_bytes: int | None,
+    *,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    entropy: bool = False,
+    predict: bool = False,
+) -> Settings:
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an int, got {ignore_index!r}.")
+    scale, softcap, group = (
+        (head.scale, head.softcap, head.group) if isinstance(head, LinearHead) else (1.0, None, None)
+    )
+    return Settings(
+        head.dtype,
+        ignore_index,
+        label_smoothing,
+        z_loss,
+        scale,
+        softcap,
+        entropy,
+        predict,
+        chunk_bytes,
+        group,
+    )
+
+
+def _operands(head: LinearHead, target: Tensor, class_weight: Tensor | None) -> Operands:
+    hidden = head.hidden.reshape(target.shape[0], head.weight.shape[1])
+    return Operands(hidden, head.weight, head.bias, target, class_weight)
+
+
+def _values(
+    head: LinearHead | Formula, target: Tensor, class_weight: Tensor | None, settings: Settings
+) -> tuple[TokenValues, Tensor]:
+    if isinstance(head, LinearHead):
+        return fused_values(_operands(head, target, class_weight), settings)
+    check_target_range(target, head.classes, settings.ignore_index)
+
+    def values_of(logits: Tensor, column: Tensor) -> Tensor:
+        logits = logits.to(accumulation_dtype(logits.dtype))
+        logprobs = logits.log_softmax(-1)
+        logprob = logprobs.gather(-1, column)[:, 0]
+        logsumexp = smoothed = entropy = predicted = torch.zeros_like(logprob)
+        if settings.z_loss:
+            logsumexp = logits.logsumexp(-1)
+        if settings.label_smoothing:
+            smoothed = -(logprobs if class_weight is None else logprobs * class_weight).mean(-1)
+        if settings.entropy:
+            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e3)).sum(-1)
+        if settings.predict:
+            predicted = logits.argmax(-1).to(logprob.dtype)
+        return torch.stack([logprob, logsumexp, smoothed, entropy, predicted], -1)
+
+    counted = target != settings.ignore_index
+    columns = Formula.of(target.where(counted, 0).reshape((*head.shape[:-1], 1)))
+    temporaries = 6 if settings.entropy or settings.z_loss else 3
+    stacked = map_chunks(
+        values_of, [head, columns], settings.chunk_bytes, counted=counted, temporaries=temporaries
+    )
+    columns_of_values = stacked.reshape(-1, 5).unbind(-1)
+    return TokenValues(*columns_of_values[:4]), columns_of_values[4].long()

@@ -1,0 +1,138 @@
+"""Give an existing model the chunked losses, whatever its own code does between head and loss.
+
+The *owner* is the module, perhaps inside wrappers, whose forward calls the head. It keeps the `Chunking`.
+"""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch  # noqa: F401 (before 2.6, the code that Dynamo writes for a frame assumes this name)
+from torch import nn
+
+from .._checks import check_chunk_bytes
+from .._compat import runs_while_tracing
+from .._deferred.head_pass import HeadPass
+from .._joining import Mixin, accelerate_calls_the_class, join, leave
+from .projection import DeferringProjection, call_deferring, join_projections
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+@dataclass
+class Chunking:
+    """Holds the options of `chunk_head` on the model, and the reasons that it has warned of."""
+
+    head_path: list[str]  # looked up on every pass, because adapters replace the module
+    labels_position: int | None
+    chunk_bytes: int | None
+    reported: list[str] = field(default_factory=list)
+
+
+class ChunkedModel(Mixin):
+    """This mixin makes each call of a model one `HeadPass`."""
+
+    _chunking: Chunking | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        chunking = self._chunking
+        if chunking is None:
+            return super().forward(*args, **kwargs)
+        position = chunking.labels_position
+        labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
+        for_loss = labels is not None or kwargs.get("shift_labels") is not None
+        head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
+        _join_head(self)
+        output = call_deferring(_head_of(self), head_pass, super().forward, args, kwargs)
+        if for_loss:
+            if not head_pass.accounted_for:
+                head_pass.fall_back("the model did not compute a loss by calling its head")
+            head_pass.expects_chunking = False  # from here on, whoever reads the logits wants them
+        return output
+
+
+def _head_of(model: Any) -> nn.Module:
+    head: nn.Module = model
+    for name in model._chunking.head_path:
+        head = getattr(head, name)
+    return head
+
+
+@runs_while_tracing
+def _join_head(model: ChunkedModel) -> None:
+    join_projections(_head_of(model))
+
+
+def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int | None = None) -> _Model:
+    """Make ``model(..., labels=y).loss`` run without the full logits, in place.
+
+    The model's own code runs as before, on logits that are deferred: they record what is done to them,
+    and the loss replays it in chunks. If something needs all the values, they are computed and a
+    `FullLogitsWarning` says why, once. A second call only applies the options that it is given.
+
+    Args:
+        model: a transformers model, also inside PEFT, DDP or `torch.compile`; or any module, with `head`.
+        head: the submodule that makes the logits. By default ``model.get_output_embeddings()``.
+        chunk_bytes: the most memory for logits. By default 48 MiB on a CPU and 1 GiB elsewhere.
+    """
+    check_chunk_bytes(chunk_bytes)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}.")
+    owner: nn.Module | None = chunked_part(model)
+    if isinstance(owner, ChunkedModel) and owner._chunking is not None:
+        if head is not None:
+            owner._chunking.head_path = _path_to(head, owner)
+        if chunk_bytes is not None:
+            owner._chunking.chunk_bytes = chunk_bytes
+        return model
+
+    # Wrappers forward `get_output_embeddings` to the model inside, so only the class is asked.
+    owner = next((part for part in model.modules() if hasattr(type(part), "get_output_embeddings")), None)
+    if head is None and owner is not None:
+        head = owner.get_output_embeddings()  # type: ignore[operator]
+    if not isinstance(head, nn.Module):
+        raise ValueError(
+            f"{type(model).__name__} does not name its head through get_output_embeddings(). "
+            "Pass the module that makes the logits: chunk_head(model, head=model.lm_head)."
+        )
+    if owner is None or head not in owner.modules():
+        owner = model
+    if "forward" in vars(owner) and not accelerate_calls_the_class(owner):
+        raise RuntimeError(
+            f"The forward of this {type(owner).__name__} was replaced on the instance, which would hide the "
+            "chunking. Call chunk_head first, before compile_model, Accelerator.prepare or other patches."
+        )
+    chunking = Chunking(_path_to(head, owner), _labels_position(owner), chunk_bytes)
+    join(owner, ChunkedModel)
+    join_projections(head)
+    vars(owner)["_chunking"] = chunking
+    return model
+
+
+def unchunk_head(model: _Model) -> _Model:
+    """Undo `chunk_head`. A model that is not chunked is left alone."""
+    for module in model.modules():
+        for mixin, state in ((ChunkedModel, "_chunking"), (DeferringProjection, "_head_pass")):
+            if isinstance(module, mixin):
+                vars(module).pop(state, None)
+                leave(module, mixin)
+    return model
+
+
+def chunked_part(model: nn.Module) -> ChunkedModel | None:
+    """Return the module that `chunk_head` joined, which may lie inside wrappers such as PEFT's."""
+    parts = (part for part in model.modules() if isinstance(part, ChunkedModel))
+    return next((part for part in parts if part._chunking is not None), None)
+
+
+def _path_to(head: nn.Module, owner: nn.Module) -> list[str]:
+    for name, module in owner.named_modules():
+        if module is head and name:
+            return str(name).split(".")
+    raise ValueError(f"head must be a submodule of the model, and this {type(head).__name__} is not.")
+
+
+def _labels_position(model: nn.Module) -> int | None:
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return positional.index("labels") if "labels" in positional else None

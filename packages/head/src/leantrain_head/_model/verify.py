@@ -1,0 +1,166 @@
+"""Check on one batch that chunking changes nothing but the memory."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import compilation_suspended, peak_bytes
+from .._deferred.head_pass import FullLogitsWarning
+from .._precision import autocast_dtype
+from .._tiling import MIB
+from .chunking import chunk_head, chunked_part, unchunk_head
+from .probe import state_restored
+
+
+@dataclass(frozen=True)
+class HeadVerdict:
+    """`verify_head` returns this. Print it. It is true if the model is both exact and chunked."""
+
+    loss: float
+    reference_loss: float
+    gradient_error: float  # relative, of the parameter that is furthest off
+    worst_parameter: str | None
+    tolerance: float
+    peak_bytes: int
+    reference_peak_bytes: int
+    fallback: str | None  # why the full logits were computed
+    repeatable: bool = True  # false if two unchunked steps from one random state differ too
+
+    @property
+    def exact(self) -> bool:
+        loss_error = abs(self.loss - self.reference_loss) / max(abs(self.reference_loss), 1.0)
+        return loss_error <= self.tolerance and self.gradient_error <= self.tolerance
+
+    @property
+    def chunked(self) -> bool:
+        return self.fallback is None
+
+    def __bool__(self) -> bool:
+        return self.exact and self.chunked
+
+    def __str__(self) -> str:
+        headline = "exact" if self.exact else "WRONG"
+        if not self.repeatable:
+            headline = "unknown (the unchunked model does not repeat itself; try model.eval())"
+        headline += " and chunked" if self.chunked else f", not chunked: {self.fallback}"
+        return (
+            f"{headline}\n"
+            f"  loss       {self.loss:.6f}, unchunked {self.reference_loss:.6f}\n"
+            f"  gradients  within {self.gradient_error:.1e} ({self.worst_parameter or 'none computed'}), "
+            f"tolerance {self.tolerance:.0e}\n"
+            f"  peak       {self.peak_bytes / MIB:,.1f} MiB, "
+            f"unchunked {self.reference_peak_bytes / MIB:,.1f} MiB"
+        )
+
+
+class _StepResult(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+    peak_bytes: int
+
+
+def verify_head(model: nn.Module, batch: Mapping[str, Any], *, tolerance: float | None = None) -> HeadVerdict:
+    """Run ``model(**batch)`` and its backward with and without chunking, and compare.
+
+    The model may be chunked already or not. It is left as it was, with its gradients, its buffers and
+    the random state. The unchunked step has to fit in memory, so use a modest batch.
+
+    Args:
+        batch: the model's keyword arguments, with ``labels``.
+        tolerance: for relative errors. By default 1e-4, or 5e-2 in half precision.
+    """
+    if not isinstance(batch, Mapping) or batch.get("labels") is None:
+        raise ValueError("batch must be a mapping of the model's keyword arguments, with `labels`.")
+    tolerance = _default_tolerance(model) if tolerance is None else tolerance
+    was_chunked = chunked_part(model) is not None
+    owner = chunked_part(chunk_head(model))
+    assert owner is not None
+    assert owner._chunking is not None
+    original = owner._chunking
+    reported: list[str] = []
+    try:
+        owner._chunking = replace(original, reported=reported)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FullLogitsWarning)
+            step = _step(model, batch)
+        owner._chunking = None
+        reference = _step(model, batch)
+        verdict = _compare(step, reference, tolerance, reported[0] if reported else None)
+        if verdict.exact:
+            return verdict
+        return replace(verdict, repeatable=_compare(_step(model, batch), reference, tolerance, None).exact)
+    finally:
+        owner._chunking = original
+        if not was_chunked:
+            unchunk_head(model)
+
+
+def _compare(
+    step: _StepResult, reference: _StepResult, tolerance: float, fallback: str | None
+) -> HeadVerdict:
+    errors = _relative_errors(step.gradients, reference.gradients)
+    worst = max(errors, key=errors.__getitem__, default=None)
+    return HeadVerdict(
+        loss=step.loss,
+        reference_loss=reference.loss,
+        gradient_error=0.0 if worst is None else errors[worst],
+        worst_parameter=worst,
+        tolerance=tolerance,
+        peak_bytes=step.peak_bytes,
+        reference_peak_bytes=reference.peak_bytes,
+        fallback=fallback,
+    )
+
+
+def _step(model: nn.Module, batch: Mapping[str, Any]) -> _StepResult:
+    parameters = dict(model.named_parameters())
+    device = next(iter(parameters.values())).device
+    earlier = {name: parameter.grad for name, parameter in parameters.items()}
+    losses = []
+
+    def run() -> None:
+        # Some models write to their labels.
+        output = model(**{**batch, "labels": batch["labels"].clone()})
+        loss = output if isinstance(output, Tensor) else output[0 if isinstance(output, tuple) else "loss"]
+        del output
+        losses.append(loss.item())
+        if loss.requires_grad:
+            loss.backward()
+
+    try:
+        model.zero_grad(set_to_none=True)
+        # Compiled code reports a fallback only while it is traced, and would gain a graph for the reference.
+        with state_restored(model, device), compilation_suspended():
+            peak = peak_bytes(run, device)
+        gradients = {name: p.grad.cpu() for name, p in parameters.items() if p.grad is not None}
+    finally:
+        for name, parameter in parameters.items():
+            parameter.grad = earlier[name]
+    return _StepResult(losses[0], gradients, peak)
+
+
+def _relative_errors(gradients: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    norms = {name: gradient.double().norm().item() for name, gradient in expected.items()}
+    # A gradient that is zero in exact arithmetic, like that of a key bias, holds only rounding noise.
+    floor = max(1e-3 * max(norms.values(), default=0.0), 1e-30)
+    zero = torch.zeros(())
+    differences = {
+        name: (gradients.get(name, zero).double() - expected.get(name, zero).double()).norm()
+        for name in expected | gradients
+    }
+    return {
+        name: difference.nan_to_num(torch.inf).item() / max(norms.get(name, 0.0), floor)
+        for name, difference in differences.items()
+    }
+
+
+def _default_tolerance(model: nn.Module) -> float:
+    half = any(
+        autocast_dtype(parameter.device) is not None or parameter.dtype in (torch.float16, torch.bfloat16)
+        for parameter in model.parameters()
+    )
+    return 5e-2 if half else 1e-4

@@ -1,0 +1,29 @@
+"""Describe what one sweep over a linear head is asked to compute."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Settings(NamedTuple):
+    """Holds the non-tensor arguments of a sweep.
+
+    Logits are ``softcap * tanh(scale * (x @ W.T + b) / softcap)``.
+    """
+
+    dtype: torch.dtype  # of the GEMMs, had plain PyTorch run them
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    scale: float = 1.0
+    softcap: float | None = None
+    entropy: bool = False
+    predict: bool = False
+    chunk_bytes: int | None = None
+    group: str | None = None  # name of the process group that shards the vocabulary
+
+
+SETTINGS_SCHEMA = (
+    "ScalarType dtype, int ignore_index, float label_smoothing, float z_loss, float scale, float? softcap, "
+    "bool entropy, bool predict, int? chunk_bytes, str? group"
+)

@@ -1,0 +1,84 @@
+"""Compile every kernel for the GPU architecture in argv, without that GPU, and print what came out."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from leantrain_head._tiles import triton_tiles as tiles
+
+OPTIONAL = ("bias_ptr", "smoothing_ptr")
+POINTERS = {
+    "target_ptr": "*i64",
+    "smoothing_ptr": "*fp32",
+    "wide_ptr": "*fp32",
+    "factor_ptr": "*fp32",
+    "summary_ptr": "*fp32",
+    "coefficients_ptr": "*fp32",
+}
+
+
+def build(kernel, config, dtype, everything, target):
+    signature, constants, hints = {}, {}, {}
+    for index, name in enumerate(kernel.arg_names):
+        if name.isupper() or (name in OPTIONAL and not everything):
+            signature[name] = "constexpr"
+            constants[name] = config.get(name, everything) if name.isupper() else None
+        elif name in ("scale", "softcap"):
+            signature[name] = "fp32"
+        else:
+            signature[name] = POINTERS.get(name, f"*{dtype}") if name.endswith("_ptr") else "i32"
+            if name != "rows":
+                hints[index,] = [["tt.divisibility", 16]]
+    options = {name: value for name, value in config.items() if name.islower()}
+    return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
+
+
+def spilled(compiled):
+    if "amdgcn" in compiled.asm:
+        return int(re.search(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def main(architecture):
+    rocm = architecture.startswith("gfx")
+    target = GPUTarget("hip", architecture, 64) if rocm else GPUTarget("cuda", int(architecture[3:]), 32)
+    results = {}
+    for name, dtype, everything in (
+        ("bf16", torch.bfloat16, False),
+        ("fp16", torch.float16, True),
+        ("fp32", torch.float32, False),
+    ):
+        projection = tiles.projection_config(
+            dtype, extras=everything, rocm=rocm, hopper=architecture == "sm_90"
+        )
+        for kernel, config in (
+            (tiles.tile_summary_kernel, tiles.summary_config(extras=everything)),
+            (tiles.logits_gradient_kernel, tiles.GRADIENT_CONFIG),
+            (tiles.projection_summary_kernel, projection),
+            (tiles.narrow_kernel, tiles.NARROW_CONFIG),
+        ):
+            compiled = build(kernel, config, name, everything, target)
+            results[f"{kernel.__name__} {name} {'everything' if everything else 'plain'}"] = {
+                "binary_bytes": len(compiled.asm["hsaco" if rocm else "cubin"]),
+                "shared_bytes": compiled.metadata.shared,
+                "spilled": spilled(compiled),
+                "assembly": compiled.asm["amdgcn" if rocm else "ptx"],
+            }
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

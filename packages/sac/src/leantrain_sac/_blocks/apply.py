@@ -1,0 +1,85 @@
+"""Give blocks a policy, and take it away."""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from .. import _compat
+from .._policy.policy import Policy
+from .block import Attachment, attach, attachment_of, warn
+
+Blocks = nn.Module | Iterable[nn.Module]
+_Blocks = TypeVar("_Blocks", bound=Blocks)
+
+
+def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
+    """Make each block follow `policy`, in eager mode and under `torch.compile`. Works in place.
+
+    Args:
+        blocks: a list of modules, a `ModuleList`, `ModuleDict` or `Sequential`, or one module.
+        every: only the first of each so many blocks gets the policy, and the others get none.
+    """
+    if not isinstance(policy, Policy):
+        raise TypeError(f"policy must be a Policy, got {type(policy).__name__}.")
+    if type(every) is not int or every < 1:
+        raise ValueError(f"every must be a whole number from 1, got {every!r}.")
+    modules = list_blocks(blocks)
+    check_module_rules(modules[::every], policy)
+    warn_of_other_checkpointing(modules)
+    for index, block in enumerate(modules):
+        attach(block, None if index % every else Attachment(policy))
+    return blocks
+
+
+def remove_policy(blocks: _Blocks) -> _Blocks:
+    """Undo `apply_policy` or `Plan.apply`."""
+    for block in list_blocks(blocks):
+        attach(block, None)
+    return blocks
+
+
+def list_blocks(blocks: Blocks) -> list[nn.Module]:
+    if isinstance(blocks, nn.ModuleDict | dict):
+        blocks = blocks.values()
+    elif isinstance(blocks, nn.Module) and not isinstance(blocks, nn.ModuleList | nn.Sequential):
+        blocks = [blocks]
+    given = list(blocks) if isinstance(blocks, Iterable) else [blocks]
+    if not given or not all(isinstance(block, nn.Module) for block in given):
+        raise TypeError(
+            f"blocks must be one or more modules, such as model.model.layers; got {blocks!r:.80}."
+        )
+    modules = list(dict.fromkeys(map(_compat.unwrapped, given)))
+    inner = {part for block in modules for part in block.modules() if part is not block}
+    for block in modules:
+        name, forward = type(block).__name__, vars(block).get("forward")
+        if block in inner:
+            raise ValueError(f"One block, a {name}, lies inside another. Pass only one of them.")
+        if attachment_of(block) is None and (
+            inspect.isroutine(forward) or isinstance(forward, functools.partial)
+        ):
+            raise ValueError(
+                f"The forward of a {name} was replaced on the instance, and would bypass a policy. "
+                "Apply the policy before whatever replaced it."
+            )
+    return modules
+
+
+def check_module_rules(blocks: list[nn.Module], policy: Policy) -> None:
+    paths = {path for block in blocks for path, _ in block.named_modules(remove_duplicate=False)}
+    for _, rule in policy.rules():
+        if not any(map(rule.covers_module, paths)):
+            examples = ", ".join(sorted(paths - {""})[:6])
+            raise ValueError(
+                f"{rule} names no module of these blocks. Paths start inside a block: {examples}."
+            )
+
+
+def warn_of_other_checkpointing(blocks: list[nn.Module]) -> None:
+    if any(getattr(block, "gradient_checkpointing", None) is True for block in blocks):
+        warn(
+            "These blocks also checkpoint themselves, and may recompute more than a policy says. "
+            "Turn the model's own gradient checkpointing off."
+        )

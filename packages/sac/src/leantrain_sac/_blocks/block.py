@@ -1,0 +1,211 @@
+"""Run a block under its policy.
+
+The block's *attachment* holds the policy. Its *key* is a string for that policy, on which Dynamo guards.
+"""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _compat
+from .._compiled.annotation import Annotator
+from .._compiled.partition import choose_saved
+from .._eager.call_log import CallLog, first_tensor_elements
+from .._eager.tape import Tape
+from .._joining import Mixin, join, leave
+from .._policy.module_paths import ModulePaths, traced_module_path
+from .._policy.policy import Policy, PolicyWarning
+from .._policy.verdicts import IndexedPolicy, RuleMatcher
+
+# Dynamo guards on strings, but not on what a function closes over. So each policy has a key.
+_keys: dict[tuple[Policy, bool], str] = {}
+_contexts: dict[str, Callable[[], Any]] = {}
+_key_numbers = itertools.count()
+
+
+class Attachment:
+    """Holds a block's policy, with what it has already been warned of."""
+
+    def __init__(
+        self, policy: Policy, *, planned: bool = False, new_log: Callable[[], CallLog] | None = None
+    ) -> None:
+        self.policy, self.planned, self.indexed = policy, planned, IndexedPolicy(policy)
+        self.new_log, self.eager_calls = new_log, 0
+        if (policy, planned) not in _keys:
+            key = _keys[policy, planned] = f"{policy!r} {next(_key_numbers)}"
+            _contexts[key] = _context_function(self.indexed, key, planned)
+        self.key = _keys[policy, planned]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Attachment, planned=self.planned), (self.policy,)
+
+
+def attachment_of(block: nn.Module) -> Attachment | None:
+    return vars(block).get("_attachment")
+
+
+def attach(block: nn.Module, attachment: Attachment | None, planned_elements: int | None = None) -> None:
+    """Give a block an attachment, or take its policy off with None.
+
+    `planned_elements` is the largest input for which a plan holds.
+    """
+    before = type(block)
+    (leave if attachment is None and planned_elements is None else join)(block, PolicyBlock)
+    if type(block) is not before:
+        _compat.after_a_change_of_class()
+    for name in ("_attachment", "_policy_key", "_planned_elements"):
+        vars(block).pop(name, None)
+    if isinstance(block, PolicyBlock):
+        _compat.allow_checkpoint_contexts()
+        _set_state(block, attachment, planned_elements)
+
+
+@contextmanager
+def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
+    before = [(block, attachment_of(block), vars(block).get("_planned_elements")) for block in blocks]
+    try:
+        yield
+    finally:
+        for state in before:
+            attach(*state)
+
+
+def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements: int | None) -> None:
+    key = None if attachment is None else attachment.key
+    if attachment is not None and (attachment.policy.recompute_output or attachment.policy.offload):
+        key = "eager"
+    vars(block).update(_attachment=attachment, _policy_key=key, _planned_elements=planned_elements)
+
+
+class PolicyBlock(Mixin):
+    """This mixin runs a block's `forward` under its policy: on a tape, or as a region of a graph."""
+
+    _attachment: Attachment | None
+    _policy_key: str | None
+    _planned_elements: int | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _before_call(self, (args, kwargs))
+        outputs = super().__call__(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _after_call((args, kwargs), outputs)
+        return outputs
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward, key = super().forward, self._policy_key
+        if key is None or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return _run_taped(self, forward, args, kwargs, None)
+        if key == "eager":
+            return _run_taped(self, forward, args, kwargs, _EAGER_ONLY)
+
+        def region() -> Any:
+            _compat.region_began()
+            if torch.compiler.is_compiling():
+                return forward(*args, **kwargs)
+            return _run_taped(self, forward, args, kwargs, _GRAPH_BREAK)
+
+        _compat.begin_region()
+        # The compiler ignores `preserve_rng_state`, but it is part of the graph, and so of each cache's key.
+        checkpoint = torch.utils.checkpoint.checkpoint  # which Dynamo has imported
+        return checkpoint(region, use_reentrant=False, context_fn=_contexts[key], preserve_rng_state=key)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _set_state(self, self._attachment, self._planned_elements)  # keys belong to one process
+
+
+_EAGER_ONLY = "recompute_output and offload work only in eager mode. Drop them to compile it"
+_GRAPH_BREAK = "it has a graph break. TORCH_LOGS=graph_breaks shows where"
+
+
+_watchers: list[tuple[Callable[[], None], Callable[[Any, Any], None]]] = []
+
+
+@contextmanager
+def around_calls(before: Callable[[], None], after: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Call back around each block that Python calls, without hooks, which would change graphs.
+
+    `after` gets the block's inputs and outputs.
+    """
+    _watchers.append((before, after))
+    try:
+        yield
+    finally:
+        _watchers.remove((before, after))
+
+
+@_compat.never_compiled
+def _after_call(inputs: Any, outputs: Any) -> None:
+    for _, after in _watchers if torch.is_grad_enabled() else ():
+        after(inputs, outputs)
+
+
+@_compat.never_compiled
+def _before_call(block: PolicyBlock, inputs: Any) -> None:
+    for before, _ in _watchers if torch.is_grad_enabled() else ():
+        before()
+    planned = block._planned_elements
+    if planned is not None and torch.is_grad_enabled() and (size := first_tensor_elements(inputs)) > planned:
+        warn(
+            f"A {type(block).__name__} got an input {size / max(planned, 1):.2f} times as large as it was "
+            "planned for, so the step may exceed its memory budget. Plan on the largest batch."
+        )
+
+
+@_compat.never_compiled
+def _run_taped(block: PolicyBlock, forward: Any, args: Any, kwargs: Any, why_eager: str | None) -> Any:
+    attachment, name = block._attachment, type(block).__name__
+    assert attachment is not None
+    matcher, paths = RuleMatcher(attachment.indexed), ModulePaths(block)
+    log = None if attachment.new_log is None else attachment.new_log()
+    tape = Tape(matcher, paths.current, log)
+    tape.take_inputs((args, kwargs))
+    with paths if attachment.indexed.reads_modules or log else nullcontext(), tape:
+        outputs = forward(*args, **kwargs)
+        tape.take_outputs(outputs)
+    attachment.eager_calls += 1
+    if attachment.eager_calls == 1 and log is None:
+        if why_eager is not None:
+            warn(f"A {name} follows its policy but is not compiled, because {why_eager}.")
+        if any(_compat.is_compiled(part) for part in block.modules() if part is not block):
+            warn(f"Compiled modules inside a {name} run eagerly under its policy. Compile the block instead.")
+        if not attachment.planned:
+            _warn_of_unmatched_rules(matcher, f"a {name}")
+    return outputs
+
+
+def _context_function(indexed: IndexedPolicy, key: str, planned: bool) -> Callable[[], Any]:
+    def contexts() -> Any:
+        if not _compat.is_in_graph_region():
+            return nullcontext(), nullcontext()
+        matcher = RuleMatcher(indexed)
+        done = functools.partial(_warn_of_unmatched_rules, matcher, "a compiled block")
+        module_path = functools.partial(traced_module_path, PolicyBlock)
+        unused = _compat.TorchDispatchMode()
+        if not _compat.is_tracing():  # a backend that runs the graph as it is
+            return Tape(matcher, module_path), unused
+        _compat.install_cut(choose_saved)
+        return Annotator(matcher, key, module_path, (lambda: None) if planned else done), unused
+
+    return contexts
+
+
+def _warn_of_unmatched_rules(matcher: RuleMatcher, where: str) -> None:
+    for rule in matcher.unmatched():
+        warn(
+            f"{rule} matched nothing in {where}. Rules see neither views nor composite ops such as "
+            "aten.linear; policy_report lists the ops that a block runs."
+        )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PolicyWarning, stacklevel=2)

@@ -1,0 +1,62 @@
+"""Run a step, and say what the blocks' policies did in it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from .._eager.call_log import CallLog
+from .._policy.decisions import Decision, PolicyReport, compiled_decisions
+from .._policy.rules import packet_name
+from .apply import Blocks, list_blocks
+from .block import attachment_of
+from .rehearsal import rehearsal
+
+
+def policy_report(model: nn.Module, blocks: Blocks, step: Callable[[], object]) -> PolicyReport:
+    """Run `step`, a forward and a backward pass, and list what each block saved and recomputed.
+
+    Like `plan`, it leaves gradients, buffers and random state as they were.
+    """
+    attachments = {
+        index: a for index, a in enumerate(map(attachment_of, list_blocks(blocks))) if a is not None
+    }
+    if not attachments:
+        raise ValueError("These blocks have no policy. Call apply_policy or Plan.apply first.")
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    logs: dict[int, CallLog] = {}
+
+    def logger(index: int) -> Callable[[], CallLog]:
+        return lambda: logs.update({index: CallLog(device)}) or logs[index]
+
+    try:
+        for index, attachment in attachments.items():
+            attachment.new_log = logger(index)
+        with rehearsal(model, step) as reset:
+            reset()
+            step()
+    finally:
+        for attachment in attachments.values():
+            attachment.new_log = None
+    found = {index: compiled_decisions.get(attachment.key) for index, attachment in attachments.items()}
+    found |= {index: _decisions(log) for index, log in logs.items()}
+    if all(decisions is None for decisions in found.values()):
+        raise ValueError(
+            "No policy acted in this step. It must call the blocks with gradients enabled, and a custom "
+            "backend must use partition_fn=leantrain_sac.partition."
+        )
+    return PolicyReport({index: decisions for index, decisions in found.items() if decisions is not None})
+
+
+def _decisions(log: CallLog) -> list[Decision]:
+    graph = log.graph({})
+    usage = graph.simulate({index for index, verdict in enumerate(log.verdicts) if not verdict.saves})
+    decisions = []
+    for index, (operation, verdict) in enumerate(zip(graph.operations, log.verdicts, strict=True)):
+        saved = index not in usage.replayed
+        size = sum(graph.sizes[value] for value in operation.makes if not saved or value in usage.kept)
+        if size:
+            decisions.append(
+                Decision(operation.module, packet_name(operation.op), saved, size, verdict.reason)
+            )
+    return decisions

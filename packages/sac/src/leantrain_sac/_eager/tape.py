@@ -1,0 +1,286 @@
+"""Record the operators of one call on a *tape*, and give autograd references to their results.
+
+Backward replays operators and never Python. So hooks, caches and counters act once, branches stay as they
+were taken, and only what a gradient needs is computed again.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+
+from .. import _compat
+from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, write_count
+from .._policy.operators import (
+    OpTraits,
+    argument,
+    draws_random_numbers,
+    tensors_in,
+    traits_of,
+    why_never_repeated,
+)
+from .._policy.verdicts import RuleMatcher, Verdict
+from .call_log import CallLog
+from .replay import RandomState, RecordedOp, Value, View, copy_of, materialise
+
+_Writes = list[tuple[Tensor, Value]]  # each with its value from before
+_NOT_DENSE = "it is not a dense tensor"
+_call_numbers = itertools.count()
+# Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
+_handed_on: "weakref.WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = weakref.WeakKeyDictionary()
+
+
+class Tape(UnguardedDispatchMode):
+    """Records the operators of one call of a block, and saves views for backward in place of tensors."""
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, matcher: RuleMatcher, module_path: Callable[[], str], log: CallLog | None = None
+    ) -> None:
+        super().__init__()
+        self._matcher, self._module_path, self._log = matcher, module_path, log
+        self._call = next(_call_numbers)
+        self._values: dict[weakref.ref[UntypedStorage], Value] = {}
+        self._kept: list[tuple[weakref.ref[Value], Tensor]] = []
+        self._inputs: list[Value] = []
+        self._state: list[Value] = []  # buffers and the like, after this call wrote to them
+        self._contexts = ExitStack()
+
+    def __enter__(self) -> "Tape":
+        self._contexts.enter_context(_compat.compilation_suspended())
+        self._contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(_weakly(self._pack), _unpack))
+        self._contexts.enter_context(_PointerWatch(_weakly(self._expose)))
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._contexts.close()
+        self._seal()
+
+    def take_inputs(self, inputs: Any) -> None:
+        for tensor in filter(has_plain_storage, tensors_in(inputs)):
+            value, writes = _handed_on.get(tensor.untyped_storage(), (None, 0))
+            if value is not None and writes == write_count(tensor):
+                self._values[weakref.ref(tensor.untyped_storage())] = value
+            elif tensor.grad_fn is not None:
+                self._inputs.append(self._value_of(tensor))
+        if self._log is not None:
+            self._log.began(inputs)
+
+    def take_outputs(self, outputs: Any) -> None:
+        for tensor in filter(has_plain_storage, tensors_in(outputs)):
+            value = self._value_of(tensor)
+            if value.recorded is not None and self._matcher.indexed.policy.recompute_output:
+                value.joins_blocks = True
+                _handed_on[tensor.untyped_storage()] = value, write_count(tensor)
+            elif not value.must_be_dropped:
+                self._keep(value, tensor)  # costs nothing: what comes next holds it too
+                if self._log is not None:
+                    self._log.returned(value)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            return op(*args, **kwargs)  # its results count as coming from outside, and are kept
+        if types and any(map(is_wrapper, types)):
+            return NotImplemented  # the subclass goes first, and we record what it does inside
+        traits = traits_of(op)
+        if traits.is_view:
+            return op(*args, **kwargs)
+        inputs = tensors_in((*args, *kwargs.values()))
+        dense = [tensor for tensor in inputs if has_plain_storage(tensor)]
+        module = self._module_path()
+        verdict = self._matcher.verdict(traits.name, module, (op, module, args, kwargs))
+        obstacle = _NOT_DENSE if len(dense) < len(inputs) else _why_hidden_from_us(traits)
+        written = self._written(traits, args, kwargs) if traits.writes else []
+        recorded = None if obstacle or verdict.saves else self._record(op, traits, args, kwargs, written)
+        for _, value in written:
+            if value.storage is not None and value.readers:
+                value.keep(copy_of(value.storage))
+
+        result = op(*args, **kwargs) if self._log is None else self._log.timed(op, args, kwargs)
+
+        outputs = tensors_in(result)
+        obstacle = obstacle or why_never_repeated(traits, inputs, outputs)
+        if not all(map(has_plain_storage, outputs)):
+            obstacle = _NOT_DENSE
+        if written and any(value.nbytes != tensor.untyped_storage().nbytes() for tensor, value in written):
+            obstacle = "it resizes a tensor"
+        if obstacle is not None:
+            recorded, verdict = None, Verdict(True, True, obstacle)
+        made = self._register(dense, outputs, written, recorded)
+        if verdict.binding and not verdict.saves:
+            for value in made:
+                value.must_be_dropped = True
+        if self._log is not None:
+            self._log.ran(op, module, inputs, recorded, made, verdict)
+        return result
+
+    def _written(self, traits: OpTraits, args: Any, kwargs: Any) -> _Writes:
+        tensors = tensors_in([argument(traits, name, args, kwargs) for name in traits.writes])
+        by_value = {self._value_of(tensor): tensor for tensor in tensors if has_plain_storage(tensor)}
+        return [(tensor, value) for value, tensor in by_value.items()]
+
+    def _record(
+        self, op: OpOverload, traits: OpTraits, args: Any, kwargs: Any, written: _Writes
+    ) -> RecordedOp:
+        is_random = traits.is_seeded and draws_random_numbers(traits, args, kwargs)
+        recorded = RecordedOp(op, self._call, _random_state(traits, args, kwargs) if is_random else None)
+        unread = []
+        for tensor, value in written:
+            recorded.writes.append(value)
+            if traits.overwrites and _fills_its_storage(tensor):
+                unread.append(tensor)
+        recorded.args = self._views(args, recorded, unread)
+        if kwargs:
+            recorded.kwargs = dict(zip(kwargs, self._views(kwargs.values(), recorded, unread), strict=True))
+        return recorded
+
+    def _views(self, items: Iterable[Any], recorded: RecordedOp, unread: list[Tensor]) -> list[Any]:
+        views = []
+        for item in items:
+            if isinstance(item, Tensor):
+                if unread and item is unread[0]:
+                    value = self._value_of(unread.pop())
+                else:
+                    recorded.reads.append(value := self._read(item))
+                item = View(item, value)
+            elif isinstance(item, (list, tuple)):
+                item = self._views(item, recorded, unread)
+            views.append(item)
+        return views
+
+    def _register(
+        self, inputs: list[Tensor], outputs: list[Tensor], written: _Writes, recorded: RecordedOp | None
+    ) -> list[Value]:
+        known = [tensor.untyped_storage() for tensor in inputs]
+        made = {}
+        for position, tensor in enumerate(outputs):
+            if (recorded is not None or has_plain_storage(tensor)) and (
+                storage := tensor.untyped_storage()
+            ) not in known:
+                known.append(storage)
+                made[position] = self._values[weakref.ref(storage)] = Value(storage)
+        for position, (tensor, before) in enumerate(written, len(outputs)):
+            storage = tensor.untyped_storage()
+            value = self._values[weakref.ref(storage)] = Value(storage, external=before.external)
+            if value.external:
+                self._state.append(value)
+            else:
+                made[position] = value
+        if recorded is not None:
+            for position, value in made.items():
+                value.recorded = recorded
+                recorded.makes.append((position, weakref.ref(value)))
+        return list(made.values())
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        key = weakref.ref(storage := tensor.untyped_storage())
+        value = self._values.get(key)
+        if value is None:
+            value = self._values[key] = Value(storage, external=True)
+        return value
+
+    def _read(self, tensor: Tensor) -> Value:
+        value = self._value_of(tensor)
+        value.readers += 1
+        if value.recorded is None:
+            self._keep(value, tensor)
+        return value
+
+    def _keep(self, value: Value, tensor: Tensor) -> None:
+        if value.storage is None:
+            value.keep(tensor.untyped_storage())
+            self._kept.append((weakref.ref(value), tensor))
+
+    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if type(tensor) in (Tensor, torch.nn.Parameter) and has_plain_storage(tensor):
+            view = View(tensor, self._read(tensor))
+            if self._log is None:
+                return functools.partial(materialise, view, self._call)
+            return functools.partial(_fetch, view, self._call, self._log)
+        if _compat.has_parts(tensor):
+            return _compat.packed_by_parts(tensor, self._pack)
+        whole = tensor if tensor.grad_fn is None else tensor.detach()
+        return lambda: whole
+
+    def _expose(self, tensor: Tensor) -> None:
+        """Keep a tensor's content from now on, since code with a raw pointer may write to it unseen."""
+        if has_plain_storage(tensor) and not self._value_of(tensor).external:
+            value = self._values[weakref.ref(tensor.untyped_storage())] = Value(tensor.untyped_storage())
+            if self._log is not None:
+                self._log.exposed(value)
+
+    def _seal(self) -> None:
+        """Let go of what backward cannot reach, and guard the rest against later writes."""
+        inputs, state = weakref.WeakSet(self._inputs), set(map(weakref.ref, self._state))
+        kept, self._kept, self._inputs, self._state = self._kept, [], [], []
+        self._values.clear()
+        offloads = self._matcher.indexed.policy.offload
+        for reference, tensor in kept:
+            value = reference()
+            if value is None or value.storage is not tensor.untyped_storage():
+                continue
+            if reference in state:
+                value.keep(copy_of(value.storage))  # the next call would write to it again
+            elif offloads and tensor.is_cuda and (not value.external or value in inputs):
+                value.offload()
+            else:
+                value.watch(tensor)
+        if self._log is not None:
+            self._log.ended(list(inputs))
+
+
+def _fetch(view: View, call: int, log: CallLog) -> Tensor:
+    with log.reading(view.value):
+        return materialise(view, call)
+
+
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
+    return packed()
+
+
+def _weakly(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """Wrap a method of the tape, so that autograd, which holds on to its hooks, does not hold the tape."""
+    reference = weakref.WeakMethod(method)
+    return lambda tensor: reference()(tensor)  # type: ignore[misc]
+
+
+class _PointerWatch(TorchFunctionMode):
+    """Reports the calls through which Triton, ctypes and NumPy reach a tensor's memory."""
+
+    _METHODS = frozenset((Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__))
+
+    def __init__(self, expose: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._expose = expose
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self._METHODS:
+            self._expose(args[0])
+        return function(*args, **(kwargs or {}))
+
+
+def _why_hidden_from_us(traits: OpTraits) -> str | None:
+    in_function = traits.makes_buffer and _compat.is_in_autograd_function()
+    return "a kernel may write to it unseen" if traits.is_uninitialised or in_function else None
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _random_state(traits: OpTraits, args: Any, kwargs: Any) -> RandomState:
+    generator = argument(traits, "generator", args, kwargs)
+    if generator is None:
+        devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args)), "cpu"]
+        generator = _compat.default_generator(torch.device(next(filter(None, devices))))
+    return RandomState(generator, generator.get_state())

@@ -1,0 +1,115 @@
+"""Hold a *plan*: a policy for each block, with the figures that justify it."""
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from .._blocks.apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
+from .._blocks.block import Attachment, attach
+from .._policy.policy import Policy
+from .._text import format_bytes, format_table
+from . import drawing, plan_file
+
+if TYPE_CHECKING:
+    from .step_model import StepModel
+
+_Blocks = TypeVar("_Blocks", bound=Blocks)
+
+
+class BlockPlan(NamedTuple):
+    """Holds a block's policy, or None for plain autograd. What is given of the rest is checked or shown."""
+
+    policy: Policy | None
+    class_name: str | None = None
+    parameters: int | None = None
+    input_elements: int | None = None
+    kept_bytes: int | None = None
+    added_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`plan` returns this. Sizes are bytes above what is allocated when the step starts."""
+
+    blocks: tuple[BlockPlan, ...]
+    budget: int | None = None
+    predicted_peak: int | None = None
+    measured_peak: int | None = None
+    _model: "StepModel | None" = field(default=None, compare=False, repr=False)
+
+    def apply(self, blocks: _Blocks) -> _Blocks:
+        """Give each block its policy, in place. Blocks that the plan does not fit are refused, unchanged."""
+        modules = list_blocks(blocks)
+        if len(modules) != len(self.blocks):
+            raise ValueError(
+                f"This plan is for {len(self.blocks)} blocks, but got {len(modules)}. Plan again."
+            )
+        for index, (block, entry) in enumerate(zip(modules, self.blocks, strict=True)):
+            for name, found in (("class_name", class_name(block)), ("parameters", parameter_count(block))):
+                if getattr(entry, name) not in (None, found):
+                    raise ValueError(
+                        f"This plan is for another model: block {index} has {name} {found}, and the plan "
+                        f"says {getattr(entry, name)}. Plan again."
+                    )
+            if entry.policy is not None:
+                check_module_rules([block], entry.policy)
+        warn_of_other_checkpointing(modules)
+        for block, entry in zip(modules, self.blocks, strict=True):
+            # A measured plan's rules may name ops that only some batches run.
+            planned = self.measured_peak is not None
+            attachment = None if entry.policy is None else Attachment(entry.policy, planned=planned)
+            attach(block, attachment, entry.input_elements)
+        return blocks
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON, atomically."""
+        figures = {name: getattr(self, name) for name in plan_file.FIGURES}
+        plan_file.write(path, [entry._asdict() for entry in self.blocks], figures)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Read what `save`, a person or another tuner wrote."""
+        blocks, figures = plan_file.read(path)
+        return cls(tuple(BlockPlan(**entry) for entry in blocks), **figures)
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Return a matplotlib figure of the memory-time frontier and the step's memory.
+
+        It is also saved if `path` is given.
+        """
+        if self._model is None or self.budget is None or self.predicted_peak is None:
+            raise ValueError("A plan from a file has no profile to draw. Draw the plan that plan() returned.")
+        policies = tuple(entry.policy for entry in self.blocks)
+        return drawing.draw(self._model, policies, self.budget, self.predicted_peak, path)
+
+    def __str__(self) -> str:
+        names = plan_file.policy_names([entry.policy for entry in self.blocks])
+        rows = [
+            (
+                str(index),
+                entry.class_name or "",
+                "none" if entry.policy is None else names[entry.policy],
+                "" if entry.kept_bytes is None else format_bytes(entry.kept_bytes),
+                "" if entry.added_seconds is None else f"{1000 * entry.added_seconds:.1f} ms",
+            )
+            for index, entry in enumerate(self.blocks)
+        ]
+        sizes = {name.replace("_", " "): getattr(self, name) for name in plan_file.FIGURES}
+        lines = [
+            ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size is not None),
+            format_table(("block", "class", "policy", "keeps", "adds"), rows),
+            *(f"{name}: {policy}" for policy, name in names.items()),
+        ]
+        return "\n".join(filter(None, lines))
+
+
+def class_name(block: nn.Module) -> str:
+    """Return the name of the block's class, without the classes that FSDP puts in front of it."""
+    names = (kind.__name__ for kind in type(block).__mro__ if "torch.distributed.fsdp" not in kind.__module__)
+    return next(name for name in names if not name.startswith("FSDP"))
+
+
+def parameter_count(block: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in block.parameters())

@@ -1,0 +1,143 @@
+"""Read and write the JSON form of a plan, in which blocks refer to policies by name."""
+
+import dataclasses
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from .._policy.policy import LEVELS, Policy
+from .._policy.rules import Rule
+
+FORMAT, VERSION = "leantrain-sac-plan", 1
+MOST_BYTES = 16 * 2**20
+FIGURES = ("budget", "predicted_peak", "measured_peak")
+
+_TOP = {"format": str, "version": int, "policies": dict, "blocks": list, "notes": object} | dict.fromkeys(
+    FIGURES, int
+)
+_BLOCK = {"policy": str, "class_name": str, "added_seconds": float} | dict.fromkeys(
+    ("parameters", "input_elements", "kept_bytes"), int
+)
+_POLICY = (
+    dict.fromkeys(LEVELS, list)
+    | {"default": str}
+    | dict.fromkeys(("strict", "recompute_output", "offload"), bool)
+)
+_RULE = {"op": object, "module": str, "occurrence": object}
+
+
+def policy_names(policies: list[Policy | None]) -> dict[Policy, str]:
+    return {policy: f"p{index}" for index, policy in enumerate(dict.fromkeys(filter(None, policies)), 1)}
+
+
+def write(path: str | os.PathLike[str], blocks: list[dict[str, Any]], figures: dict[str, Any]) -> None:
+    names = policy_names([block["policy"] for block in blocks])
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        **figures,
+        "policies": {name: _policy_to_json(policy) for policy, name in names.items()},
+        "blocks": [block | {"policy": names.get(block["policy"])} for block in blocks],
+    }
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(json.dumps(document, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    with Path(path).open("rb") as file:
+        content = file.read(MOST_BYTES + 1)
+    try:
+        if len(content) > MOST_BYTES:
+            raise ValueError(f"It is larger than {MOST_BYTES >> 20} MiB.")
+        return _parse(json.loads(content, object_pairs_hook=_without_repeats))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is not a usable plan. {str(error).rstrip('.')}. Correct it, or plan again."
+        ) from None
+
+
+def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'It lacks "format": "{FORMAT}".')
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"Its version is {document.get('version')!r}, and this release reads version {VERSION}."
+        )
+    top = _fields(document, _TOP, "the plan")
+    policies = {name: _policy_from_json(name, fields) for name, fields in top.get("policies", {}).items()}
+    blocks = [_fields(block, _BLOCK, f"block {index}") for index, block in enumerate(top.get("blocks", []))]
+    if not blocks:
+        raise ValueError('It has no "blocks".')
+    for index, block in enumerate(blocks):
+        if "policy" in block and block["policy"] not in policies:
+            raise ValueError(
+                f'Block {index} names the policy {block["policy"]!r}, which is not in "policies".'
+            )
+        block["policy"] = policies.get(block.get("policy"))
+    return blocks, {name: top.get(name) for name in FIGURES}
+
+
+def _policy_to_json(policy: Policy) -> dict[str, Any]:
+    if any(rule.where is not None for _, rule in policy.rules()):
+        raise ValueError("A predicate cannot be saved. Select by op, module and occurrence instead.")
+    changed = {f.name: v for f in dataclasses.fields(policy) if (v := getattr(policy, f.name)) != f.default}
+    return {
+        name: list(map(_rule_to_json, value)) if name in LEVELS else value for name, value in changed.items()
+    }
+
+
+def _rule_to_json(rule: Rule) -> dict[str, Any]:
+    fields = {"op": rule.op, "module": rule.module, "occurrence": rule.occurrence}
+    given = {name: value for name, value in fields.items() if value not in (None, ())}
+    return {name: v[0] if isinstance(v, tuple) and len(v) == 1 else v for name, v in given.items()}
+
+
+def _policy_from_json(name: str, document: Any) -> Policy:
+    fields = _fields(document, _POLICY, f"policy {name!r}")
+    for level in fields.keys() & set(LEVELS):
+        fields[level] = [
+            Rule(rule)
+            if isinstance(rule, str)
+            else Rule(**_fields(rule, _RULE, f"a rule of policy {name!r}"))
+            for rule in fields[level]
+        ]
+    return Policy(**fields)
+
+
+def _fields(document: Any, kinds: dict[str, Any], place: str) -> dict[str, Any]:
+    """Check the fields of a JSON object against their types, and return those that are not null."""
+    if not isinstance(document, dict):
+        raise ValueError(f"Expected an object for {place}, got {document!r:.40}.")
+    fields = {}
+    for name, value in document.items():
+        if name not in kinds:
+            raise ValueError(f"{name!r} in {place} is not one of {', '.join(kinds)}.")
+        if type(value) in (int, float) and kinds[name] in (int, float) and abs(value) < 2**63:
+            value = kinds[name](value) if kinds[name](value) == value else value
+        if value is not None and kinds[name] not in (object, type(value)):
+            raise ValueError(
+                f"{name!r} in {place} must be of type {kinds[name].__name__}, got {value!r:.40}."
+            )
+        if value is not None:
+            fields[name] = value
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"{name!r} appears twice in one object.")
+        fields[name] = value
+    return fields

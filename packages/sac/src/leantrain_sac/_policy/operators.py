@@ -1,0 +1,94 @@
+"""Read the *traits* of an operator: what has to be known before it may run a second time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat import UNTAGGED_VIEW, OpOverload, schema_of
+
+_OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zero_"
+_INDICES, _CONTAINERS = (torch.int64, torch.int32), (list, tuple, dict)
+
+
+class OpTraits(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    is_view: bool
+    writes: tuple[str, ...]  # arguments
+    overwrites: bool  # without reading what was there
+    is_seeded: bool
+    is_collective: bool
+    is_uninitialised: bool
+    makes_buffer: bool  # of the kind that a hand-written kernel then fills
+    may_route: bool
+
+
+_traits: dict[int, tuple[OpOverload, OpTraits]] = {}  # by id, because operators hash slowly
+
+
+def traits_of(op: OpOverload) -> OpTraits:
+    if id(op) not in _traits:
+        _traits[id(op)] = op, _read_traits(op)
+    return _traits[id(op)][1]
+
+
+def _read_traits(op: OpOverload) -> OpTraits:
+    schema = schema_of(op)
+    namespace, name = schema.name.split("::")
+    arguments = tuple(argument.name for argument in schema.arguments)
+    writes = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    # These two kinds write without saying so in their schemas.
+    if namespace == "c10d":
+        writes = list(arguments)
+    elif "batch_norm" in name and "training" in arguments and not writes:
+        writes = [argument for argument in arguments if argument.startswith("running_")]
+    only_reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
+    return OpTraits(
+        name=str(op),
+        arguments=arguments,
+        is_view=op.is_view or only_reshapes or name == UNTAGGED_VIEW or namespace == "prim",
+        writes=tuple(writes),
+        overwrites=name in _OVERWRITERS.split() or writes == ["out"],
+        is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
+        is_collective="c10d" in namespace,
+        is_uninitialised="empty" in name or name.startswith("resize"),
+        makes_buffer=name == "clone" or any(word in name for word in ("zeros", "ones", "full")),
+        may_route=not any(word in name for word in ("pool", "attention", "norm", "_like", "new_", "_copy")),
+    )
+
+
+def argument(traits: OpTraits, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    position = traits.arguments.index(name) if name in traits.arguments else len(args)
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def draws_random_numbers(traits: OpTraits, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    # Attention counts as random even without dropout.
+    has_dropout = "dropout_p" not in traits.arguments or argument(traits, "dropout_p", args, kwargs)
+    return traits.is_seeded and bool(has_dropout)
+
+
+def why_never_repeated(traits: OpTraits, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
+    """Say why an operation is saved under any policy, or return None."""
+    if traits.is_collective:
+        return "a collective runs once"
+    # Indices made from real numbers: on a tie, or after one differently rounded bit, they would change.
+    for output in outputs:
+        if output.dtype in _INDICES and traits.may_route and any(t.is_floating_point() for t in inputs):
+            return "routing is decided once"
+    return None
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    found = []
+    if isinstance(tree, _CONTAINERS):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif isinstance(item, _CONTAINERS):
+                found += tensors_in(item)
+    return found

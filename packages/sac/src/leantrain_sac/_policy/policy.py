@@ -1,0 +1,71 @@
+"""Define a *policy*: rules at four *levels*, a default level for all else, and the presets."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from .._compat import attention_ops, gemm_ops
+from .rules import Rule, as_rule
+
+Level = Literal["must_save", "must_recompute", "prefer_save", "prefer_recompute"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+
+class PolicyWarning(UserWarning):
+    """A policy or a plan does less than it says."""
+
+
+@dataclass(frozen=True, repr=False)
+class Policy:
+    """Says what backward keeps from a block's forward pass, and what it computes again.
+
+    An operation that is *saved* never runs again, and its result is kept if backward needs it. One that is
+    *recomputed* has its result dropped. Each level lists `Rule` objects, ops or predicates. A must-rule
+    beats a prefer-rule; opposite rules of one strength on one operation are an error.
+
+    Args:
+        default: the level of operations that no rule selects. ``Policy()`` recomputes everything.
+        strict: make the prefer levels as binding as the must levels.
+        recompute_output: the next block with a policy does not keep this block's output either.
+        offload: move what is kept, the block's input included, to pinned host memory until backward.
+    """
+
+    must_save: Sequence[Any] = ()
+    must_recompute: Sequence[Any] = ()
+    prefer_save: Sequence[Any] = ()
+    prefer_recompute: Sequence[Any] = ()
+    default: Level = "prefer_recompute"
+    strict: bool = False
+    recompute_output: bool = False
+    offload: bool = False
+
+    def __post_init__(self) -> None:
+        if self.default not in LEVELS:
+            raise ValueError(f"default must be one of {', '.join(LEVELS)}; got {self.default!r}.")
+        seen: dict[Rule, Level] = {}
+        for level in LEVELS:
+            given = getattr(self, level)
+            selectors = given if isinstance(given, list | tuple | set | frozenset) else [given]
+            rules = tuple(dict.fromkeys(map(as_rule, selectors)))
+            object.__setattr__(self, level, rules)
+            for rule in rules:
+                if seen.setdefault(rule, level) != level:
+                    raise ValueError(f"{rule} is in both {seen[rule]} and {level}. Keep one of them.")
+
+    @classmethod
+    def save_gemms(cls) -> "Policy":
+        """Save matrix products and convolutions, and recompute the rest."""
+        return cls(must_save=[Rule(gemm_ops())])
+
+    @classmethod
+    def save_attention(cls) -> "Policy":
+        """Save fused attention, and recompute the rest."""
+        return cls(must_save=[Rule(attention_ops())])
+
+    def rules(self) -> list[tuple[Level, Rule]]:
+        return [(level, rule) for level in LEVELS for rule in getattr(self, level)]
+
+    def __repr__(self) -> str:
+        values = {f.name: v for f in dataclasses.fields(self) if (v := getattr(self, f.name)) != f.default}
+        return f"Policy({', '.join(f'{k}={list(v) if k in LEVELS else v!r}' for k, v in values.items())})"

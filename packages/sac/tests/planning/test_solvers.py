@@ -1,0 +1,122 @@
+"""The cut and the solver against brute force."""
+
+import itertools
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from leantrain_sac._cut import CutOperation, cheapest_recomputation
+from leantrain_sac._planning.solver import Move, fastest, least_peaks
+
+COSTS = st.none() | st.integers(0, 9) | st.integers(0, 9)
+
+
+@st.composite
+def graphs(draw):
+    operations, values = [], 0
+    for _ in range(draw(st.integers(1, 12))):
+        reads = draw(st.lists(st.integers(0, values - 1), max_size=3)) if values else []
+        makes = range(values, values := values + draw(st.integers(1, 2)))
+        operations.append(CutOperation(reads, makes, draw(COSTS), forced=draw(st.integers(0, 9)) == 9))
+    needed = draw(st.sets(st.integers(0, values - 1), min_size=1))
+    return operations, [draw(COSTS) for _ in range(values)], needed
+
+
+def cost_of(recomputed, operations, save_costs, needed):
+    if any(operation.forced and index not in recomputed for index, operation in enumerate(operations)):
+        return math.inf
+    chosen = [operations[index] for index in recomputed]
+    saved = needed.union(*(op.reads for op in chosen)).difference(*(op.makes for op in chosen))
+    costs = [operation.cost for operation in chosen] + [save_costs[value] for value in saved]
+    return math.inf if None in costs else sum(costs)
+
+
+@settings(max_examples=150)
+@given(graphs())
+def test_the_cut_is_the_cheapest_and_recomputes_least(graph):
+    indices = range(len(graph[0]))
+    subsets = (subset for size in range(len(indices) + 1) for subset in itertools.combinations(indices, size))
+    best = min(subsets, key=lambda subset: cost_of(subset, *graph))
+    if cost_of(best, *graph) == math.inf:
+        with pytest.raises(ValueError, match="neither recomputed nor saved"):
+            cheapest_recomputation(*graph)
+    else:
+        assert cheapest_recomputation(*graph) == set(best)
+
+
+@st.composite
+def problems(draw):
+    blocks = draw(st.integers(1, 12))
+
+    def moves(start):
+        spans = st.just(1) | st.integers(1, min(3, blocks - start))
+        move = st.builds(Move, spans, st.integers(0, 30), st.integers(-3, 12), st.integers(0, 20))
+        return draw(st.lists(move, min_size=1, max_size=2 if blocks > 7 else 4))
+
+    return [moves(start) for start in range(blocks)], draw(st.integers(0, 80))
+
+
+def all_choices(moves, start=0):
+    if start == len(moves):
+        yield []
+        return
+    for index, move in enumerate(moves[start]):
+        yield from ([(start, index), *rest] for rest in all_choices(moves, start + move.span))
+
+
+def peak_and_time(moves, choice):
+    chosen = [moves[start][index] for start, index in choice]
+    before = itertools.accumulate((move.kept for move in chosen), initial=0)
+    return max(kept + move.need for kept, move in zip(before, chosen, strict=False)), sum(
+        m.time for m in chosen
+    )
+
+
+@settings(max_examples=150)
+@given(problems())
+def test_the_solver_is_feasible_and_optimal(problem):
+    moves, budget = problem
+    outcomes = [peak_and_time(moves, choice) for choice in all_choices(moves)]
+    assert least_peaks(moves)[0] == min(outcomes)[0]
+    times, choice = [time for peak, time in outcomes if peak <= budget], fastest(moves, budget)
+    if times:
+        peak, time = peak_and_time(moves, choice)
+        assert choice in all_choices(moves)
+        assert (peak <= budget, time) == (True, min(times))
+    else:
+        assert choice is None
+
+
+FRONTIER = """
+import torch
+from leantrain_sac._planning.profile import profile_step
+from leantrain_sac._planning.step_model import StepModel
+from sac_models import stack, step_of
+
+model = stack(12, dropout=0.1)
+profile = profile_step(list(model), step_of(model, torch.randn(64, 16)), torch.device("cpu"))
+for index, call in enumerate(profile.calls):
+    timed = tuple(op._replace(nanoseconds=10**5 * len(op.op)) for op in call.graph.operations)
+    profile.calls[index] = call._replace(graph=call.graph._replace(operations=timed))
+step = StepModel(profile, 12, compiled=False, can_offload=False)
+print([step.solve(step.least_peak() * factor) for factor in (1, 2, 3)])
+"""
+
+
+def test_plans_do_not_depend_on_the_hash_seed():
+    def frontier(seed):
+        options = {
+            "cwd": Path(__file__).parents[1],
+            "env": {**os.environ, "PYTHONHASHSEED": seed},
+            "text": True,
+        }
+        return subprocess.check_output([sys.executable, "-c", FRONTIER], **options)
+
+    assert "must_save" in (first := frontier("1"))
+    assert first == frontier("2")
