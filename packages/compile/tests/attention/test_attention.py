@@ -103,7 +103,7 @@ def test_nan_spreads_to_later_tokens_only():
 @pytest.mark.slow
 def test_with_avx2_alone():
     program = (
-        "import torch._inductor.config as config, test_attention as tests; config.cpp.simdlen = 256; "
+        "import torch._inductor.config as config, attention.test_attention as tests; config.cpp.simdlen = 256; "
         "tests.assert_accurate(tests.operands())"
     )
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
