@@ -19,11 +19,11 @@ from fsdp_models import (
     each_mode,
     pair,
 )
-from gloo_ranks import on_ranks
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import shard, trace_report
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, measure_peak, plan, policy_report
+from processes import on_ranks
 from small_llama import CLASSES, llama
 
 
@@ -35,7 +35,6 @@ def loss(model, ids):
 
 
 def step_of(model):
-
     return lambda: loss(model, batch()).backward()
 
 
@@ -55,6 +54,7 @@ def test_the_number_of_chunks_changes_no_collective(mode, frozen_trunk):
     assert reports[0].collectives == reports[1].collectives
 
 
+@pytest.mark.repeat(when=lambda mode: mode == "fsdp1")
 @pytest.mark.parametrize("mode", [TRACED, FSDP1])  # test_orders.py has the default mode
 @on_ranks()
 def test_all_four_in_the_documented_order(mode):

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from fsdp_models import FSDP1, FSDP2, TRACED, assert_same_gradients
-from gloo_ranks import on_ranks
 from leantrain_compile import compile_model, compile_report, uncompile_model
 from leantrain_fsdp import shard
 from leantrain_head import chunk_head, unchunk_head
 from leantrain_sac import Policy, apply_policy, policy_report, remove_policy
+from processes import on_ranks
 from released_models import LanguageModel, batch
 
 pytestmark = pytest.mark.version_sensitive

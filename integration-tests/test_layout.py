@@ -77,3 +77,11 @@ def test_the_packages_that_join_a_model_have_the_same_code_for_it():
 def test_only_that_code_changes_the_class_of_a_module(package):
     changing = [file.name for file in modules_of(package) if "__class__ =" in file.read_text()]
     assert changing in ([], ["_joining.py"])
+
+
+@each_package
+def test_each_workaround_says_when_it_can_go(package):
+    labels = re.findall(r"Workaround[^:]*:", "".join(file.read_text() for file in modules_of(package)))
+    assert [
+        text for text in labels if not re.search(r"\((drop with|no fix up to) torch 2\.\d+\)", text)
+    ] == []

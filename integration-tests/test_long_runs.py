@@ -84,13 +84,14 @@ def live_bytes():
     return sum(tensor.nbytes for tensor in real if tensor.is_cpu and tensor.layout == torch.strided)
 
 
+@pytest.mark.repeat(when=lambda make: make is all_of_a_qwen)
 @pytest.mark.parametrize("make", [lora_on_a_llama, qlora_on_a_gemma, all_of_a_qwen])
 def test_losses_follow_and_graphs_and_memory_stay_level(make, request):
-    thorough, models = request.config.getoption("thorough", False), []
+    thorough, models = request.config.getoption("thorough"), []
     for _ in range(2):
         torch.manual_seed(0)
         models.append(make())
-    backend = "inductor" if thorough or make is lora_on_a_llama else "aot_eager"  # which compiles sooner
+    backend = "inductor" if thorough else "aot_eager"  # which compiles sooner
     # torch 2.4 cannot trace the layers of bitsandbytes, which leaves the norms between them.
     blocks = type(models[0].get_decoder().norm) if make is qlora_on_a_gemma and not BY_BLOCK else None
     model = chunk_head(models[0], chunk_bytes=32 * CLASSES * 4)

@@ -7,29 +7,23 @@ import tempfile
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import leantrain_gemm
 from fsdp_models import assert_trains_alike
-from gloo_ranks import on_ranks
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import shard, trace_report
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, policy_report
+from processes import on_ranks
 from small_llama import assert_same_gradients, batch_of, llama
 
 DOCUMENTED = ("head", "sac", "compile", "fsdp", "gemm")
 PAIRS = list(itertools.permutations(DOCUMENTED, 2))
-
-
-def pytest_generate_tests(metafunc):
-    # The tuner changes no module, so its place among the others cannot matter.
-    every = [(*order, "gemm") for order in itertools.permutations(DOCUMENTED[:-1])]
-    whole = every if metafunc.config.getoption("thorough", False) else [DOCUMENTED, DOCUMENTED[::-1]]
-    sharded = "ranks" in metafunc.function.__name__
-    orders = [order for order in (*PAIRS, *whole) if ("fsdp" in order) == sharded]
-    metafunc.parametrize("order", orders, ids="-".join)
+# The tuner changes no module, so its place among the others cannot matter.
+WHOLE = [DOCUMENTED[::-1], *((*order, "gemm") for order in itertools.permutations(DOCUMENTED[:-1]))]
 
 
 @contextlib.contextmanager
@@ -94,6 +88,7 @@ def tuning_with(kernel):
     leantrain_gemm.unregister_candidate("own")
 
 
+@pytest.mark.parametrize("order", [pair for pair in PAIRS if "fsdp" not in pair], ids="-".join)
 def test_in_one_process(order):
     reference, batch = llama(), batch_of(24)
     with transformed(copy.deepcopy(reference), order) as model:
@@ -106,6 +101,9 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
+# The documented order and its reverse have both orders of compile and fsdp.
+@pytest.mark.repeat(when=lambda order: "compile" in order and order not in (DOCUMENTED, DOCUMENTED[::-1]))
+@pytest.mark.parametrize("order", [order for order in (*PAIRS, *WHOLE) if "fsdp" in order], ids="-".join)
 @on_ranks()
 def test_on_two_ranks(order):
     reference = llama()

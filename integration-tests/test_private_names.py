@@ -20,8 +20,25 @@ NOT_TORCHS = {
 OUTSIDE_COMPAT = {"_versions.py": {"_dynamo_marked_constant"}}
 
 # `_compat` does without these, before the first version that has them or from the first that does not.
-ARRIVED = {}
-LEFT = {}
+ARRIVED = {
+    "torch._dynamo.eval_frame._maybe_set_eval_frame": "2.5",
+    "torch.fx.experimental._config.use_duck_shape": "2.5",
+    "torch._dynamo.eval_frame._stance": "2.6",
+    "torch._dynamo.eval_frame._stance.stance": "2.6",
+    "torch._dynamo.side_effects.SideEffects.should_allow_side_effects_under_checkpoint": "2.6",
+    "torch._inductor.custom_graph_pass.CustomGraphPass": "2.6",
+    "torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags": "2.7",
+    "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer": "2.8",
+    "torch._inductor.codecache._precompile_header": "2.8",
+    "torch._dynamo.config.use_recursive_dict_tags_for_guards": "2.9",
+    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint": "2.10",
+    "torch._inductor.config.aten_distributed_optimizations": "2.10",
+    "_fsdp_param_groups": "2.12",
+}
+LEFT = {
+    "torch._dynamo.config._experimental_support_context_fn_in_torch_utils_checkpoint": "2.5",
+    "torch._dynamo.side_effects.SideEffects.should_allow_side_effects_under_checkpoint": "2.10",
+}
 
 
 def trees_of(package):

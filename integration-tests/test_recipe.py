@@ -4,8 +4,6 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -14,6 +12,7 @@ import torch
 import transformers
 
 from finetune import data
+from processes import Program
 from repository import ROOT
 
 TEMPLATE = (
@@ -50,23 +49,14 @@ def model_folder(tokenizer, tmp_path_factory):
     return folder
 
 
-def start(model, output, *options, launcher=(), **environment):
-    command = [sys.executable, *launcher, ROOT / "integration-tests/finetune", "--steps=4", "--lr=1e-2"]
-    quick_tuning = {"LEANTRAIN_GEMM_ROTATING_MIB": "0", "LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS": "3"}
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **quick_tuning, **environment}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(
-        [*command, "--model", model, "--output", output, *options], env=environment, **pipes
-    )
-
-
-def finish(process):
-    output, errors = process.communicate()
-    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+def start(model, output, *options, **environment):
+    options = "--steps=4", "--lr=1e-2", "--model", model, "--output", output, *options
+    quick_tuning = {"LEANTRAIN_GEMM_ROTATING_MIB": 0, "LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS": 3}
+    return Program(ROOT / "integration-tests/finetune", *options, **quick_tuning, **environment)
 
 
 def finetune(*arguments, **options):
-    return finish(start(*arguments, **options))
+    return start(*arguments, **options).finish()
 
 
 def losses(result, output):
@@ -125,11 +115,11 @@ def test_a_budget_is_planned_for_once_and_ctrl_c_resumes(model_folder, padded_pa
     assert_plain_message(refused, "--memory-budget of 0.5 MiB is too small")
     budget = "--memory-budget=" + re.search(r"needs (\S+MiB)", refused.stderr)[1]
 
-    process, metrics = start(model_folder, lean, *common, budget, "--steps=100000"), lean / "metrics.jsonl"
-    while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 2):
+    run, metrics = start(model_folder, lean, *common, budget, "--steps=100000"), lean / "metrics.jsonl"
+    while run.process.is_alive() and not (metrics.exists() and metrics.read_text().count("\n") >= 2):
         time.sleep(0.01)
-    process.send_signal(signal.SIGINT)
-    assert_plain_message(finish(process), "add --resume")
+    os.kill(run.process.pid, signal.SIGINT)
+    assert_plain_message(run.finish(), "add --resume")
     done = len(metrics.read_text().splitlines())
     steps = f"--steps={done + 2}"
     tuned = (lean / "gemm.csv").read_text()
@@ -160,7 +150,8 @@ def test_a_model_that_cannot_be_fetched(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no C++ compiler")
 def test_a_machine_without_a_compiler(model_folder, tmp_path):
-    assert_plain_message(finetune(model_folder, tmp_path, CXX="no-such-compiler"), "pass --no-compile")
+    result = finetune(model_folder, tmp_path, launcher=(), CXX="no-such-compiler")
+    assert_plain_message(result, "pass --no-compile")
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import torch.distributed as dist
 import transformers
 
 from fsdp_models import assert_trains_alike, each_mode
-from gloo_ranks import on_ranks
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import clip_grad_norm_, load_checkpoint, save_checkpoint, shard
 from leantrain_gemm import tuning, tuning_report
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy
+from processes import on_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_all_gpus = on_ranks(torch.cuda.device_count(), "nccl")

@@ -1,9 +1,6 @@
 """Old checkpoints, and the compile cache."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +18,7 @@ from leantrain_compile import (
     load_compile_cache,
     save_compile_cache,
 )
+from processes import Program
 
 pytestmark = pytest.mark.version_sensitive
 needs_artifacts = pytest.mark.skipif(not has_capability("cache_artifacts"), reason="needs torch 2.7")
@@ -68,9 +66,8 @@ print(counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_c
 @needs_artifacts
 def test_a_second_machine_starts_warm(tmp_path):
     def hits_and_misses(action):
-        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / action)}
-        command = [sys.executable, "-c", STEP, action, tmp_path / "new" / "cache"]
-        return subprocess.check_output(command, env=environment, text=True).split()[-2:]
+        program = Program(STEP, action, tmp_path / "new" / "cache", TORCHINDUCTOR_CACHE_DIR=tmp_path / action)
+        return program.output().split()[-2:]
 
     assert hits_and_misses("save") == ["0", "2"]
     assert hits_and_misses("load") == ["2", "0"]

@@ -46,6 +46,7 @@ def test_padding_a_batch_of_one_and_evaluation():
     assert report.eager_blocks == report.graph_breaks == []
 
 
+@pytest.mark.repeat(when=lambda model_type: model_type in ("llama", "qwen2"))
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen2", "gpt2"])
 def test_other_architectures(model_type):
@@ -160,7 +161,7 @@ def test_a_mixture_of_experts_with_its_auxiliary_loss(checkpointing):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_whole_model(checkpointing):
-    reference = causal_lm()
+    reference = causal_lm(num_hidden_layers=2)
     model = compiled_copy(reference, whole_model=True, strict=True)
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -99,8 +99,8 @@ def centred(width, classes):
     return head
 
 
-def with_head(make):
-    model = tiny()
+def with_head(make, **overrides):
+    model = tiny(**overrides)
     model.lm_head = make(16, CLASSES)
     return model
 

@@ -63,7 +63,8 @@ def resolve_backend(
         raise TypeError(f"backend must be a name or a function, got {type(backend).__name__}.")
     if backend == "inductor":
         if torch_at_least("2.5") and not torch_at_least("2.7"):
-            # Their kernels for exactly one CPU thread overwrite where they should add, as in `index_add`.
+            # Workaround (drop with torch 2.7): kernels for exactly one CPU thread overwrite where they should
+            # add, as in `index_add`, https://github.com/pytorch/pytorch/pull/147961.
             options = {"cpp.dynamic_threads": True, **(options or {})}
         return torch._TorchCompileInductorWrapper(mode, options, dynamic)
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
@@ -131,6 +132,8 @@ def optimize(
         dynamic=dynamic,
         guard_fail_fn=lambda failure: on_guard_failure(failure.reason),
     )
+    # Workaround (drop with torch 2.5): Dynamo traces under the caller's saved-tensor hooks,
+    # https://github.com/pytorch/pytorch/issues/113263.
     if not SHARES_GRAPHS_BETWEEN_MODULES and hasattr(decorate, "callback"):
         decorate.callback = _without_saved_tensor_hooks(decorate.callback)
     compiled: Callable[..., Any] = decorate(function)
@@ -150,6 +153,8 @@ def _without_saved_tensor_hooks(trace: Callable[..., Any]) -> Callable[..., Any]
 
 def make_transformers_traceable() -> None:
     """Make transformers' registries of attention functions attributes of their instances."""
+    # Workaround (drop with torch 2.6): Dynamo cannot index a dict of the class through an instance, and would
+    # break the graph at each attention layer, https://github.com/huggingface/transformers/issues/38271.
     if torch_at_least("2.6"):
         return
     registries = {
@@ -171,11 +176,13 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     wanted: list[tuple[Any, str, Any]] = [
         # transformers sets a global inside its checkpointed layers. Refused, the layer would run eagerly.
         (torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True),
-        # The same for torch 2.6 to 2.9, which have the mechanism but no switch.
+        # Workaround (drop with torch 2.10): 2.6 to 2.9 have the mechanism for that, but no switch,
+        # https://github.com/pytorch/pytorch/pull/165775.
         (SideEffects, "should_allow_side_effects_under_checkpoint", _is_under_checkpoint),
         # Else a hook that is added inside a block after its first call never fires.
         (torch._dynamo.config, "skip_nnmodule_hook_guards", False),
-        # Else a parameter that is frozen or unfrozen after the first call may go unnoticed.
+        # Workaround (drop with torch 2.12): with these two shortcuts, a parameter that is frozen or unfrozen
+        # after the first call may go unnoticed, https://github.com/pytorch/pytorch/issues/139476.
         (torch._dynamo.config, "skip_tensor_guards_with_matching_dict_tags", False),
         (torch._dynamo.config, "use_recursive_dict_tags_for_guards", False),
         # With dynamic shapes, an epsilon would become an input, at the price of tracing twice.
@@ -185,9 +192,12 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
         (torch._dynamo.config, "cache_size_limit", most_graphs),
     ]
     if not SHARES_GRAPHS_BETWEEN_MODULES:
+        # Workaround (drop with torch 2.5): by default each instance of a module gets its own graph,
+        # https://github.com/pytorch/pytorch/issues/125652.
         wanted.append((torch._dynamo.config, "inline_inbuilt_nn_modules", shared))
     if not torch_at_least("2.8"):
-        # With dynamic shapes, each whole number in a module becomes a variable: a head size, for one.
+        # Workaround (drop with torch 2.8): with dynamic shapes, each whole number in a module becomes a
+        # variable, such as a head size, https://github.com/pytorch/pytorch/pull/155099.
         wanted.append((torch._dynamo.config, "specialize_int", True))
     settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
 

@@ -76,7 +76,8 @@ class Compiler:
         # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
         code = _call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
         self._compiled = optimize(
-            types.FunctionType(code, globals() | {"torch": torch}),  # torch 2.4 assumes that name
+            # Workaround (drop with torch 2.6): the code that Dynamo writes assumes a global named torch.
+            types.FunctionType(code, globals() | {"torch": torch}),
             self._compile_graph,
             fullgraph=options.fullgraph,
             dynamic=options.dynamic,

@@ -60,7 +60,8 @@ def _parse_date(date: str | datetime.date) -> datetime.date:
 def constant_when_compiled(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    # Older releases store the result among the caller's globals under this name, replacing the function.
+    # Workaround (drop with torch 2.6): Dynamo stores the result among the caller's globals under this name,
+    # replacing the function, https://github.com/pytorch/pytorch/pull/132431.
     function.__code__ = function.__code__.replace(co_name=f"{function.__name__}_constant")
     return function
 

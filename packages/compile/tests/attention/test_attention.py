@@ -1,9 +1,6 @@
 """The kernel for causal attention against fp64, and where compile_model uses it."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from torch import nn
 from compile_models import assert_same_step, causal_lm, compiled_copy, step, tokens
 from leantrain_compile import compile_model, compile_report, torch_at_least
 from leantrain_compile._attention import kernel
+from processes import Program
 
 pytestmark = [
     pytest.mark.version_sensitive,
@@ -100,13 +98,18 @@ def test_nan_spreads_to_later_tokens_only():
     assert d_query[:, :, 70:].isnan().all()
 
 
+WITH_AVX2 = """
+import torch._inductor.config
+from attention.test_attention import assert_accurate, operands
+
+torch._inductor.config.cpp.simdlen = 256
+assert_accurate(operands())
+"""
+
+
 @pytest.mark.slow
 def test_with_avx2_alone():
-    program = (
-        "import torch._inductor.config as config, attention.test_attention as tests; config.cpp.simdlen = 256; "
-        "tests.assert_accurate(tests.operands())"
-    )
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+    Program(WITH_AVX2).output()
 
 
 def attention_kernels(work):

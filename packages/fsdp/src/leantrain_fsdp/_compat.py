@@ -62,7 +62,7 @@ def is_compiled(module: nn.Module) -> bool:
     return COMPILED_CHILD in module._modules or any(vars(module).get(mark) for mark in marks)
 
 
-# Dynamo guards on the ids of hooks, so with torch's own ids each block would get its own graph.
+# With the same ids in all blocks, no guard on them can give each block its own graph.
 _INPUT_HOOK, _SURROUNDING_HOOK = -1, -2
 
 
@@ -106,7 +106,8 @@ def fsdp2() -> tuple[Any, Any]:
     return fsdp.fully_shard, fsdp.MixedPrecisionPolicy
 
 
-# https://github.com/pytorch/pytorch/issues/167856
+# Workaround (drop with torch 2.12): FSDP2 refuses a subclass of `ModuleList` or `ModuleDict`,
+# https://github.com/pytorch/pytorch/issues/167856.
 FSDP2_TAKES_CONTAINERS = torch.__version__ >= "2.12"
 # FSDP1's strategies: for one mesh dimension and for two, each without and with resharding after forward.
 FSDP1_STRATEGIES = ("SHARD_GRAD_OP", "FULL_SHARD"), ("_HYBRID_SHARD_ZERO2", "HYBRID_SHARD")
@@ -163,6 +164,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def set_for_a_while(store: dict[str, Any], name: str, value: Any) -> None:
     """Write an entry that the caller will restore, in a way that Dynamo allows inside a checkpoint."""
+    # Workaround (no fix up to torch 2.16): by default Dynamo refuses any write inside a checkpoint, even one
+    # that is undone before the checkpoint ends, https://github.com/pytorch/pytorch/issues/124866.
     if torch.compiler.is_compiling():
         torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_set, store, name, value)
     else:
@@ -176,6 +179,8 @@ def _set(store: dict[str, Any], name: str, value: Any) -> None:
 @functools.cache
 def repair_random_replay() -> None:
     """Have the partitioner save a DTensor's mesh after all tensors, also when it replays a random op."""
+    # Workaround (no fix up to torch 2.16): from 2.12 backward expects the mesh after all tensors. To replay a
+    # random op, which attention counts as, torch then appends a tensor, and fails at the first call.
     partitioners: Any = importlib.import_module("torch._functorch.partitioners")
     is_opaque, original = getattr(partitioners, "is_opaque_node", None), partitioners.functionalize_rng_ops
     if is_opaque is None:
@@ -313,11 +318,15 @@ def with_real_tensors() -> Any:
 
 def call_on_fake_tensors(op: Any, args: Any, kwargs: Any) -> Any:
     """Call an operator such that it allocates what it would on real tensors."""
+    # Workaround (no fix up to torch 2.16): the fake kernel of a wait makes a new tensor, and the real one
+    # does not.
     return args[0] if op is torch.ops._c10d_functional.wait_tensor.default else op(*args, **kwargs)
 
 
 def stands_for_memory(tensor: Any) -> bool:
     """Tell whether a fake tensor would take memory, unlike those on which DTensor works out shapes."""
+    # Workaround (no fix up to torch 2.16): only the stack tells DTensor's tensors of the unsharded size from
+    # others.
     frame: Any = sys._getframe()
     while frame is not None and not frame.f_code.co_name.startswith("_propagate_tensor_meta"):
         frame = frame.f_back

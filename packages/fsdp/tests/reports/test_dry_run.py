@@ -1,5 +1,6 @@
 """A dry run against real ranks."""
 
+import ctypes
 import functools
 import gc
 import platform
@@ -11,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 from fsdp_models import FSDP2, MODES, Model, count, wrappers
-from gloo_ranks import Pool
 from leantrain_fsdp import dry_run, shard, trace_report
+from processes import Pool
+
+M_MMAP_THRESHOLD = -3
 
 
 def build(mode, compiled=False, width=768, depth=8):
@@ -37,6 +40,8 @@ def resident(field):
 
 def compare_with_real_ranks(mode, predicted):
     """By resident memory: the profiler misses what gloo's threads free."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 65536)  # large blocks go back to the system at once
     build(mode, width=16, depth=2)()
     gc.collect()
     before, step = resident("RssAnon"), build(mode)
@@ -52,8 +57,7 @@ def compare_with_real_ranks(mode, predicted):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's counters")
 @pytest.mark.parametrize("mode", MODES)
-def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode, monkeypatch):
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # large blocks go back to the system at once
+def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode):
     pool = Pool(2)  # new processes, which have nothing of an earlier test to free
     arguments = {"mode": mode, "predicted": dry_run(functools.partial(build, mode), 2)}
     outcomes = pool.run(__name__, "compare_with_real_ranks", arguments)

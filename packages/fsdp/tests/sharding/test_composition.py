@@ -29,8 +29,8 @@ from fsdp_models import (
     step_of,
     wrappers,
 )
-from gloo_ranks import on_ranks
 from leantrain_fsdp import full_state_dict, shard, trace_report
+from processes import on_ranks
 
 checkpoint = functools.partial(torch_checkpoint.checkpoint, use_reentrant=False)
 
@@ -89,11 +89,15 @@ def test_eager_checkpointing(mode, style):
     assert_same_gradients(model, reference)
 
 
+ANOTHER_STYLE = {"fsdp2": selective, "traced": parts, "fsdp1": function}
+
+
 def compile_blocks(model, backend="aot_eager"):
     for block in model.blocks:
         block.compile(backend=backend, fullgraph=True)
 
 
+@pytest.mark.repeat(when=lambda mode, style: style not in (wrappers, ANOTHER_STYLE[mode]))
 @pytest.mark.parametrize(
     "style", [pytest.param(wrappers, marks=pytest.mark.version_sensitive), parts, function, selective]
 )
@@ -120,6 +124,7 @@ def nothing(model):
     pass
 
 
+@pytest.mark.repeat(when=lambda style, **_: style in (parts, selective))
 @pytest.mark.parametrize(
     ("style", "regions"),
     [

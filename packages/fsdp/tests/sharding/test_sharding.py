@@ -27,8 +27,8 @@ from fsdp_models import (
     pair,
     step_of,
 )
-from gloo_ranks import Pool, on_ranks
 from leantrain_fsdp import ShardWarning, clip_grad_norm_, no_sync, shard, token_denominator, trace_report
+from processes import Pool, on_ranks
 
 
 @pytest.mark.version_sensitive

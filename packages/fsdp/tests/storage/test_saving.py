@@ -24,8 +24,8 @@ from fsdp_models import (
     pair,
     wrappers,
 )
-from gloo_ranks import Pool, on_ranks
 from leantrain_fsdp import full_state_dict, load_checkpoint, save_checkpoint, shard
+from processes import Pool, on_ranks
 
 
 def train(model, optimizer, step, in_one_process=False):

@@ -23,7 +23,8 @@ __all__ = ["tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Older releases of Dynamo crash, or lose attributes, when traced code makes a tensor subclass.
+# Workaround (drop with torch 2.12): Dynamo crashes, or loses attributes, when traced code makes a tensor
+# subclass.
 DYNAMO_TRACES_TENSOR_SUBCLASSES = tuple(int(part) for part in torch.__version__.split(".")[:2]) >= (2, 12)
 
 

@@ -1,10 +1,6 @@
-"""Each scenario runs on two real gloo processes, which are started once for all of them."""
+"""A sharded vocabulary, DDP and FSDP, on two real gloo processes."""
 
 import copy
-import os
-import traceback
-import warnings
-from datetime import timedelta
 
 import pytest
 import torch
@@ -12,18 +8,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from head_reference import plain_loss, plain_scores, problem, with_gradients
-from leantrain_head import FullLogitsWarning, chunked_logprobs, linear_cross_entropy, token_logprobs
+from leantrain_head import chunked_logprobs, linear_cross_entropy, token_logprobs
+from processes import on_ranks
 from tiny_models import batch_of, chunked_copy, step, tiny
 
 pytestmark = pytest.mark.version_sensitive
 
-SCENARIOS = {}
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 4.0, "z_loss": 0.01, "logit_scale": 0.5}
-
-
-def scenario(function):
-    SCENARIOS[function.__name__] = function
-    return function
 
 
 def assert_sharded_matches(function, reference, classes, **options):
@@ -36,33 +27,33 @@ def assert_sharded_matches(function, reference, classes, **options):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@scenario
-def uneven_shards(rank):
-    classes = [slice(0, 100), slice(100, 129)][rank]
+@on_ranks()
+def test_uneven_shards():
+    classes = [slice(0, 100), slice(100, 129)][dist.get_rank()]
     for reduction in ("mean", "none"):
         for chunk_bytes in (None, 2048, 32 * 100 * 4):
             options = {"reduction": reduction, "chunk_bytes": chunk_bytes, "class_weight": torch.rand(129)}
             assert_sharded_matches(linear_cross_entropy, plain_loss, classes, **options, **EVERYTHING)
 
 
-@scenario
-def sharded_scores(rank):
+@on_ranks()
+def test_sharded_scores():
     def scores(*args, group):
         return torch.stack(token_logprobs(*args, entropy=True, prediction=True, group=group))
 
     assert_sharded_matches(
-        scores, lambda *a: torch.stack(plain_scores(*a)), [slice(0, 60), slice(60, 129)][rank]
+        scores, lambda *a: torch.stack(plain_scores(*a)), [slice(0, 60), slice(60, 129)][dist.get_rank()]
     )
 
 
-@scenario
-def sharded_and_compiled(rank):
+@on_ranks()
+def test_sharded_and_compiled():
     compiled = torch.compile(linear_cross_entropy, backend="aot_eager", fullgraph=True)
-    assert_sharded_matches(compiled, plain_loss, [slice(0, 60), slice(60, 129)][rank])
+    assert_sharded_matches(compiled, plain_loss, [slice(0, 60), slice(60, 129)][dist.get_rank()])
 
 
-@scenario
-def dtensor_weights(rank):
+@on_ranks()
+def test_dtensor_weights():
     from torch.distributed._tensor import Replicate, Shard, distribute_tensor
 
     mesh = init_device_mesh("cpu", (2,))
@@ -75,8 +66,8 @@ def dtensor_weights(rank):
         linear_cross_entropy(hidden, sharded[0].redistribute(mesh, [Replicate()]), target)
 
 
-@scenario
-def logits_are_never_exchanged(rank):
+@on_ranks()
+def test_logits_are_never_exchanged():
     hidden, weight, target, _ = problem(classes=1000)
     with torch.profiler.profile(record_shapes=True) as profile:
         linear_cross_entropy(hidden, weight, target, group=dist.group.WORLD).backward()
@@ -84,14 +75,14 @@ def logits_are_never_exchanged(rank):
     assert sent == [[3], [7, 49], [49, 16]]
 
 
-@scenario
-def ranks_with_other_tokens_are_refused(rank):
+@on_ranks()
+def test_ranks_with_other_tokens_are_refused():
     hidden, weight, target, _ = problem()
     with pytest.raises(ValueError, match="target differs between the ranks"):
-        linear_cross_entropy(hidden, weight, target.roll(rank), group=dist.group.WORLD)
+        linear_cross_entropy(hidden, weight, target.roll(dist.get_rank()), group=dist.group.WORLD)
 
 
-def assert_data_parallel(rank, wrap, frozen_trunk=False, labelled=True):
+def assert_data_parallel(wrap, frozen_trunk=False, labelled=True):
     reference, batches = tiny(), [batch_of(), batch_of()]
     reference.model.requires_grad_(not frozen_trunk)
 
@@ -104,7 +95,7 @@ def assert_data_parallel(rank, wrap, frozen_trunk=False, labelled=True):
     expected = [copy.deepcopy(gradients(reference, batch)) for batch in batches]
     model = wrap(chunked_copy(reference))
     for _ in range(2):
-        actual = gradients(model, batches[rank])
+        actual = gradients(model, batches[dist.get_rank()])
         assert len(actual) == len(expected[0])
         for name, gradient in actual.items():
             name = name.removeprefix("module.")
@@ -114,18 +105,17 @@ def assert_data_parallel(rank, wrap, frozen_trunk=False, labelled=True):
             )
 
 
-@scenario
-def ddp(rank):
+@on_ranks()
+def test_ddp():
     for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
         for labelled in (True,) if "static_graph" in options else (True, False):
             wrap = lambda model: torch.nn.parallel.DistributedDataParallel(model, **options)  # noqa: B023, E731
-            assert_data_parallel(rank, wrap, labelled=labelled)
+            assert_data_parallel(wrap, labelled=labelled)
 
 
-@scenario
-def fsdp(rank):
-    if torch.__version__ < "2.9":
-        return "FSDP2 needs a GPU on this torch"
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="FSDP2 needs a GPU on this torch")
+@on_ranks()
+def test_fsdp():
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (2,))
@@ -137,41 +127,4 @@ def fsdp(rank):
             return model
 
         for frozen_trunk, labelled in ((False, True), (True, True), (False, False)):
-            assert_data_parallel(rank, wrap, frozen_trunk, labelled)
-    return None
-
-
-def run_rank(rank, folder):
-    import torch.distributed.fsdp
-
-    warnings.simplefilter("error", FullLogitsWarning)
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=60)
-    )
-    for name, run in SCENARIOS.items():
-        torch.manual_seed(0)
-        try:
-            skipped = run(rank)
-            outcome = "passed" if skipped is None else f"skipped: {skipped}"
-        except BaseException:  # pytest's own failures are not Exceptions
-            outcome = traceback.format_exc()
-        (folder / f"{name}.{rank}").write_text(outcome)
-    dist.barrier()
-    os._exit(0)  # gloo's threads sometimes abort an orderly shutdown
-
-
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (folder,), nprocs=2)
-    return folder
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(outcomes, name):
-    for rank in range(2):
-        outcome = (outcomes / f"{name}.{rank}").read_text()
-        if outcome.startswith("skipped"):
-            pytest.skip(outcome)
-        assert outcome == "passed", outcome
+            assert_data_parallel(wrap, frozen_trunk, labelled)

@@ -12,6 +12,7 @@ from leantrain_head._compat import peak_bytes
 from tiny_models import CLASSES, Normalised, adapted, batch_of, centred, chunked_copy, step, tiny, with_head
 
 pytestmark = pytest.mark.version_sensitive
+SHALLOW = {"num_hidden_layers": 1}  # tracing takes as long again for each layer
 
 
 def assert_compiled_step(model, reference, batch, **options):
@@ -33,7 +34,7 @@ def right_embeddings():
 @pytest.mark.slow
 @pytest.mark.usefixtures("right_embeddings")
 def test_one_graph_for_all_lengths_and_no_full_logits():
-    reference, backend = tiny("gemma2"), CountedInductor()
+    reference, backend = tiny("gemma2", **SHALLOW), CountedInductor()
     model = chunked_copy(reference)
     model.compile(backend=backend, fullgraph=WHOLE, dynamic=True)
     assert_compiled_step(model, reference, batch_of(37))
@@ -57,10 +58,10 @@ def test_one_graph_for_all_lengths_and_no_full_logits():
 @pytest.mark.parametrize("head", ["lora", "subclass"])
 def test_the_general_path(head):
     if head == "lora":
-        base, options = tiny(), {"target_modules": ["lm_head"]}
+        base, options = tiny(**SHALLOW), {"target_modules": ["lm_head"]}
         reference, model = adapted(copy.deepcopy(base), options), adapted(chunked_copy(base), options)
     else:
-        reference = with_head(Normalised)
+        reference = with_head(Normalised, **SHALLOW)
         model = chunked_copy(reference)
     model.compile(backend="aot_eager", fullgraph=WHOLE, dynamic=True)
     assert_compiled_step(model, reference, batch_of(37))
@@ -71,7 +72,7 @@ def test_the_general_path(head):
 
 @pytest.mark.slow
 def test_a_graph_break_between_head_and_loss():
-    reference = tiny()
+    reference = tiny(**SHALLOW)
     reference.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     model = chunked_copy(reference)
     model.compile(backend="aot_eager")
@@ -80,7 +81,7 @@ def test_a_graph_break_between_head_and_loss():
 
 
 def test_logits_leave_the_graph_deferred_and_differentiable():
-    reference, ids = tiny(), batch_of()["input_ids"]
+    reference, ids = tiny(**SHALLOW), batch_of()["input_ids"]
     model = chunked_copy(reference)
     model.compile(backend="aot_eager", fullgraph=WHOLE)
     loss_of = lambda output: chunked_logprobs(output.logits[:, :-1], ids[:, 1:]).mean()  # noqa: E731
@@ -88,7 +89,7 @@ def test_logits_leave_the_graph_deferred_and_differentiable():
 
 
 def test_a_fallback_is_reported_from_inside_a_graph():
-    reference = with_head(centred)
+    reference = with_head(centred, **SHALLOW)
     model = chunked_copy(reference)
     model.compile(backend="aot_eager", fullgraph=WHOLE)
     with pytest.warns(FullLogitsWarning, match="`mean`"):

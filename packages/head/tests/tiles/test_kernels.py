@@ -181,6 +181,7 @@ def test_the_torch_path_takes_over_from_faulty_kernels(monkeypatch, fault):
         assert_matches(linear_cross_entropy, plain_loss, *problem(device=DEVICE))
 
 
+@pytest.mark.repeat(when=lambda target, **_: target not in ("sm_90", "gfx942"))
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "matrix_instruction", "shared_bytes"),

@@ -189,6 +189,8 @@ def profiler_is_on() -> bool:
 
 def allow_checkpoint_contexts() -> None:
     """Let compiled checkpoints have a `context_fn`."""
+    # Workaround (drop with torch 2.5): that is refused without an experimental switch,
+    # https://github.com/pytorch/pytorch/pull/105489.
     if _torch_levels() is None:
         from torch._dynamo import config
 
@@ -281,6 +283,8 @@ def is_bound_to_recompute(node: Node) -> bool:
 
 def can_replay_random(node: Node) -> bool:
     """Tell whether torch would restore the generator for a random node that is recomputed."""
+    # Workaround (no fix up to torch 2.16): torch does so only for nodes that were tagged before the cut,
+    # https://github.com/pytorch/pytorch/issues/190758.
     verdict = torch_verdict(node)
     return verdict is not None and not verdict[0]
 

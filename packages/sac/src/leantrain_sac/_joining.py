@@ -53,6 +53,11 @@ def leave(module: nn.Module, mixin: type[Mixin]) -> None:
         _set_class(module, _put_together(base, [other for other in mixins if other is not mixin]))
 
 
+def is_mixin(cls: type) -> bool:
+    """Tell whether a class is a mixin of any package, and not a class that one has joined."""
+    return hasattr(cls, "_joined_to") and not hasattr(cls, _MARKER)
+
+
 def new_joined(base: type[nn.Module], *mixins: type[Mixin]) -> nn.Module:
     """Make the empty module that a copy or a pickle then fills."""
     return object.__new__(_put_together(base, mixins))

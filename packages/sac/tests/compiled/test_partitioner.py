@@ -1,10 +1,6 @@
 """Policies under compile. Most tests read the forward and the backward graph."""
 
 import copy
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +10,7 @@ from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
 from leantrain_sac import Policy, PolicyWarning, Rule, apply_policy, measure_peak
+from processes import Program
 from sac_models import Graphs, Lambda, backward_ops, graphs_of, ops_in, outcome, stack, step_of
 
 pytestmark = pytest.mark.version_sensitive
@@ -140,13 +137,8 @@ print(sum(event.name == "aten::mm" for event in profile.events()))
 
 @pytest.mark.slow
 def test_a_warm_cache_does_not_serve_another_policy(tmp_path):
-    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     for op, gemms in (("mm", "2"), ("sin", "3")):
-        command = [sys.executable, "-c", WARM_CACHE, op]
-        process = subprocess.run(
-            command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
-        )
-        assert process.stdout.split()[-1:] == [gemms], process.stderr
+        assert Program(WARM_CACHE, op, TORCHINDUCTOR_CACHE_DIR=tmp_path).output().split()[-1:] == [gemms]
 
 
 @pytest.mark.parametrize(

@@ -2,30 +2,38 @@
 
 import copy
 import time
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from leantrain_sac import Plan, Policy, apply_policy, measure_peak, plan
+from processes import on_ranks
 from sac_models import Counted, Lambda, outcome, stack, step_of
 
 
-def one_plan_under_ddp(rank, folder):
+@on_ranks()
+def test_ranks_with_other_lengths_timings_and_budgets_get_one_plan(tmp_path):
+    rank = dist.get_rank()
     model, x = stack(6, 32), torch.randn(512 * (1 + rank), 32)
     plain = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
     wrapped = nn.parallel.DistributedDataParallel(model)
     model[2].register_forward_hook(lambda *_: time.sleep(0.01 * rank))
     budget = (4 + rank) * 2**20
     found = plan(wrapped, model, step_of(wrapped, x), budget)
-    found.save(folder / f"{rank}.json")
+    found.save(tmp_path / f"{rank}.json")
     found.apply(model)
     assert measure_peak(step_of(wrapped, x), "cpu") <= 4 * 2**20
     torch.testing.assert_close(outcome(wrapped, x), outcome(plain, x))
+    dist.barrier()
+    first, second = (Plan.load(tmp_path / f"{rank}.json") for rank in range(2))
+    assert first == second
+    assert first.budget == 4 * 2**20
+    assert any(block.policy is not None for block in first.blocks)
 
 
-def a_collective_runs_once():
+@on_ranks()
+def test_a_collective_runs_once():
     def scale_by_all_ranks(x, weight):
         dist.all_reduce(scale := x.detach().abs().sum(0))
         return (x @ weight / scale).sin()
@@ -36,21 +44,3 @@ def a_collective_runs_once():
     with Counted() as counted:
         torch.testing.assert_close(outcome(model, x), expected)
     assert (counted.ops["allreduce_"], counted.ops["mm"]) == (1, 3)
-
-
-def work(rank, folder):
-    store = f"file://{folder / 'store'}"
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
-    torch.manual_seed(0)
-    one_plan_under_ddp(rank, folder)
-    a_collective_runs_once()
-    dist.destroy_process_group()
-
-
-def test_ranks_with_other_lengths_timings_and_budgets_get_one_plan(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
-    first, second = (Plan.load(tmp_path / f"{rank}.json") for rank in range(2))
-    assert first == second
-    assert first.budget == 4 * 2**20
-    assert any(block.policy is not None for block in first.blocks)

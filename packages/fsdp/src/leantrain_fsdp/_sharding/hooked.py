@@ -101,7 +101,7 @@ def _refuse_containers(units: list[nn.Module]) -> None:
 
 
 def _give_zero_gradients(parameters: list[torch.Tensor]) -> None:
-    # Workaround (no torch has a fix): ranks that used different experts would exchange buffers of different
+    # Workaround (no fix up to torch 2.16): ranks with different experts would exchange buffers of different
     # sizes, https://github.com/pytorch/pytorch/issues/158719. torch's own switch for that leaves gradients
     # of two dtypes after accumulating in mixed precision, https://github.com/pytorch/pytorch/issues/196996.
     for parameter in parameters:
@@ -117,6 +117,7 @@ def _reduce_dtype(unit: nn.Module, layout: Layout) -> torch.dtype | None:
 
 def _check_averaging(layout: Layout) -> None:
     """Refuse a gloo that returns the sum when it is asked for the average."""
+    # Workaround (drop with torch 2.9): gloo cannot average, https://github.com/pytorch/pytorch/issues/162338.
     group = layout.shard_group
     if layout.device.type != "cpu" or dist.get_backend(group) == "fake":
         return

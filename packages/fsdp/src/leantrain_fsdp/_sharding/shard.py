@@ -85,6 +85,9 @@ def shard(
             "analytical"  # measuring is a collective, which a warm cache would skip
         )
     if param_dtype is not None:
+        # Workaround (no fix up to torch 2.16): FSDP1 skips its own cast when a checkpoint runs the block
+        # again, which changes the gradients. So did FSDP2 before 2.13,
+        # https://github.com/pytorch/pytorch/issues/159359.
         for unit in (*units, root):
             _compat.hook_inputs(_compat.unwrapped(unit), _CastInputs(param_dtype))
     if mode != "traced":

@@ -49,7 +49,8 @@ def save_checkpoint(
     has_not_stepped, model = optimizer is not None and not optimizer.state, wrapper_of(model)
     state = _stored_form(_model_state(model), model, optimizer)
     if optimizer is not None and has_not_stepped:
-        # torch has just taken an empty step, which Adam would count.
+        # Workaround (no fix up to torch 2.16): torch has just taken an empty step, which Adam would count,
+        # https://github.com/pytorch/pytorch/issues/164929.
         optimizer.state.clear()
         state["optimizer"]["state"] = {}
     with _in_one_process_too():
@@ -119,7 +120,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     model = wrapper_of(model)
     reshard(model)
     layout = layout_of(model)
-    # From a CPU, FSDP1 would "offload" into the very storage that it then frees.
+    # Workaround (drop with torch 2.16): from a CPU, FSDP1 would "offload" into the very storage that it then
+    # frees, https://github.com/pytorch/pytorch/issues/188989.
     offloads = layout.mode != "fsdp1" or layout.device.type != "cpu"
     options = StateDictOptions(full_state_dict=True, cpu_offload=offloads)
     state: dict[str, Any] = get_model_state_dict(model, options=options)
@@ -152,6 +154,8 @@ def _stored_form(weights: dict[str, Any], model: nn.Module, optimizer: torch.opt
 @contextmanager
 def _without_training_state(optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
     """Hide the optimizer's state and the gradients, so that torch lays out a whole state to load into."""
+    # Workaround (no fix up to torch 2.16): torch lays it out only if it finds neither state nor gradients,
+    # https://github.com/pytorch/pytorch/issues/140898.
     if optimizer is None:
         yield
         return
@@ -171,7 +175,8 @@ def _without_training_state(optimizer: torch.optim.Optimizer | None) -> Iterator
 
 
 def _plain_name(name: str) -> str:
-    """Drop what `torch.compile` adds to a name, which torch leaves in under FSDP1."""
+    """Drop what `torch.compile` adds to a name."""
+    # Workaround (no fix up to torch 2.16): torch leaves it in under FSDP1.
     return name.replace(f"{COMPILED_CHILD}.", "")
 
 

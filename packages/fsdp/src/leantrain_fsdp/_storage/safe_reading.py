@@ -1,6 +1,6 @@
 """Read torch's distributed checkpoints without running code from a file.
 
-Workaround (no torch has a fix): torch unpickles the metadata and every value that is not a tensor,
+Workaround (no fix up to torch 2.16): torch unpickles the metadata and every value that is not a tensor,
 https://github.com/pytorch/pytorch/issues/189308.
 """
 

@@ -7,7 +7,8 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch  # noqa: F401 (before 2.6, the code that Dynamo writes for a frame assumes this name)
+# Workaround (drop with torch 2.6): the code that Dynamo writes for a frame assumes a global named torch.
+import torch  # noqa: F401
 from torch import nn
 
 from .._checks import check_chunk_bytes

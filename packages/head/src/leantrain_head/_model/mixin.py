@@ -48,8 +48,9 @@ class ChunkedHeadMixin:
             raise ValueError(f"num_output_chunks must be a whole number from 0, got {num_output_chunks!r}.")
         self.num_output_chunks = num_output_chunks
 
-    # Compiled, the chunk sizes are guarded one by one: on torch 2.4 each sequence length recompiles,
-    # until the cache limit ends the run. This holds on every version, so that model code needs no gate.
+    # Workaround (no fix up to torch 2.16): Dynamo guards on the sizes of uneven chunks, so new sequence
+    # lengths recompile until the cache limit ends the run. For `chunk`, see
+    # https://github.com/pytorch/pytorch/issues/139936.
     @never_compiled
     def chunked_output(self, hidden: Tensor) -> list[Tensor]:
         """Return the logits of ``(..., tokens, width)`` as a list that divides the tokens.

@@ -114,7 +114,9 @@ class PolicyBlock(Mixin):
             return _run_taped(self, forward, args, kwargs, _GRAPH_BREAK)
 
         _compat.begin_region()
-        # The compiler ignores `preserve_rng_state`, but it is part of the graph, and so of each cache's key.
+        # Workaround (drop with torch 2.11): the caches' keys leave out `context_fn`. The compiler ignores
+        # `preserve_rng_state`, but it is part of the graph, and so of those keys,
+        # https://github.com/pytorch/pytorch/pull/169959.
         checkpoint = torch.utils.checkpoint.checkpoint  # which Dynamo has imported
         return checkpoint(region, use_reentrant=False, context_fn=_contexts[key], preserve_rng_state=key)
 

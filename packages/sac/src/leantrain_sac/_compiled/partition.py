@@ -138,6 +138,8 @@ def _snapshot_mutated_inputs(graph: Graph) -> list[Node]:
 
     The compiler drops a copy again unless it is saved.
     """
+    # Workaround (no fix up to torch 2.16): backward would find the buffer as forward left it,
+    # https://github.com/pytorch/pytorch/pull/197039.
     snapshots = []
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for write in [node for node in graph.nodes if node.target is torch.ops.aten.copy_.default]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._blocks.apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
 from .._blocks.block import Attachment, attach
+from .._joining import is_mixin
 from .._policy.policy import Policy
 from .._text import format_bytes, format_table
 from . import drawing, plan_file
@@ -106,9 +107,9 @@ class Plan:
 
 
 def class_name(block: nn.Module) -> str:
-    """Return the name of the block's class, without the classes that FSDP puts in front of it."""
-    names = (kind.__name__ for kind in type(block).__mro__ if "torch.distributed.fsdp" not in kind.__module__)
-    return next(name for name in names if not name.startswith("FSDP"))
+    """Return the name of the block's class, without what FSDP and the packages put in front of it."""
+    own = (kind for kind in type(block).__mro__ if "torch.distributed.fsdp" not in kind.__module__)
+    return next(kind.__name__ for kind in own if not (kind.__name__.startswith("FSDP") or is_mixin(kind)))
 
 
 def parameter_count(block: nn.Module) -> int:

@@ -39,7 +39,8 @@ def _read_traits(op: OpOverload) -> OpTraits:
     namespace, name = schema.name.split("::")
     arguments = tuple(argument.name for argument in schema.arguments)
     writes = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    # These two kinds write without saying so in their schemas.
+    # Workaround (no fix up to torch 2.16): these two kinds write without saying so in their schemas,
+    # https://github.com/pytorch/pytorch/issues/73050.
     if namespace == "c10d":
         writes = list(arguments)
     elif "batch_norm" in name and "training" in arguments and not writes:

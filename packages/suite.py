@@ -1,0 +1,50 @@
+"""The pytest plugin of all tests: what each starts from, and `--thorough`."""
+
+import atexit
+import gc
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is first imported, which the tests of any package may cause.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Else inductor builds and loads a probe for each set of vector instructions, in every process and cache.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also the repeats, and long runs of 100 steps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=list(filter(is_repeat, items)))
+        items[:] = [item for item in items if not is_repeat(item)]
+
+
+def is_repeat(item):
+    return any(marker.kwargs["when"](**item.callspec.params) for marker in item.iter_markers("repeat"))
+
+
+def pytest_collection_finish():
+    collect_less_garbage()
+
+
+def collect_less_garbage():
+    """Tracing makes objects so fast that searching the libraries for cycles takes an eighth of its time."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports leaks
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    torch.compiler.reset()
