@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from leantrain_compile import compile_model
 from repository import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
@@ -28,7 +29,9 @@ def run_examples(page):
 
 
 @pytest.mark.parametrize("page", sorted(filter(examples, PAGES)), ids=name_of)
-def test_the_examples_run_and_print_what_they_say(page, monkeypatch, capsys, tmp_path):
+def test_the_examples_run_and_print_what_they_say(page, monkeypatch, capsys, tmp_path, request):
+    if not request.config.getoption("thorough"):  # inductor takes twice as long, and has tests of its own
+        monkeypatch.setitem(compile_model.__kwdefaults__, "backend", "aot_eager")
     monkeypatch.chdir(tmp_path)
     config = transformers.LlamaConfig(
         vocab_size=1031, hidden_size=16, intermediate_size=24, num_hidden_layers=30, num_attention_heads=4

@@ -84,7 +84,7 @@ def live_bytes():
     return sum(tensor.nbytes for tensor in real if tensor.is_cpu and tensor.layout == torch.strided)
 
 
-@pytest.mark.repeat(when=lambda make: make is all_of_a_qwen)
+@pytest.mark.repeat(when=lambda make: make is not lora_on_a_llama)
 @pytest.mark.parametrize("make", [lora_on_a_llama, qlora_on_a_gemma, all_of_a_qwen])
 def test_losses_follow_and_graphs_and_memory_stay_level(make, request):
     thorough, models = request.config.getoption("thorough"), []

@@ -101,8 +101,7 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
-# The documented order and its reverse have both orders of compile and fsdp.
-@pytest.mark.repeat(when=lambda order: "compile" in order and order not in (DOCUMENTED, DOCUMENTED[::-1]))
+@pytest.mark.repeat(when=lambda order: "compile" in order and order not in (DOCUMENTED, ("fsdp", "compile")))
 @pytest.mark.parametrize("order", [order for order in (*PAIRS, *WHOLE) if "fsdp" in order], ids="-".join)
 @on_ranks()
 def test_on_two_ranks(order):

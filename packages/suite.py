@@ -30,7 +30,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_repeat(item):
-    return any(marker.kwargs["when"](**item.callspec.params) for marker in item.iter_markers("repeat"))
+    marker = item.get_closest_marker("repeat")
+    return marker is not None and (not marker.kwargs or marker.kwargs["when"](**item.callspec.params))
 
 
 def pytest_collection_finish():

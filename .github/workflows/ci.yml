@@ -41,3 +41,15 @@ jobs:
           [torch(2.5), torch(2.6), torch(2.7), torch(2.8), torch(2.9), torch(2.10), torch(2.11), torch(2.12),
            torch(2.14), torch(2.15), nightly]
     steps: *run-the-session
+
+  thorough:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install "nox[uv]"
+      - run: nox -s tests -- --thorough

@@ -15,6 +15,7 @@ from leantrain_compile import CompileWarning, compile_report, torch_at_least, un
 pytestmark = pytest.mark.version_sensitive
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     reference = causal_lm(num_hidden_layers=30)
@@ -68,6 +69,7 @@ def saved_elements(model, batch):
     return sum(sizes)
 
 
+@pytest.mark.repeat(when=lambda reentrant, **_: reentrant)
 @pytest.mark.parametrize(("reentrant", "enabled_first"), [(False, False), (True, True)])
 def test_its_own_checkpointing(reentrant, enabled_first):
     reference, options = causal_lm(), {"use_reentrant": reentrant}
@@ -94,6 +96,7 @@ def test_lora_on_frozen_embeddings():
     assert compile_report(model).graphs == 1
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_an_encoder_and_a_decoder():
     config = transformers.T5Config(
@@ -159,6 +162,7 @@ def test_a_mixture_of_experts_with_its_auxiliary_loss(checkpointing):
     assert compile_report(model).graphs == 1, str(compile_report(model))
 
 
+@pytest.mark.repeat(when=lambda checkpointing: not checkpointing)
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_whole_model(checkpointing):
     reference = causal_lm(num_hidden_layers=2)

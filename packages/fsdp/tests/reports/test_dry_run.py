@@ -55,6 +55,7 @@ def compare_with_real_ranks(mode, predicted):
     assert predicted.collectives == trace_report(step).collectives
 
 
+@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads Linux's counters")
 @pytest.mark.parametrize("mode", MODES)
 def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode):

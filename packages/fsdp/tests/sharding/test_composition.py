@@ -227,6 +227,7 @@ def test_flat_parameters_work_eagerly_and_are_refused_under_compile():
         pair("fsdp1", prepare=compile_blocks, use_orig_params=False)
 
 
+@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
 @each_mode
 @on_ranks()
 def test_lora_on_a_transformers_model_with_its_own_checkpointing(mode):

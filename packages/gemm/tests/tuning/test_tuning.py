@@ -19,7 +19,7 @@ from leantrain_gemm import (
 )
 from leantrain_gemm._candidates.registry import candidates_for
 from leantrain_gemm._problem import problem_of
-from leantrain_gemm._tuning import trial
+from leantrain_gemm._tuning import race, trial
 from leantrain_gemm._tuning.check import spot_check
 
 
@@ -165,6 +165,7 @@ def test_other_weights_and_exact_keys_are_tuned_apart(clock):
 
 def test_operands_rotate_through_the_last_level_cache(clock, monkeypatch):
     monkeypatch.setattr(trial, "cache_bytes", lambda device: 2**20)
+    monkeypatch.setattr(race, "Random", lambda: random.Random(0))  # in some orders the spy misses a copy
     seen = set()
     clock.enter("spy", 1e-4, lambda gemm: (seen.add((gemm.a.data_ptr(), gemm.b.data_ptr())), right(gemm)))
     multiply(128, 128, 128)

@@ -16,6 +16,7 @@ EVERYTHING = {
 }
 
 
+@pytest.mark.repeat(when=lambda options: not options)
 @pytest.mark.parametrize(
     "options", [{}, EVERYTHING, {"reduction": "none"}], ids=["plain", "everything", "none"]
 )

@@ -12,7 +12,7 @@ from leantrain_head._compat import peak_bytes
 from tiny_models import CLASSES, Normalised, adapted, batch_of, centred, chunked_copy, step, tiny, with_head
 
 pytestmark = pytest.mark.version_sensitive
-SHALLOW = {"num_hidden_layers": 1}  # tracing takes as long again for each layer
+SHALLOW = {"num_hidden_layers": 0}  # tracing a layer takes longer than all that these tests are about
 
 
 def assert_compiled_step(model, reference, batch, **options):
@@ -33,8 +33,11 @@ def right_embeddings():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("right_embeddings")
-def test_one_graph_for_all_lengths_and_no_full_logits():
-    reference, backend = tiny("gemma2", **SHALLOW), CountedInductor()
+def test_one_graph_for_all_lengths_and_no_full_logits(request):
+    reference, backend = (
+        tiny("gemma2", **({} if request.config.getoption("thorough") else SHALLOW)),
+        CountedInductor(),
+    )
     model = chunked_copy(reference)
     model.compile(backend=backend, fullgraph=WHOLE, dynamic=True)
     assert_compiled_step(model, reference, batch_of(37))
@@ -54,6 +57,7 @@ def test_one_graph_for_all_lengths_and_no_full_logits():
         output.logits.sum()
 
 
+@pytest.mark.repeat(when=lambda head: head == "subclass")
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["lora", "subclass"])
 def test_the_general_path(head):

@@ -159,6 +159,7 @@ def test_bad_steps_and_budgets():
     assert type(model[0]) is Residual
 
 
+@pytest.mark.repeat(when=lambda whole: not whole)
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.version_sensitive)])
 def test_a_compiled_step(whole):
     model, x = stack(6, 32), torch.randn(1024, 32, requires_grad=True)
@@ -205,6 +206,7 @@ class Convolutions(nn.ModuleList):
         return x
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_compiled_plan_for_convolutions_uses_its_budget():
     """Inductor keeps copies in another layout, which the eager profile does not show."""
