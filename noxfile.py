@@ -46,7 +46,7 @@ def install_for_version(session: nox.Session, version: str) -> None:
 def pytest(session: nox.Session, *arguments: str) -> None:
     # One process for each core, so one thread for each process.
     parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
-    # uv installs no bytecode, and without a cache of it each subprocess would compile torch's source again.
+    # No bytecode is installed, and without a cache of it each subprocess would compile torch's source again.
     variables = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
     session.run("pytest", *parallel, *arguments, *session.posargs, env=variables)
 
@@ -60,8 +60,9 @@ def finetune(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run all tests on the default torch."""
-    install(session, DEFAULT_TORCH, *group("test", "recipe", "triton", "plot"))
+    """Run the tests on the default torch. `-- --thorough` adds the repeats."""
+    # Most of the libraries' files are never imported, so compiling them all would be wasted.
+    install(session, "--no-compile", DEFAULT_TORCH, *group("test", "recipe", "triton", "plot"))
     pytest(session)
 
 

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.version_sensitive
 TWENTY_LENGTHS = range(17, 77, 3)
 
 
+@pytest.mark.repeat
 def test_twenty_lengths_under_inductor():
     reference, graphs = llama(), set()
     model = compile_model(chunk_head(copy.deepcopy(reference), chunk_bytes=32 * CLASSES * 4), strict=True)

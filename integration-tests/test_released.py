@@ -16,7 +16,7 @@ from leantrain_compile import compile_report, load_compile_cache, uncompile_mode
 from leantrain_fsdp import load_checkpoint
 from leantrain_gemm.__main__ import main
 from leantrain_head import linear_cross_entropy, unchunk_head
-from leantrain_sac import Plan, Policy, policy_report, remove_policy
+from leantrain_sac import Plan, Policy, Rule, policy_report, remove_policy
 from released_models import LanguageModel, batch, train_one_step
 from repository import ROOT, run_python
 
@@ -76,6 +76,11 @@ def test_pickled_reports():
     assert "1 x all_gather" in str(results["trace report"])
     assert isinstance(results["tuning report"], leantrain_gemm.TuningReport)
     assert "float32 nt 64x32x4 bias" in str(results["tuning report"])
+
+
+def test_a_policy_loads_as_an_allowed_class():
+    with torch.serialization.safe_globals([Policy, Rule]):
+        assert torch.load(FILES / "policy.pt", weights_only=True) == Policy(must_save=["aten.mm"])
 
 
 def test_a_plan():

@@ -120,6 +120,7 @@ def attention_kernels(work):
     return [sum(name.endswith(ending) for name in names) for ending in endings]
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_llama_runs_it_at_every_length_in_one_graph():
     # Before 2.9, torch takes grouped attention on a CPU apart while it traces.

@@ -113,6 +113,10 @@ FSDP2_TAKES_CONTAINERS = torch.__version__ >= "2.12"
 FSDP1_STRATEGIES = ("SHARD_GRAD_OP", "FULL_SHARD"), ("_HYBRID_SHARD_ZERO2", "HYBRID_SHARD")
 
 
+def is_fsdp2_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")  # `FSDPModule` itself is slow to import
+
+
 def before_each_reduction(unit: Any, prepare: Callable[[list[Tensor]], None]) -> None:
     """Have FSDP2 call `prepare` with the whole parameters that hold no gradient from earlier passes."""
 

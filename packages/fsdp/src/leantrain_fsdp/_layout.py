@@ -102,5 +102,5 @@ def is_dtensor(tensor: Tensor) -> bool:
 def reshard(model: Any) -> None:
     """Free the whole parameters that FSDP2's root still holds after a forward pass without backward."""
     for unit in model.modules():
-        if hasattr(type(unit), "set_requires_gradient_sync"):  # an `FSDPModule`, which is slow to import
+        if _compat.is_fsdp2_unit(unit):
             unit.reshard()

@@ -124,7 +124,7 @@ def nothing(model):
     pass
 
 
-@pytest.mark.repeat(when=lambda style, **_: style in (parts, selective))
+@pytest.mark.repeat(when=lambda style, **_: style in (parts, selective, pairs))
 @pytest.mark.parametrize(
     ("style", "regions"),
     [

@@ -170,7 +170,7 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 
 def is_fsdp_unit(module: torch.nn.Module) -> bool:
     # By a method of `FSDPModule`, which has moved between modules and is slow to import.
-    return hasattr(type(module), "set_requires_gradient_sync")
+    return hasattr(type(module), "_get_fsdp_state")
 
 
 def inner_tensors(tensor: Any) -> list[Tensor] | None:

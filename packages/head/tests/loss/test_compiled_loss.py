@@ -16,7 +16,7 @@ EVERYTHING = {
 }
 
 
-@pytest.mark.repeat(when=lambda options: not options)
+@pytest.mark.repeat(when=lambda options: options is not EVERYTHING)
 @pytest.mark.parametrize(
     "options", [{}, EVERYTHING, {"reduction": "none"}], ids=["plain", "everything", "none"]
 )

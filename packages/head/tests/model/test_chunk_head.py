@@ -180,6 +180,16 @@ def test_any_module_with_a_named_head():
     assert_same_step(model, reference, batch_of(), loss_of=lambda loss: loss)
 
 
+def test_a_class_that_is_patched_after_chunking(monkeypatch):
+    class Head(nn.Linear):
+        pass
+
+    reference, batch = with_head(Head), batch_of()
+    model = chunked_copy(reference)
+    monkeypatch.setattr(Head, "forward", lambda self, hidden: 3 * nn.Linear.forward(self, hidden))
+    torch.testing.assert_close(step(model, batch), step(reference, batch))
+
+
 def test_a_head_that_is_never_called_is_reported():
     model = Bare(calls_head=False)
     with pytest.warns(FullLogitsWarning, match="calling its head"):

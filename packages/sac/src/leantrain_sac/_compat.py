@@ -33,7 +33,7 @@ def never_compiled(function: _Function) -> _Function:
 
 
 class UnguardedDispatchMode(TorchDispatchMode):
-    """This mode needs compilation suspended, and spares switching Dynamo off around each operator."""
+    """A mode for use while compilation is suspended. torch does not switch Dynamo off for each operator."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,7 +66,7 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 def reshard(model: Any) -> None:
     """Bring back the real parameters of FSDP2's root, which shows whole stand-ins after an evaluation."""
     for unit in model.modules():
-        if hasattr(type(unit), "set_requires_gradient_sync"):
+        if hasattr(type(unit), "_get_fsdp_state"):
             unit.reshard()
 
 

@@ -14,7 +14,7 @@ _MARKER = "_leantrain_joined"
 
 
 class Mixin(nn.Module):
-    """A subclass defines `forward`, and only calls the next one unless its state is on the module."""
+    """A subclass defines ``forward(self, *args, **kwargs)``, which calls ``super().forward``."""
 
     @classmethod
     @functools.cache
@@ -43,7 +43,7 @@ class Mixin(nn.Module):
 def join(module: nn.Module, mixin: type[Mixin]) -> None:
     """Put `mixin` in front of the module's class, unless the module has it already."""
     if not isinstance(module, mixin):
-        _set_class(module, mixin._joined_to(type(module)))
+        _set_class(module, _put_together(type(module), [mixin]))
 
 
 def leave(module: nn.Module, mixin: type[Mixin]) -> None:

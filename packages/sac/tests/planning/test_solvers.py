@@ -109,6 +109,7 @@ print([step.solve(step.least_peak() * factor) for factor in (1, 2, 3)])
 """
 
 
+@pytest.mark.repeat
 def test_plans_do_not_depend_on_the_hash_seed():
     def frontier(seed):
         options = {

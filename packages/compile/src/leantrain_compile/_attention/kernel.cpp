@@ -1,4 +1,4 @@
-// Causal attention in fp32, forward and backward. See _attention.py.
+// Causal attention in fp32, forward and backward. kernel.py builds and calls it.
 //
 // A tile of scores has a key in each row and a query in each vector lane. So softmax needs no sums across
 // lanes, and keys and values are read where they lie.

@@ -32,7 +32,8 @@ def watching_the_compiler() -> Iterator[CompilerActivity]:
     seen, breaks, tracker = CompilerActivity(), _compat.graph_break_counts(), ModuleTracker()
 
     def compile_and_count(graph: GraphModule, compile_graph: Callable[[], Any]) -> Any:
-        nodes = [node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes]
+        parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
+        nodes = [node for part in parts for node in part.graph.nodes]
         regions = [node for node in nodes if "activation_checkpoint" in str(node.target)]
         count = sum(node.kwargs.get("preserve_rng_state") != GATHER_MARK for node in regions)
         compiled = compile_graph()

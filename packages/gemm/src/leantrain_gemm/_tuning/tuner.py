@@ -23,7 +23,7 @@ from .trial import measure
 
 
 class ResultUsage:
-    """Counts what one result did in this process."""
+    """Counts the calls that a tuning result served in this process, and the time that finding it took."""
 
     def __init__(self, result: Result, calls: int = 0) -> None:
         self.result, self.calls, self.tuning_seconds = result, calls, 0.0

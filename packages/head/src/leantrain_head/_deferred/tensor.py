@@ -63,7 +63,7 @@ class DeferredLogits(Tensor):
 
 
 class _EagerLogits(DeferredLogits):
-    """These also serve code that bypasses ``__torch_function__``: C++ callers and autograd functions."""
+    """Deferred logits outside a graph also serve C++ callers and autograd functions, by dispatch."""
 
     own_history: Any = None
 

@@ -30,11 +30,12 @@ class DeferringProjection(Mixin):
     """This mixin makes a projection return deferred logits while a pass of its model is under way."""
 
     _head_pass: HeadPass | None = None
-    _is_plain_linear: ClassVar[bool]
+    _next_class: ClassVar[type[nn.Module]]  # the one whose `forward` this mixin calls
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._is_plain_linear = super().forward is nn.Linear.forward
+        if cls.__bases__[0] is DeferringProjection:
+            cls._next_class = cls.__bases__[1]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._head_pass is None or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
@@ -96,7 +97,7 @@ def _layers_of_width(module: nn.Module, classes: int) -> list[nn.Module]:
 def _project(layer: DeferringProjection, hidden: Tensor, head_pass: HeadPass) -> Any:
     if not head_pass.for_loss and _fits_one_chunk(layer, hidden, head_pass):
         return layer._whole_logits(hidden)
-    if isinstance(layer, nn.Linear) and layer._is_plain_linear:
+    if isinstance(layer, nn.Linear) and type(layer)._next_class.forward is nn.Linear.forward:
         weight: Tensor = layer.weight
         bias: Tensor | None = layer.bias
         if is_ordinary(weight) and is_ordinary(hidden):

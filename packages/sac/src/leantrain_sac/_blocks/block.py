@@ -53,7 +53,7 @@ def attachment_of(block: nn.Module) -> Attachment | None:
 def attach(block: nn.Module, attachment: Attachment | None, planned_elements: int | None = None) -> None:
     """Give a block an attachment, or take its policy off with None.
 
-    `planned_elements` is the largest input for which a plan holds.
+    `planned_elements` is the largest input for which a plan holds. With it the block stays joined, to warn.
     """
     before = type(block)
     (leave if attachment is None and planned_elements is None else join)(block, PolicyBlock)

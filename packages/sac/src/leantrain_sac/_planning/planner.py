@@ -73,9 +73,7 @@ def plan(
 
     has_gradients = all(_gather(any(parameter.grad is not None for parameter in model.parameters()), group))
     if gradients_allocated and not has_gradients:
-        raise ValueError(
-            "gradients_allocated is set, but the model has no gradients. Run one step first."
-        )
+        raise ValueError("gradients_allocated is set, but the model has no gradients. Run one step first.")
     try:
         if not gradients_allocated:
             return search(accumulates=False)  # such a plan also fits a step that finds its gradients
