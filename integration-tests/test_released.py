@@ -48,6 +48,8 @@ def test_every_name_stays_with_its_parameters_and_where_pickles_look_for_it():
 @pytest.mark.version_sensitive
 @pytest.mark.parametrize("name", ["head", "sac", "compile", "planned", "all"])
 def test_a_pickled_model_trains_with_its_transforms_and_can_be_rid_of_them(name):
+    if name in ("compile", "all") and torch.__version__ < "2.5":
+        pytest.skip("torch 2.4 misreads the marks that a later Dynamo left on these parameters")
     model, reference = stored(name), stored("plain")
     for each in (model, copy.deepcopy(model)):
         torch.testing.assert_close(gradients(each), gradients(reference))

@@ -6,14 +6,21 @@ this cannot import one another, so each has a copy of this file, and docs/archit
 
 import functools
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 _MARKER = "_leantrain_joined"
+_DESCRIPTION = ("__name__", "__qualname__", "__doc__", "__annotations__")
+
+# Workaround (drop with torch 2.5): if a mixin inherits a `forward`, Dynamo takes that for `super().forward`.
+if TYPE_CHECKING:
+    _Module = nn.Module
+else:
+    _Module = object
 
 
-class Mixin(nn.Module):
+class Mixin(_Module):
     """A subclass defines ``forward(self, *args, **kwargs)``, which calls ``super().forward``."""
 
     @classmethod
@@ -25,10 +32,10 @@ class Mixin(nn.Module):
         forward = FunctionType(own.__code__, own.__globals__, closure=own.__closure__)
         namespace = {
             _MARKER: True,
-            "forward": functools.update_wrapper(forward, base.forward, updated=()),
+            "forward": functools.update_wrapper(forward, base.forward, _DESCRIPTION, ()),
             "__qualname__": base.__qualname__,
             "__doc__": base.__doc__,
-            # Workaround (drop with torch 2.5): Dynamo does not trace a class that names torch as its module.
+            # Workaround (drop with torch 2.5): Dynamo traces no class or method that names torch as its module.
             "__module__": cls.__module__ if base.__module__.startswith("torch.") else base.__module__,
         }
         return type(base.__name__, (cls, base), namespace)
