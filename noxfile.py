@@ -23,6 +23,7 @@ BENCHMARKS = {
     "fsdp": "packages/fsdp/benchmarks/two_ranks.py",
     "gemm": "packages/gemm/benchmarks/shapes.py",
     "head": "packages/head/benchmarks/losses.py",
+    "limit": "packages/sac/benchmarks/ragged.py",
     "sac": "packages/sac/benchmarks/budgets.py",
 }
 
@@ -62,7 +63,7 @@ def finetune(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests on the default torch. `-- --thorough` adds the repeats."""
     # Most of the libraries' files are never imported, so compiling them all would be wasted.
-    install(session, "--no-compile", DEFAULT_TORCH, *group("test", "recipe", "triton", "plot"))
+    install(session, "--no-compile", DEFAULT_TORCH, *group("test", "recipe", "trainers", "triton", "plot"))
     pytest(session)
 
 

@@ -1,5 +1,6 @@
 """A small real model with a batch, and the comparison of its gradients."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -12,6 +13,11 @@ def llama(layers=2):
         num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2,
     )  # fmt: skip
     return transformers.LlamaForCausalLM(config)
+
+
+def tokenizer_of(classes):
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(classes)}, "0"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="2", pad_token="1")
 
 
 def batch_of(length):

@@ -9,6 +9,7 @@ import transformers
 
 from leantrain_compile import compile_model
 from repository import ROOT
+from small_llama import tokenizer_of
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
 
@@ -38,6 +39,7 @@ def test_the_examples_run_and_print_what_they_say(page, monkeypatch, capsys, tmp
     )
     download = lambda *_, **__: transformers.LlamaForCausalLM(config).eval()  # noqa: E731
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", download)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenizer_of(1031))
     run_examples(page)
     printed = capsys.readouterr().out
     for promised in re.findall(r"print\(.*\)  # (.*) \.\.\.", page.read_text()):

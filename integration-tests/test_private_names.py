@@ -11,8 +11,9 @@ from repository import SOURCES, modules_of
 NOT_TORCHS = {
     *("_asdict", "_fields", "_getframe", "_replace"),  # Python's
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
+    "_gradient_checkpointing_func",  # transformers' and diffusers'
     "_old_forward",  # accelerate's
-    *("_compiled_forward", "_layout", "_leantrain_joined", "_wrapper"),  # our own, set through vars()
+    *("_compiled_forward", "_governor", "_layout", "_leantrain_joined", "_policy_key", "_wrapper"),  # our own
     # Pieces of other names
     *("_B_", "_bias_", "_bias_None", "_constant", "_copy", "_hooks", "_ld_", "_like", "_rw_", "_rw_1"),
 }

@@ -1,12 +1,13 @@
 """What only a GPU can show: its generator, its allocator, offloading and inductor's kernels."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
-from leantrain_sac import Policy, apply_policy, measure_peak, plan
+from leantrain_sac import Policy, apply_policy, limit_memory, measure_peak, memory_report, plan
 from sac_models import Lambda, assert_exact, outcome, stack, step_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -78,3 +79,26 @@ def test_compiled_dropout_masks_are_those_of_the_same_call():
     output = torch.compile(lambda x: block(x), fullgraph=True)(x)
     output.sum().backward()
     assert x.grad.bool().equal(output.bool())
+
+
+def test_a_limit_holds_by_the_allocators_peak_and_leaves_that_alone():
+    def run(transform):
+        torch.manual_seed(0)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        model = transform(stack(8, 512, dropout=0.1).cuda())
+        optimizer, losses = torch.optim.AdamW(model.parameters()), []
+        for length in (4000, 4096, 1000, 4096, 4096, 3000, 12000, 4096, 1000):
+            (loss := model(torch.randn(length, 512, device="cuda")).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return torch.cuda.max_memory_allocated(), losses, model
+
+    plain, expected = run(lambda model: model)[:2]
+    floor = run(lambda model: apply_policy(model, Policy()))[0]
+    budget = floor + (plain - floor) // 12
+    peak, losses, model = run(lambda model: limit_memory(model, model, budget))
+    assert floor <= peak <= budget, str(memory_report(model))
+    assert losses == expected
+    assert any(row.plain == 8 for row in memory_report(model).rows)

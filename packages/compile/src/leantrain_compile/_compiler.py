@@ -7,6 +7,7 @@ import itertools
 import time
 import types
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ from ._report import BlockRuns, Event, explain_graph_break, explain_recompile
 
 # How far past the allowance a block still compiles, before Dynamo gives up and runs it eagerly.
 _SPARE_GRAPHS = 8
+# leantrain-sac's limit_memory switches blocks among so many policies. Each has the whole allowance.
+_RUNGS = 3
 _serial_numbers = itertools.count()
 
 
@@ -71,7 +74,11 @@ class Compiler:
         self._graph_runs, self._weighted_runs, self._has_run = 0, 0, False
         self._failed_guards: list[str] = []
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
-        self._settings = tracing_settings(1 + options.max_recompiles + _SPARE_GRAPHS, shared=shared)
+        self._settings = {
+            rungs: tracing_settings(rungs * (1 + options.max_recompiles) + _SPARE_GRAPHS, shared=shared)
+            for rungs in (1, _RUNGS)
+        }
+        self._compilations_by_rung: Counter[str | None] = Counter()
         make_transformers_traceable()
         # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
         code = _call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
@@ -96,8 +103,9 @@ class Compiler:
         log, graphs, graph_runs, start = DynamoLog(), self.graphs, self._graph_runs, time.perf_counter()
         weighted_runs = self._weighted_runs
         self._failed_guards.clear()
+        is_limited = module is not None and "_governor" in vars(module)
         try:
-            with self._settings(), self._head_start(args):
+            with self._settings[_RUNGS if is_limited else 1](), self._head_start(args):
                 result = self._compiled(function, module, *args, **kwargs)
         finally:
             # Checkpointing ends a recomputation early by raising through here.
@@ -114,8 +122,11 @@ class Compiler:
             self.ran_eagerly(name, runs, self._why_eager(), expected=eager_is_forced())
         else:
             runs.compiled += 1
-        allowance = self.options.max_recompiles
-        if recompiled and len(self.recompiles) > allowance:
+        allowance, used = self.options.max_recompiles, len(self.recompiles)
+        if is_limited and self.graphs > graphs:
+            self._compilations_by_rung[rung := vars(module).get("_policy_key")] += 1
+            used = self._compilations_by_rung[rung] - 1
+        if recompiled and used > allowance:
             self._complain("recompile", f"More than max_recompiles={allowance}: {self.recompiles[-1]}")
         return result
 

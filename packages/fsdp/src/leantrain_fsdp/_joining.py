@@ -35,7 +35,7 @@ class Mixin(_Module):
             "forward": functools.update_wrapper(forward, base.forward, _DESCRIPTION, ()),
             "__qualname__": base.__qualname__,
             "__doc__": base.__doc__,
-            # Workaround (drop with torch 2.5): Dynamo traces no class or method that names torch as its module.
+            # Workaround (drop with torch 2.5): Dynamo traces no class or method whose module is torch's.
             "__module__": cls.__module__ if base.__module__.startswith("torch.") else base.__module__,
         }
         return type(base.__name__, (cls, base), namespace)

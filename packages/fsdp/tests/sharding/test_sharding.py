@@ -292,3 +292,12 @@ def test_a_rank_that_dies_is_an_error_and_no_time_out(mode):
         ("failed", "died"),
     ]
     pool.close()
+
+
+@each_mode
+@on_ranks()
+def test_ddp_around_a_sharded_model_is_refused_with_the_way_that_works(mode):
+    model, reference = pair(mode)
+    with pytest.raises(RuntimeError, match="let the trainer shard"):
+        torch.nn.parallel.DistributedDataParallel(model)
+    assert_trains_alike(model, reference)

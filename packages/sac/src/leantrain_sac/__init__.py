@@ -4,6 +4,8 @@ from . import _released
 from ._blocks.apply import apply_policy, remove_policy
 from ._blocks.report import policy_report
 from ._compiled.partition import partition
+from ._limiting.model import limit_memory, memory_report
+from ._limiting.report import MemoryReport
 from ._planning.memory import measure_peak
 from ._planning.plan import BlockPlan, Plan
 from ._planning.planner import BudgetError, plan
@@ -14,6 +16,7 @@ from ._policy.rules import OpCall, Rule
 __all__ = [
     "BlockPlan",
     "BudgetError",
+    "MemoryReport",
     "OpCall",
     "Plan",
     "Policy",
@@ -21,7 +24,9 @@ __all__ = [
     "PolicyWarning",
     "Rule",
     "apply_policy",
+    "limit_memory",
     "measure_peak",
+    "memory_report",
     "partition",
     "plan",
     "policy_report",

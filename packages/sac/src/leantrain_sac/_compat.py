@@ -5,7 +5,7 @@ The compiler is imported inside the functions: importing it is slow, and patches
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch._compile import _disable_dynamo
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.traceback import has_preserved_node_meta
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
@@ -38,6 +39,79 @@ class UnguardedDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class ObservingMode(TorchDispatchMode):
+    """A mode that changes no result, and so lets compiled code run, where torch has a way to say that."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+@contextmanager
+def beneath_all_modes(mode: ObservingMode) -> Iterator[None]:
+    """Keep a mode at the bottom of this thread's stack, whichever others come and go meanwhile."""
+
+    def restack(*bottom: ObservingMode) -> None:
+        others = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for each in (*bottom, *(other for other in reversed(others) if other is not mode)):
+            _python_dispatch._push_mode(each)
+
+    with nullcontext() if hasattr(TorchDispatchMode, "ignore_compile_internals") else compilation_suspended():
+        restack(mode)
+        try:
+            yield
+        finally:
+            restack()
+
+
+def is_active(mode: ObservingMode) -> bool:
+    return mode in _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def without_modes() -> Any:
+    return _python_dispatch._disable_current_modes()
+
+
+def call_observing_inside(mode: ObservingMode, op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Call an operator from the lowest mode, which also gets to see what a custom operator does inside."""
+    key, is_custom = device.type.upper(), isinstance(op, OpOverload) and op.namespace not in _TORCH_NAMESPACES
+    on_device = is_custom and args and isinstance(args[0], Tensor) and args[0].device == device
+    if not (on_device and torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)):
+        return op(*args, **kwargs)
+    _python_dispatch._push_mode(mode)
+    try:
+        return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs)
+    finally:
+        _python_dispatch._pop_mode()
+
+
+FUNCTIONAL_COLLECTIVES = "_c10d_functional"
+_TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "fsdp", FUNCTIONAL_COLLECTIVES)
+# What transformers and diffusers, and torch's checkpoint_wrapper, call with a block and its inputs.
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_each_backward(callback: Callable[[], None]) -> Any:
+    """Return a context in which `callback` follows each backward pass, on the thread that asked for it."""
+    from unittest.mock import patch
+
+    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not is_in_backward() and not is_tracing():
+            callback()
+        return result
+
+    return patch.object(torch.autograd, "_engine_run_backward", run_backward)
 
 
 def compilation_suspended() -> Any:
@@ -109,9 +183,19 @@ def has_plain_storage(tensor: Tensor) -> bool:
     )
 
 
+def is_left_by_tracing(tensor: Tensor) -> bool:
+    """Tell whether a tensor only claims to have memory."""
+    return torch._is_functional_tensor(tensor)
+
+
 def has_parts(tensor: Tensor) -> bool:
     """Tell whether it is a wrapper subclass that can be taken apart into plain tensors."""
     return is_wrapper(type(tensor)) and hasattr(tensor, "__tensor_flatten__")
+
+
+def parts_of(tensor: Any) -> list[Tensor]:
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if has_parts(tensor) else []
+    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def packed_by_parts(tensor: Any, pack: Callable[[Tensor], Callable[[], Tensor]]) -> Callable[[], Tensor]:
@@ -180,6 +264,12 @@ def before_optimizer_steps(hook: Callable[..., None]) -> Any:
     return register_optimizer_step_pre_hook(hook)
 
 
+def after_optimizer_steps(hook: Callable[..., None]) -> Any:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    return register_optimizer_step_post_hook(hook)
+
+
 def profiler_is_on() -> bool:
     return torch._C._autograd._profiler_enabled()
 
@@ -203,7 +293,7 @@ def after_a_change_of_class() -> None:
         torch.compiler.reset()
 
 
-def _at_trace_time(function: _Function) -> _Function:
+def at_trace_time(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -213,7 +303,7 @@ _SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"  # from 2.10
 _settings_before: list[bool] = []
 
 
-@_at_trace_time
+@at_trace_time
 def begin_region() -> bool:
     """Let the next checkpoint have side effects, such as filling a cache: a policy runs Python once."""
     from torch._dynamo import config
@@ -224,7 +314,7 @@ def begin_region() -> bool:
     return True
 
 
-@_at_trace_time
+@at_trace_time
 def region_began() -> bool:
     """Give the user's own checkpoints their setting back, now that Dynamo has read ours."""
     from torch._dynamo import config

@@ -273,3 +273,16 @@ def test_stock_transformers_models(kind, options, path):
     assert peak <= 0.6 * plain
     assert found.predicted_peak == pytest.approx(peak, rel=0.05)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
+def test_a_plan_warns_of_another_split_and_of_accumulation():
+    model, x = stack(), torch.randn(4, 32, 16)
+    plan(model, model, step_of(model, x), 2**30).apply(model)
+    with pytest.warns(PolicyWarning, match=r"shape \[4, 32, 16\], and got one that is longer"):
+        model(x.view(1, 128, 16))
+    step_of(model, x[:2])()
+    with pytest.warns(PolicyWarning, match="found those of an earlier pass"):
+        model(x)
+    plan(model, model, lambda: [step_of(model, x)() for _ in range(2)], 2**30).apply(model)
+    model(x)

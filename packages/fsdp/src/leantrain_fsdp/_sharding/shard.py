@@ -3,9 +3,10 @@
 Each mode has a *sharder*. Making one checks the model; it then shards each block, and the root last.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _compat
@@ -97,7 +98,20 @@ def shard(
         sharder.shard_block(unit)
     loader.fill(root)
     vars(root)["_layout"] = layout
+    if 1 < layout.mesh.size() == dist.get_world_size():
+        vars(root).setdefault(_compat.NAMES_THAT_DDP_IGNORES, _RefuseDDP())
     return sharder.shard_root()
+
+
+class _RefuseDDP:
+    """Stands for a list that DDP reads before anything else of a module, and raises when it does."""
+
+    def __iter__(self) -> NoReturn:
+        raise RuntimeError(
+            "This model is sharded, and cannot also be wrapped in DistributedDataParallel, as Trainer and "
+            "Accelerate do on several ranks. Under a trainer, leave shard() out and let the trainer shard, "
+            "as with TrainingArguments(fsdp=True); chunk_head and limit_memory may come before that."
+        )
 
 
 class _CastInputs:

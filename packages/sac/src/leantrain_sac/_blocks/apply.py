@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import _compat
 from .._policy.policy import Policy
-from .block import Attachment, attach, attachment_of, warn
+from .block import Attachment, attach, attachment_of, governor_of, warn
 
 Blocks = nn.Module | Iterable[nn.Module]
 _Blocks = TypeVar("_Blocks", bound=Blocks)
@@ -35,8 +35,10 @@ def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
 
 
 def remove_policy(blocks: _Blocks) -> _Blocks:
-    """Undo `apply_policy` or `Plan.apply`."""
+    """Undo `apply_policy`, `Plan.apply` or `limit_memory`. A limit comes off all of its blocks at once."""
     for block in list_blocks(blocks):
+        if (governor := governor_of(block)) is not None:
+            governor.release()
         attach(block, None)
     return blocks
 
@@ -57,7 +59,7 @@ def list_blocks(blocks: Blocks) -> list[nn.Module]:
         name, forward = type(block).__name__, vars(block).get("forward")
         if block in inner:
             raise ValueError(f"One block, a {name}, lies inside another. Pass only one of them.")
-        if attachment_of(block) is None and (
+        if not (attachment_of(block) or governor_of(block)) and (
             inspect.isroutine(forward) or isinstance(forward, functools.partial)
         ):
             raise ValueError(

@@ -5,10 +5,11 @@ The block's *attachment* holds the policy. Its *key* is a string for that policy
 
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,7 +17,7 @@ from torch import nn
 from .. import _compat
 from .._compiled.annotation import Annotator
 from .._compiled.partition import choose_saved
-from .._eager.call_log import CallLog, first_tensor_elements
+from .._eager.call_log import CallLog, first_tensor_shape
 from .._eager.tape import Tape
 from .._joining import Mixin, join, leave
 from .._policy.module_paths import ModulePaths, traced_module_path
@@ -46,29 +47,64 @@ class Attachment:
         return functools.partial(Attachment, planned=self.planned), (self.policy,)
 
 
+class Measured(NamedTuple):
+    """Holds what a block's calls were like when its plan was measured."""
+
+    input_shapes: frozenset[tuple[int, ...]]
+    found_gradients: bool
+
+
+def has_gradients(block: nn.Module) -> bool:
+    first = next((parameter for parameter in block.parameters() if parameter.requires_grad), None)
+    return first is not None and first.is_leaf and first.grad is not None
+
+
 def attachment_of(block: nn.Module) -> Attachment | None:
     return vars(block).get("_attachment")
 
 
-def attach(block: nn.Module, attachment: Attachment | None, planned_elements: int | None = None) -> None:
+def governor_of(module: nn.Module) -> Any:
+    """Return what chooses a policy for each call, with its methods `run_block` and `release`, or None."""
+    return vars(module).get("_governor")
+
+
+def follow(block: nn.Module, attachment: Attachment | None) -> None:
+    """Switch a joined block to another attachment, at next to no cost."""
+    vars(block).update(_attachment=attachment, _policy_key=None if attachment is None else attachment.key)
+
+
+def attach(
+    block: nn.Module,
+    attachment: Attachment | None,
+    planned_elements: int | None = None,
+    measured: Measured | None = None,
+) -> None:
     """Give a block an attachment, or take its policy off with None.
 
     `planned_elements` is the largest input for which a plan holds. With it the block stays joined, to warn.
     """
+    if governor_of(block) is not None:
+        raise ValueError(
+            "These blocks are under limit_memory, which chooses their policies. Call remove_policy first."
+        )
     before = type(block)
     (leave if attachment is None and planned_elements is None else join)(block, PolicyBlock)
     if type(block) is not before:
         _compat.after_a_change_of_class()
-    for name in ("_attachment", "_policy_key", "_planned_elements"):
+    for name in ("_attachment", "_policy_key", "_planned_elements", "_measured"):
         vars(block).pop(name, None)
     if isinstance(block, PolicyBlock):
         _compat.allow_checkpoint_contexts()
         _set_state(block, attachment, planned_elements)
+        vars(block)["_measured"] = measured
 
 
 @contextmanager
 def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
-    before = [(block, attachment_of(block), vars(block).get("_planned_elements")) for block in blocks]
+    before = [
+        (block, attachment_of(block), *map(vars(block).get, ("_planned_elements", "_measured")))
+        for block in blocks
+    ]
     try:
         yield
     finally:
@@ -89,9 +125,12 @@ class PolicyBlock(Mixin):
     _attachment: Attachment | None
     _policy_key: str | None
     _planned_elements: int | None
+    _measured: Measured | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
+            if (governor := governor_of(self)) is not None:
+                return governor.run_block(self, super().__call__, args, kwargs)
             _before_call(self, (args, kwargs))
         outputs = super().__call__(*args, **kwargs)
         if not torch.compiler.is_compiling():
@@ -155,12 +194,25 @@ def _after_call(inputs: Any, outputs: Any) -> None:
 def _before_call(block: PolicyBlock, inputs: Any) -> None:
     for before, _ in _watchers if torch.is_grad_enabled() else ():
         before()
-    planned = block._planned_elements
-    if planned is not None and torch.is_grad_enabled() and (size := first_tensor_elements(inputs)) > planned:
+    planned = block._planned_elements if torch.is_grad_enabled() else None
+    if planned is not None and (excess := _beyond_the_plan(block, planned, first_tensor_shape(inputs))):
         warn(
-            f"A {type(block).__name__} got an input {size / max(planned, 1):.2f} times as large as it was "
-            "planned for, so the step may exceed its memory budget. Plan on the largest batch."
+            f"A {type(block).__name__} {excess}, so the step may exceed its memory budget. Plan on the "
+            "largest batch, and on two if gradients accumulate; or use limit_memory."
         )
+
+
+def _beyond_the_plan(block: PolicyBlock, elements: int, shape: tuple[int, ...]) -> str | None:
+    if (size := math.prod(shape)) > elements:
+        return f"got an input {size / max(elements, 1):.2f} times as large as it was planned for"
+    if block._measured is None:
+        return None
+    shapes, found_gradients = block._measured
+    if not any(len(shape) == len(other) and all(map(int.__le__, shape, other)) for other in shapes):
+        return f"was planned for the shape {list(max(shapes))}, and got one that is longer on one side"
+    if not found_gradients and has_gradients(block):
+        return "was planned without gradients, and found those of an earlier pass"
+    return None
 
 
 @_compat.never_compiled

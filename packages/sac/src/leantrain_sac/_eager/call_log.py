@@ -37,10 +37,11 @@ class CallLog:
         self._signatures: list[object] = []
         self._returned: set[int] = set()
         self.verdicts: list[Verdict] = []
-        self.input_elements = self.input_bytes = self.linked_bytes = 0
+        self.input_shape: tuple[int, ...] = (0,)
+        self.input_bytes = self.linked_bytes = 0
 
     def began(self, inputs: Any) -> None:
-        self.input_elements = first_tensor_elements(inputs)
+        self.input_shape = first_tensor_shape(inputs)
         storages = {tensor.untyped_storage() for tensor in tensors_in(inputs) if has_plain_storage(tensor)}
         self.linked_bytes = sum(storage.nbytes() for storage in storages if storage in self._outputs_before)
         self._enter_phase(self, FORWARD)
@@ -116,8 +117,8 @@ class CallLog:
         return self._numbers[value]
 
 
-def first_tensor_elements(inputs: Any) -> int:
-    return next((tensor.numel() for tensor in tensors_in(inputs)), 0)
+def first_tensor_shape(inputs: Any) -> tuple[int, ...]:
+    return next(((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors_in(inputs)), (0,))
 
 
 def _start_clock(device: torch.device) -> Callable[[], Callable[[], float]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import nn
 
 from .._blocks.apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
-from .._blocks.block import Attachment, attach
+from .._blocks.block import Attachment, Measured, attach
 from .._joining import is_mixin
 from .._policy.policy import Policy
 from .._text import format_bytes, format_table
@@ -57,12 +57,17 @@ class Plan:
             if entry.policy is not None:
                 check_module_rules([block], entry.policy)
         warn_of_other_checkpointing(modules)
-        for block, entry in zip(modules, self.blocks, strict=True):
+        for index, (block, entry) in enumerate(zip(modules, self.blocks, strict=True)):
             # A measured plan's rules may name ops that only some batches run.
             planned = self.measured_peak is not None
             attachment = None if entry.policy is None else Attachment(entry.policy, planned=planned)
-            attach(block, attachment, entry.input_elements)
+            attach(block, attachment, entry.input_elements, self._measured(index))
         return blocks
+
+    def _measured(self, block: int) -> Measured | None:
+        calls = [call for call in self._model.profile.calls if call.block == block] if self._model else []
+        shapes = frozenset(call.input_shape for call in calls if call.input_shape)
+        return Measured(shapes, any(call.found_gradients for call in calls)) if shapes else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, atomically."""

@@ -1,13 +1,14 @@
 """Measure a step: as a *profile*, with every block recomputed and logged, or as a plain *run*."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
-from .._blocks.block import Attachment, around_calls, attach
+from .._blocks.block import Attachment, around_calls, attach, has_gradients
 from .._compat import compilation_suspended
 from .._eager.block_graph import FIRST_REPLAY, FORWARD, WAITING
 from .._eager.call_log import CallLog
@@ -20,6 +21,7 @@ from .timeline import Interval, MeasuredRun, Profile, ProfiledCall
 def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: torch.device) -> Profile:
     meter, marks = MemoryMeter(device), []
     logs: dict[CallLog, int] = {}
+    found_gradients: set[CallLog] = set()
 
     def enter_phase(log: CallLog, phase: int) -> None:
         meter.mark()
@@ -28,6 +30,8 @@ def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: to
     def new_log(block: int) -> CallLog:
         log = CallLog(device, enter_phase, next(reversed(logs), None))
         logs[log] = block
+        if has_gradients(blocks[block]):
+            found_gradients.add(log)
         return log
 
     for index, block in enumerate(blocks):
@@ -43,7 +47,14 @@ def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: to
     quartiles = {signature: sorted(times)[len(times) // 4] for signature, times in samples.items()}
     calls = [
         ProfiledCall(
-            block, log.graph(quartiles), log.input_elements, log.input_bytes, log.linked_bytes, growth
+            block,
+            log.graph(quartiles),
+            math.prod(log.input_shape),
+            log.input_bytes,
+            log.linked_bytes,
+            growth,
+            log.input_shape,
+            log in found_gradients,
         )
         for (log, block), growth in zip(logs.items(), _growths(marks, meter.levels), strict=True)
     ]

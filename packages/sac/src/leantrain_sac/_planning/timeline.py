@@ -15,6 +15,8 @@ class ProfiledCall(NamedTuple):
     input_bytes: int  # kept until backward
     linked_bytes: int  # of these, the output of the call before
     growth: int  # see _growths
+    input_shape: tuple[int, ...] = ()
+    found_gradients: bool = False
 
 
 class Interval(NamedTuple):

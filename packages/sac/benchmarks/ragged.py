@@ -1,0 +1,139 @@
+"""A whole run on ragged lengths under `limit_memory`, beside checkpointing and a static plan.
+
+One late batch is three times as long as any before. Prints Markdown tables.
+"""
+
+import argparse
+import gc
+import random
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from leantrain_sac import limit_memory, measure_peak, plan
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WIDTH, LONGEST = (2048, 1024) if DEVICE.type == "cuda" else (256, 256)
+CLASSES, BATCH, LAYERS = 1024, 2, 12
+Prepare = Callable[[torch.nn.Module], object]
+
+
+class Run:
+    def __init__(self, prepare: Prepare) -> None:
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(
+            vocab_size=CLASSES, hidden_size=WIDTH, intermediate_size=7 * WIDTH // 2, num_hidden_layers=LAYERS,
+            num_attention_heads=WIDTH // 64, use_cache=False,
+        )  # fmt: skip
+        with DEVICE:
+            dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+            self.model = transformers.LlamaForCausalLM(config).to(dtype).train()
+        prepare(self.model)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
+
+    def step(self, length: int) -> None:
+        backward(self.model, length)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def seconds(self, length: int) -> float:
+        start = time.perf_counter()
+        self.step(length)
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+
+def backward(model: torch.nn.Module, length: int) -> None:
+    ids = torch.arange(BATCH * length, device=DEVICE).view(BATCH, length) % CLASSES
+    model(input_ids=ids, labels=ids).loss.backward()
+
+
+def peak_and_flops(prepare: Prepare, lengths: list[int], *, plans: bool = False) -> tuple[int, int]:
+    """The peak of all of the run's tensors, and the FLOPs of its matrix products."""
+    gc.collect()
+    flops, runs = [], [Run(prepare)] if plans else []  # planning needs the profiler for itself
+
+    def work() -> None:
+        run = runs[0] if plans else Run(prepare)
+        with FlopCounterMode(display=False) as counter:
+            for length in lengths:
+                run.step(length)
+        flops.append(counter.get_total_flops())
+
+    return measure_peak(work, DEVICE) + (weights_of(runs[0].model) if plans else 0), flops[0]
+
+
+def weights_of(model: torch.nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def checkpointing(model: torch.nn.Module) -> None:
+    # Older releases of transformers have only the second name.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(
+        {"use_reentrant": False}
+    )
+
+
+def side_by_side(runs: dict[str, Run], lengths: list[int]) -> dict[str, list[float]]:
+    """Each batch goes through all runs, in a new order, so that drift reaches all alike."""
+    times, shuffler = {name: [] for name in runs}, random.Random(0)
+    for length in lengths:
+        for name in shuffler.sample(list(runs), len(runs)):
+            times[name].append(runs[name].seconds(length))
+    return times
+
+
+def within_a_budget(lengths: list[int]) -> None:
+    figures = {"plain": peak_and_flops(lambda model: None, lengths)}
+    figures["transformers' checkpointing"] = peak_and_flops(checkpointing, lengths)
+    (plain, plain_flops), (floor, _) = figures.values()
+    budget = floor + (plain - floor) // 6
+
+    def planned(model: torch.nn.Module) -> None:
+        room, layers = budget - 3 * weights_of(model), model.model.layers  # beside AdamW's state
+        plan(model, layers, lambda: backward(model, max(lengths)), room).apply(layers)
+
+    def limited(others: int) -> Prepare:
+        return lambda model: limit_memory(model, model.model.layers, budget + others)
+
+    figures["`plan` for the longest batch"] = peak_and_flops(planned, lengths, plans=True)
+    figures["`limit_memory`"] = peak_and_flops(limited(0), lengths)
+    gc.collect()
+    runs = dict(zip(figures, map(Run, (lambda model: None, checkpointing, planned)), strict=False))
+    for run in runs.values():
+        run.step(8)
+    # The peers' weights and optimizers share this process, and a budget counts them.
+    runs["`limit_memory`"] = Run(limited(sum(3 * weights_of(run.model) for run in runs.values())))
+    totals = {name: sum(times) for name, times in side_by_side(runs, lengths).items()}
+    print(
+        f"| {budget / 2**20:,.0f} MiB | peak / budget | extra FLOPs | time / plain |\n" + "| --- " * 4 + "|"
+    )
+    for name, (peak, flops) in figures.items():
+        speed = totals[name] / totals["plain"]
+        print(f"| {name} | {peak / budget:.3f} | {flops / plain_flops - 1:.1%} | {speed:.3f} |")
+
+
+def with_room(lengths: list[int]) -> None:
+    runs = {"plain": Run(lambda model: None), "limited": Run(lambda m: limit_memory(m, m.model.layers))}
+    side_by_side(runs, 3 * [max(lengths)])
+    plain, limited = side_by_side(runs, lengths).values()
+    low, median, high = statistics.quantiles([a / b for a, b in zip(limited, plain, strict=True)])
+    print(f"\nWhere plain fits, a settled step takes {median:.3f} ({low:.3f} to {high:.3f}) of its time.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=60)
+    draw = random.Random(0)
+    lengths = [draw.randint(LONGEST // 8, LONGEST) for _ in range(parser.parse_args().steps)]
+    within_a_budget([*lengths[:-5], 3 * max(lengths), *lengths[-5:]])
+    with_room(lengths)
+
+
+if __name__ == "__main__":
+    main()

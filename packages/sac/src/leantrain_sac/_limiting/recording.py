@@ -1,0 +1,130 @@
+"""Mark the calls of a watched pass, and make an observation from the stretches between the marks."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from .._eager.call_log import CallLog
+from .._planning.frontier import usage_under
+from .._policy.operators import tensors_in
+from .forecast import LADDER, Batch, Observation, ObservedCall
+from .watch import Stretch, Watch
+
+# A compiled block shows only the buffers that it passes to torch's operators, and not what other rungs keep.
+_UNSEEN_SHARE, _KEPT_FOR_WORKING = 0.5, 1.5
+
+
+@dataclass
+class _Call:
+    block: int
+    kind: Hashable  # calls of one kind keep the same
+    input_bytes: int
+    rung: int
+    forward: int  # the number of its stretch
+    end: int = 0
+    log: CallLog | None = None
+    is_compiled: bool = False
+
+
+class Recording:
+    """Labels stretches: those between two calls by ``2 * calls so far``, and a call's own by one more."""
+
+    def __init__(self, watch: Watch, batch: Batch, residents: int) -> None:
+        self.watch, self.batch, self.residents = watch, batch, residents
+        self.calls: list[_Call] = []
+        self.is_followed = self.has_collectives = False
+        self._labels = {watch.mark(): 0}
+        self._backwards: dict[int, int] = {}
+        self._turn: int | None = None
+
+    def begin_call(self, number: int, block: nn.Module, inputs: Any, size: int, rung: int) -> _Call:
+        tensors = [*tensors_in(inputs), *block.parameters()]
+        kind = type(block), block.training, *((t.shape, t.dtype, t.requires_grad) for t in tensors)
+        self.calls.append(call := _Call(number, kind, size, rung, self.watch.mark()))
+        self._labels[call.forward] = 2 * len(self.calls) - 1
+        self._collectives = self.watch.functional_collectives
+        return call
+
+    def end_call(self, inputs: Any, outputs: Any) -> None:
+        self.calls[-1].end = self.watch.mark()
+        self._labels[self.calls[-1].end] = 2 * len(self.calls)
+        self.has_collectives |= self.watch.functional_collectives > self._collectives
+        passed_on = {tensor.grad_fn for tensor in tensors_in(inputs)}
+        for node in {tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on:
+            if node is not None:
+                node.register_prehook(functools.partial(self._begin_backward, len(self.calls) - 1))
+
+    def end_pass(self) -> None:
+        self._turn = self.watch.mark()
+
+    def _begin_backward(self, index: int, _: Any) -> None:
+        if index not in self._backwards and Watch.current is self.watch:
+            self._backwards[index] = self.watch.mark()
+            self._labels[self._backwards[index]] = 2 * index + 1
+
+    def observation(self, basis: Observation | None) -> Observation | None:
+        """Return what the pass showed, once the watch has stopped, unless it had no backward."""
+        if not self._backwards:
+            return None
+        stretches, label = self.watch.stretches, 0
+        peaks = [0] * (2 * len(self.calls) + 1)
+        for number in range(min(self._labels), len(stretches)):
+            label = self._labels.get(number, label)
+            peaks[label] = max(peaks[label], stretches[number].bound - self.residents)
+        if basis is not None and [c.block for c in basis.calls] != [c.block for c in self.calls]:
+            basis = None
+        calls, kept = [], 0
+        for index, (call, keeps) in enumerate(zip(self.calls, self._kept(stretches, basis), strict=True)):
+            unseen = int(_UNSEEN_SHARE * self._working(index, stretches)) if call.is_compiled else 0
+            transient = max(s.bound for s in stretches[call.forward : call.end]) - stretches[call.end].start
+            before, own = peaks[2 * index] - kept, peaks[2 * index + 1] - kept + unseen
+            calls.append(ObservedCall(call.block, call.input_bytes, keeps, before, own, transient))
+            kept += keeps[call.rung]
+        held = stretches[self._turn or self.calls[-1].end].start - self.residents - kept
+        generation = basis.generation + 1 if basis is not None and basis.is_near(self.batch) else 0
+        rungs = tuple(call.rung for call in self.calls)
+        return Observation(
+            self.batch, rungs, tuple(calls), peaks[-1] - kept, held, self.is_followed, generation
+        )
+
+    def _working(self, index: int, stretches: list[Stretch]) -> int:
+        """Return the most that a call adds, in its forward or its backward."""
+        own = [stretches[n] for n in (self.calls[index].forward, self._backwards.get(index)) if n is not None]
+        return max(stretch.bound - stretch.start for stretch in own)
+
+    def _kept(self, stretches: list[Stretch], basis: Observation | None) -> list[tuple[int, ...]]:
+        """Return what each call keeps on each rung: as measured, as others of its kind do, or a bound."""
+        growths = [stretches[call.end].start - stretches[call.forward].start for call in self.calls]
+        known: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
+        for call, growth in zip(self.calls, growths, strict=True):
+            known[call.kind, call.rung].append(growth)
+        graphs = {call.kind: call.log.graph({}) for call in self.calls if call.log is not None}
+        simulated = {
+            kind: [usage_under(g, policy).held[0] for policy in LADDER] for kind, g in graphs.items()
+        }
+
+        def kept_on(rung: int, index: int) -> int:
+            call, growth = self.calls[index], growths[index]
+            # By differences, since a growth also has parts that no rung changes, such as FSDP's buffers.
+            differences = []
+            if held := simulated.get(call.kind):
+                differences.append(held[rung] - held[call.rung])
+            if others := known.get((call.kind, rung)):
+                differences.append(max(others) - min(known[call.kind, call.rung]))
+            if differences:
+                bound = growth + max(differences)
+            elif basis is not None:
+                bound = basis.calls[index].kept[rung]
+            else:
+                bound = growth + int(_KEPT_FOR_WORKING * self._working(index, stretches))
+            return (
+                max(bound, growth) if rung < call.rung else min(bound, growth) if rung > call.rung else growth
+            )
+
+        return [
+            tuple(kept_on(rung, index) for rung in range(len(LADDER))) for index in range(len(self.calls))
+        ]

@@ -1,0 +1,94 @@
+"""Follow the memory of a step, operator by operator, from its first forward until its backward has ended.
+
+That spans the user's own code, such as a loss. So the watch lies beneath all other dispatch modes, where it
+can come and go without disturbing their nesting.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._policy.operators import tensors_in
+from .ledger import Ledger
+
+_COPY_THEIR_OPERANDS = ("conv", "attention", "c10d", "norm", "embedding", "sort", "index_put")
+
+
+class Stretch(NamedTuple):
+    """Holds the bytes between two marks."""
+
+    start: int
+    peak: int
+    bound: int  # the peak, with a guess at what operators allocate inside themselves
+
+
+class Watch(_compat.ObservingMode):
+    """Notes each operator's results in a ledger. `level` reads the bytes of all tensors."""
+
+    current: ClassVar["Watch | None"] = None
+
+    def __init__(self, ledger: Ledger, level: Callable[[], int]) -> None:
+        super().__init__()
+        self._ledger, self.level = ledger, level
+        self.stretches: list[Stretch] = []
+        self.functional_collectives = 0
+        self.sees_compiled_code = False
+        self._start = self._peak = self._bound = level()
+        self._thread, self._contexts = threading.current_thread(), ExitStack()
+
+    def start(self, after_backward: Callable[[], None]) -> None:
+        self._contexts.enter_context(_compat.after_each_backward(after_backward))
+        self._contexts.enter_context(_compat.beneath_all_modes(self))
+        Watch.current = self
+
+    def can_stop(self) -> bool:
+        """Tell whether this is the thread that it watches, outside any operator and any backward pass."""
+        here = threading.current_thread() is self._thread
+        return here and _compat.is_active(self) and not _compat.is_in_backward()
+
+    def stop(self) -> None:
+        self.mark()
+        self._contexts.close()
+        Watch.current = None
+
+    def mark(self) -> int:
+        """End a stretch, and return the number of the one that begins."""
+        self._ledger.refresh()
+        level = self.level()
+        self.stretches.append(Stretch(self._start, max(self._peak, level), max(self._bound, level)))
+        self._start = self._peak = self._bound = level
+        return len(self.stretches)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(map(_compat.is_wrapper, types)):
+            return NotImplemented  # the subclass goes first, and we see what it does inside
+        if getattr(op, "is_view", False):
+            return op(*args, **kwargs)
+        ledger, inputs = self._ledger, tensors_in((args, kwargs))
+        before = set(ledger.storages(inputs))
+        if self.sees_compiled_code:  # whose buffers show only when an operator gets them
+            ledger.note(before)
+        self.functional_collectives += getattr(op, "namespace", "") == _compat.FUNCTIONAL_COLLECTIVES
+        result = _compat.call_observing_inside(self, op, ledger.device, args, kwargs)
+        ledger.note(storage for storage in ledger.storages(tensors_in(result)) if storage not in before)
+        level = self.level()
+        self._peak, self._bound = max(self._peak, level), max(self._bound, level + _scratch(op, inputs))
+        return result
+
+
+def _scratch(op: Any, inputs: list[Tensor]) -> int:
+    """Guess what an operator allocates and frees inside itself, which is mostly copies of its operands."""
+    dense = [tensor for tensor in inputs if _compat.has_plain_storage(tensor) and tensor.ndim]
+    name = str(op)
+    if any(word in name for word in _COPY_THEIR_OPERANDS):
+        return sum(tensor.nbytes for tensor in dense)
+    if torch.Tag.pointwise in getattr(op, "tags", ()):  # a CPU converts mixed operands first
+        widest = max((tensor.itemsize for tensor in dense), default=0)
+        return sum(t.numel() * widest for t in dense if t.is_floating_point() and t.itemsize < widest)
+    return sum(t.nbytes for t in dense if not (t.is_contiguous() or (t.ndim > 1 and t.mT.is_contiguous())))

@@ -1,0 +1,125 @@
+"""Whole runs of small real models, with each step's peak from the allocator's own events."""
+
+import gc
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from leantrain_sac import Policy, apply_policy, limit_memory
+from leantrain_sac._planning.memory import MemoryMeter
+from sac_models import stack
+
+CLASSES = 211
+
+
+def llama(layers=4, **overrides):
+    sizes = {"hidden_size": 32, "intermediate_size": 112, "num_attention_heads": 4, "vocab_size": CLASSES}
+    config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes | overrides)
+    model = transformers.LlamaForCausalLM(config)
+    return model, model.model.layers
+
+
+def gpt2():
+    """With dropout, and attention whose memory grows with the square of the length."""
+    config = transformers.GPT2Config(
+        vocab_size=CLASSES,
+        n_embd=32,
+        n_layer=4,
+        n_head=4,
+        use_cache=False,
+        attn_implementation="eager",
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    return model, model.transformer.h
+
+
+def mixture():
+    config = transformers.MixtralConfig(
+        vocab_size=CLASSES,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=4,
+        use_cache=False,
+    )
+    model = transformers.MixtralForCausalLM(config)
+    return model, model.model.layers
+
+
+def own_model():
+    blocks = stack(5, 32, dropout=0.1)
+    return torch.nn.Sequential(torch.nn.Embedding(CLASSES, 32), blocks, torch.nn.Linear(32, CLASSES)), blocks
+
+
+def ids_of(shape):
+    return torch.randint(CLASSES, shape, generator=torch.Generator().manual_seed(shape[1]))
+
+
+def own_loss(model, shape):
+    """Outside the model, as in most loops."""
+    ids = ids_of(shape)
+    output = model(ids)
+    return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), ids.flatten())
+
+
+def other_tensors():
+    """The bytes that earlier tests have left in this process, which a budget counts too."""
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [t.grad for t in tensors if isinstance(t, torch.nn.Parameter) and type(t.grad) is torch.Tensor]
+    real = [
+        t for t in tensors if t.is_cpu and torch._C._has_storage(t) and not torch._is_functional_tensor(t)
+    ]
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in real})
+
+
+class Outcome(NamedTuple):
+    peaks: list  # of each step, with the weights and all else that the run made
+    losses: list
+    model: torch.nn.Module
+
+
+def train(
+    make,
+    shapes,
+    budget=None,
+    *,
+    loss=own_loss,
+    optimizer=torch.optim.AdamW,
+    accumulate=1,
+    before=None,
+    wrap=lambda model: model,
+):
+    """`budget` is bytes beside the other tensors, "floor" for every block recomputed, or None."""
+    others, losses = other_tensors(), []
+    with MemoryMeter(torch.device("cpu")).running() as meter:
+        torch.manual_seed(0)
+        model, blocks = make()
+        if budget == "floor":
+            apply_policy(blocks, Policy())
+        elif budget is not None:
+            limit_memory(model, blocks, others + budget)
+        wrapper = wrap(model)
+        stepper = optimizer([p for p in wrapper.train().parameters() if p.requires_grad], 1e-3)
+        for index, shape in enumerate(shapes):
+            meter.mark()
+            if before is not None:
+                before(model, index)
+            (value := loss(wrapper, shape)).backward()
+            losses.append(value.item())
+            if (index + 1) % accumulate == 0:
+                stepper.step()
+                stepper.zero_grad()
+    return Outcome(meter.peaks[1:], losses, model)
+
+
+def budget_between(share, make, shapes, **options):
+    """So far from the peak with every block recomputed to the plain one. Also the plain run's losses."""
+    floor, plain = (train(make, shapes, budget, **options)[:2] for budget in ("floor", None))
+    return int(max(floor[0]) + share * (max(plain[0]) - max(floor[0]))), plain[1]
