@@ -53,19 +53,20 @@ def backward(model: torch.nn.Module, length: int) -> None:
     model(input_ids=ids, labels=ids).loss.backward()
 
 
-def peak_and_flops(prepare: Prepare, lengths: list[int], *, plans: bool = False) -> tuple[int, int]:
+def peak_and_flops(prepare: Prepare, lengths: list[int], *, adapts: bool = False) -> tuple[int, int]:
     """The peak of all of the run's tensors, and the FLOPs of its matrix products."""
     gc.collect()
-    flops, runs = [], [Run(prepare)] if plans else []  # planning needs the profiler for itself
-
-    def work() -> None:
-        run = runs[0] if plans else Run(prepare)
+    run, longest = Run(prepare), 2 * [max(lengths)]  # which is where a fixed choice has its peak
+    peak = measure_peak(lambda: [run.step(length) for length in (lengths if adapts else longest)], DEVICE)
+    peak += weights_of(run.model)
+    del run
+    gc.collect()
+    run, flops = Run(prepare), 0
+    for length in lengths:  # in a run of its own, since the counter keeps tensors alive
         with FlopCounterMode(display=False) as counter:
-            for length in lengths:
-                run.step(length)
-        flops.append(counter.get_total_flops())
-
-    return measure_peak(work, DEVICE) + (weights_of(runs[0].model) if plans else 0), flops[0]
+            run.step(length)
+        flops += counter.get_total_flops()
+    return peak, flops
 
 
 def weights_of(model: torch.nn.Module) -> int:
@@ -101,8 +102,8 @@ def within_a_budget(lengths: list[int]) -> None:
     def limited(others: int) -> Prepare:
         return lambda model: limit_memory(model, model.model.layers, budget + others)
 
-    figures["`plan` for the longest batch"] = peak_and_flops(planned, lengths, plans=True)
-    figures["`limit_memory`"] = peak_and_flops(limited(0), lengths)
+    figures["`plan` for the longest batch"] = peak_and_flops(planned, lengths)
+    figures["`limit_memory`"] = peak_and_flops(limited(0), lengths, adapts=True)
     gc.collect()
     runs = dict(zip(figures, map(Run, (lambda model: None, checkpointing, planned)), strict=False))
     for run in runs.values():

@@ -99,16 +99,25 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_each_backward(callback: Callable[[], None]) -> Any:
-    """Return a context in which `callback` follows each backward pass, on the thread that asked for it."""
+def backward_keeps_the_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+
+
+def after_each_backward(callback: Callable[[bool], None]) -> Any:
+    """Return a context in which `callback` learns, on the caller's thread, whether a backward succeeded."""
     from unittest.mock import patch
 
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if not is_in_backward() and not is_tracing():
-            callback()
+        if is_in_backward() or is_tracing():
+            return original(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException:
+            callback(False)
+            raise
+        callback(True)
         return result
 
     return patch.object(torch.autograd, "_engine_run_backward", run_backward)

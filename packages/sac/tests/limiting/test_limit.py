@@ -3,10 +3,12 @@
 import copy
 import pickle
 import random
+import threading
 
 import peft
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -21,7 +23,17 @@ from leantrain_sac import (
     remove_policy,
 )
 from leantrain_sac._limiting import limit
-from limited_runs import budget_between, gpt2, ids_of, llama, mixture, own_loss, own_model, train
+from limited_runs import (
+    budget_between,
+    gpt2,
+    ids_of,
+    llama,
+    mixture,
+    other_tensors,
+    own_loss,
+    own_model,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 RAGGED = [(2, length) for length in (60, 64, 20, 64, 33, 50, 64, 20, 190, 64, 45, 20)]
@@ -57,7 +69,7 @@ def assert_fits_and_is_exact(make, shapes, share, **options):
     return memory_report(outcome.model)
 
 
-@pytest.mark.repeat(when=lambda seed: seed >= 6)
+@pytest.mark.repeat(when=lambda seed: seed >= 3)
 @pytest.mark.parametrize("seed", range(200))
 def test_a_random_run(seed):
     draw = random.Random(seed)
@@ -70,6 +82,7 @@ def test_a_random_run(seed):
     }
     shapes = [(draw.choice([2, 2, 2, 4]), draw.randint(8, 64)) for _ in range(12)]
     shapes.insert(draw.randint(6, 12), (2, draw.choice([64, 192])))
+    shapes += shapes[: options["accumulate"]]  # the first batches must also fit beside the optimizer's state
     assert_fits_and_is_exact(make, shapes, draw.uniform(0.02, 1.1), **options)
 
 
@@ -88,20 +101,24 @@ def test_short_batches_recompute_nothing_and_unknown_ones_everything():
 
 
 def flops_of(budget, shapes):
-    flops = []
-
-    def counted(model, shape):
+    model, blocks = llama()
+    if budget == "floor":
+        apply_policy(blocks, Policy())
+    elif budget is not None:
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        limit_memory(model, blocks, other_tensors() - weights + budget)
+    optimizer, flops = torch.optim.AdamW(model.parameters()), 0
+    for shape in shapes:
         with FlopCounterMode(display=False) as counter:
             own_loss(model, shape).backward()
-        flops.append(counter.get_total_flops())
-        return torch.zeros((), requires_grad=True)
-
-    train(llama, shapes, budget, loss=counted)
-    return sum(flops)
+        optimizer.step()
+        optimizer.zero_grad()
+        flops += counter.get_total_flops()
+    return flops
 
 
 def test_it_recomputes_under_half_of_the_flops_also_when_each_step_is_inside_a_mode():
-    shapes = RAGGED + 2 * RAGGED[:8]
+    shapes = RAGGED
     budget, _ = budget_between(1 / 6, llama, shapes)
     plain, ours, floor = (flops_of(each, shapes) for each in (None, budget, "floor"))
     assert 0 < ours - plain < (floor - plain) / 2
@@ -128,8 +145,8 @@ def test_a_reference_model_counts_and_so_does_its_pass():
     def loss(model, shape):
         own = own_loss(model, shape)
         with torch.no_grad():
-            return_value = own_loss(model.reference, shape)
-        return own - return_value
+            reference = own_loss(model.reference, shape)
+        return own - reference
 
     report = assert_fits_and_is_exact(with_reference, 6 * [(2, 64)], 0.5, loss=loss)
     assert report.contents["other tensors"] > report.contents["weights"]
@@ -227,6 +244,101 @@ def test_a_forward_without_backward_leaves_no_watch_behind():
     assert _get_current_dispatch_mode_stack()
     del output
     assert not _get_current_dispatch_mode_stack()
+
+
+def test_a_trial_call_whose_output_is_kept_does_not_hold_up_learning():
+    model, blocks = llama()
+    kept = limit_memory(model, blocks)(ids_of((2, 9)))
+    for _ in range(5):
+        own_loss(model, (2, 9)).backward()
+        assert not _get_current_dispatch_mode_stack()
+    assert any(row.plain == 4 for row in memory_report(model).rows)
+    assert kept.logits.requires_grad
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_batch_that_was_refused_is_refused_again(trains):
+    model, blocks = own_model()
+    limit_memory(model, blocks, other_tensors() + 2**20)
+    for _ in range(4):
+        with pytest.raises(BudgetError), torch.set_grad_enabled(trains):
+            own_loss(model, (8, 500)).backward()
+    own_loss(model, (2, 9)).backward()
+
+
+def gradient_penalty(model, shape):
+    hidden = model[0](ids_of(shape))
+    return torch.autograd.grad(model[1](hidden).square().sum(), hidden, create_graph=True)[0].square().sum()
+
+
+def test_a_second_backward_through_a_kept_graph_counts():
+    shapes = 3 * [(2, 200)]
+    floor = max(train(own_model, shapes, "floor", loss=gradient_penalty).peaks)
+    with pytest.raises(BudgetError):
+        train(own_model, shapes, floor * 9 // 10, loss=gradient_penalty)
+
+
+def test_a_backward_that_stops_short_of_the_first_block_is_judged():
+    model, blocks = own_model()
+    limit_memory(model, blocks, other_tensors() + 2**20)
+    with pytest.raises(BudgetError):  # noqa: PT012
+        for _ in range(3):
+            (_loss := own_loss(model, (8, 500))).backward(inputs=list(blocks[-1].parameters()))
+    remove_policy(blocks)
+
+
+def test_training_other_blocks_starts_afresh():
+    def train_one_block(model, index):
+        model.requires_grad_(False)[1][-1 if index < 3 else 0].requires_grad_()
+
+    options = {"before": train_one_block, "optimizer": torch.optim.SGD}
+    assert_fits_and_is_exact(own_model, 6 * [(2, 200)], 0.3, **options)
+
+
+def test_a_backward_that_fails_or_runs_elsewhere_leaves_nothing_behind():
+    model, blocks = own_model()
+    limit_memory(model, blocks)
+    original, losses = torch.autograd._engine_run_backward, []
+    thread = threading.Thread(target=lambda: losses.append(own_loss(model, (2, 9))))
+    thread.start()
+    thread.join()
+    with pytest.warns(PolicyWarning, match="different threads"):
+        losses[0].backward()
+    (loss := own_loss(model, (2, 9))).register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    assert (torch.autograd._engine_run_backward, _get_current_dispatch_mode_stack()) == (original, [])
+    assert memory_report(model).watched_steps == 0
+
+
+def test_an_optimizer_that_stands_idle_needs_no_room():
+    model, blocks = llama()
+    optimizers = torch.optim.SGD(model.parameters()), torch.optim.AdamW(model.parameters())
+    limit_memory(model, blocks, other_tensors() + 2 * sum(p.nbytes for p in model.parameters()))
+    own_loss(model, (1, 2)).backward()
+    optimizers[0].step()
+    assert memory_report(model).contents["optimizer state"] == 0
+
+
+def test_a_retry_finds_the_key_value_cache_as_it_was(monkeypatch):
+    monkeypatch.setattr(limit, "_can_run_out", lambda device: True)
+    model, blocks = llama()
+    limit_memory(model, blocks)
+
+    def loss():
+        cache = transformers.DynamicCache()
+        (result := model(ids_of((2, 9)), past_key_values=cache, use_cache=True).logits.sum()).backward()
+        model.zero_grad()
+        return result.item(), [cache.get_seq_length(layer) for layer in range(4)]
+
+    def fail(*_):
+        handle.remove()
+        raise torch.cuda.OutOfMemoryError
+
+    expected = loss()
+    handle = blocks[1].mlp.register_forward_hook(fail)
+    with pytest.warns(PolicyWarning, match="runs again"):
+        assert loss() == expected
 
 
 def test_out_of_memory_in_forward_is_retried_once_from_the_same_state(monkeypatch):

@@ -1,14 +1,13 @@
 """Hold a run against its budget on one device: raise if it cannot fit, warn if it went over, and report."""
 
 import math
-import warnings
 from collections import Counter
 
 import torch
 from torch import nn
 
+from .._blocks.block import warn
 from .._planning.planner import BudgetError
-from .._policy.policy import PolicyWarning
 from .._text import format_bytes
 from .budget import BudgetSpec
 from .forecast import CHEAP, FLOOR, PLAIN
@@ -39,7 +38,7 @@ class Account:
         """Count the residents afresh, and raise if they leave no room for the optimizer's step."""
         residents = self.residents
         residents.take_census(model)
-        level = self._level()
+        level, self._correction = self._level(), self._correction // 2  # a spike may not have been a step's
         self.budget = self.budget or self._spec.bytes_on(residents.device, level)
         if (least := self._optimizer_peak() if trains else level) > self.budget:
             temporaries = {"the optimizer's temporaries": residents.optimizer.temporaries * trains}
@@ -124,11 +123,9 @@ class Account:
         }
 
     def _warn(self, peak: int) -> None:
-        warnings.warn(
+        warn(
             f"A step took {format_bytes(peak)}, over the budget of {format_bytes(self.budget)}. Later steps "
-            "recompute more.",
-            PolicyWarning,
-            stacklevel=2,
+            "recompute more."
         )
 
 

@@ -1,8 +1,8 @@
 """Run the passes of one model: choose their rungs, decide which steps to watch, and learn from those."""
 
 import functools
+import itertools
 import time
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +13,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
-from .._blocks.block import Attachment, follow
+from .._blocks.block import Attachment, follow, warn
 from .._eager.call_log import CallLog
 from .._policy.operators import tensors_in
-from .._policy.policy import PolicyWarning
 from .account import Account
 from .budget import BudgetSpec
 from .forecast import FLOOR, LADDER, PLAIN, RECOMPUTE_ALL, Batch, Choice, Experience
@@ -52,7 +51,7 @@ class Pass:
         )
 
     def on_backward(self, _: Any) -> None:
-        self.had_backward = True
+        self.had_backward = not _compat.backward_keeps_the_graph()
 
 
 class Limit:
@@ -65,8 +64,9 @@ class Limit:
         self._ladder = [None if policy is None else Attachment(policy, planned=True) for policy in LADDER]
         self._around: list[nn.Module] = []
         self._open: Pass | None = None
-        self._in_model = self._in_lockstep = self._was_watched = False
+        self._in_model = self._in_lockstep = self._was_watched = self._evaluates = False
         self._step: list[Pass] = []  # those since the last moment at which none waited
+        self._left_waiting: list[Pass] = []
         self._watch: Watch | None = None
         self._watches_due = self._largest_evaluation = 0
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -90,8 +90,13 @@ class Limit:
     def run_model(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._in_model or _compat.is_in_backward():
             return forward(*args, **kwargs)
-        if not torch.is_grad_enabled():
-            return self._evaluate(forward, args, kwargs)
+        inputs = itertools.chain(self.model.parameters(), tensors_in((args, kwargs)))
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+            self._evaluates = True
+            try:
+                return self._evaluate(forward, args, kwargs)
+            finally:
+                self._evaluates = False
         current = self._begin(args, kwargs, is_safest=False)
         assert self.account is not None
         undo = None
@@ -104,9 +109,7 @@ class Limit:
                 error.args = (f"{error}\n{self.account.advice()}",)
                 raise
         # Out here the traceback, and with it the failed pass's memory, is gone.
-        warnings.warn(
-            "Out of memory, so this batch runs again with every block recomputed.", PolicyWarning, 2
-        )
+        warn("Out of memory, so this batch runs again with every block recomputed.")
         undo.restore()
         self._experience.forget()
         self.account.residents.next_census = 0
@@ -136,7 +139,7 @@ class Limit:
         self._settle()
         if Watch.current or self._step or elements <= _LARGER_EVALUATION * self._largest_evaluation:
             return forward(*args, **kwargs)
-        account, self._largest_evaluation = self._up_to_date(tensors, trains=False), elements
+        account = self._up_to_date(tensors, trains=False)
         residents = account.residents
         gradients = residents.gradients * residents.have_gradients()
         watch = self._start_watching(residents.read(0, gradients)[0] + gradients)
@@ -146,6 +149,7 @@ class Limit:
             self._stop_watching()
         account.residents.note_batch(tensors_in(outputs))
         account.judge(watch.stretches, _largest_shape(tensors), was_safest=True, trains=False)
+        self._largest_evaluation = elements
         return outputs
 
     def run_block(self, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -154,7 +158,7 @@ class Limit:
                 f"A {type(block).__name__} under limit_memory ran again in backward, inside a checkpoint of "
                 "the model's own. Turn that checkpointing off: limit_memory recomputes what it has to."
             )
-        if not torch.is_grad_enabled():
+        if self._evaluates or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         current = self._open
         # Some trainers call a part of the model. Then a pass ends where its first block comes again.
@@ -222,14 +226,16 @@ class Limit:
 
     def _begin(self, args: Any, kwargs: dict[str, Any], *, is_safest: bool) -> Pass:
         self._open = None
-        self._settle()
+        # A loop that keeps each graph until the next exists would otherwise be one endless step.
+        self._settle(now=not all(each.waits() for each in self._step))
         tensors = tensors_in((args, kwargs))
         account = self._up_to_date(tensors, trains=True)
         residents, waiting = account.residents, [each for each in self._step if each.waits()]
         take_over(self._around)
         has_gradients = residents.have_gradients()
         gradients = residents.gradients * has_gradients
-        level, high_water = residents.read(sum(each.held() for each in waiting), gradients)
+        held = sum(each.held() for each in (*waiting, *self._left_waiting) if each.waits())
+        level, high_water = residents.read(held, gradients)
         if self._watch is not None:
             level = self._watch.level() - gradients
         if account.was_surprised(high_water):
@@ -283,9 +289,7 @@ class Limit:
                 self._was_watched = False
                 residents.count_survivors()
             residents.note_batch(inputs)
-            is_due = (
-                time.monotonic() >= residents.next_census or residents.trained != residents.count_trained()
-            )
+            is_due = time.monotonic() >= residents.next_census or residents.trained != residents.which_train()
             if self._step or not (
                 is_due or any(p.device != residents.device for p in residents.parameters[:1])
             ):
@@ -302,12 +306,15 @@ class Limit:
         self._hook = self._hook or _compat.after_optimizer_steps(_weakly(self._after_optimizer_step))
         self._choices.clear()
         account.take_census(self.model, trains=trains)
+        if not trains:
+            account.residents.next_census = 0  # training has more to check
         self._watches_due = max(self._watches_due, 1)
         return account
 
     def _after_optimizer_step(self, optimizer: Any, *_: Any) -> None:
         if self.account is not None and self._optimizers.get(optimizer) != len(optimizer.state):
             self._optimizers[optimizer], self.account.residents.next_census = len(optimizer.state), 0
+        self._settle(now=any(each.recording and each.recording.had_backward for each in self._step))
 
     def _start_watching(self, level: int) -> Watch:
         assert self.account is not None
@@ -315,7 +322,7 @@ class Limit:
         residents.note_gradients()
         offset = level - residents.ledger.total
         self._watch = Watch(residents.ledger, lambda: residents.ledger.total + offset)
-        self._watch.start(self._settle)
+        self._watch.start(self._after_backward)
         return self._watch
 
     def _stop_watching(self) -> None:
@@ -323,31 +330,45 @@ class Limit:
             self._watch.stop()
             self._watch, self._was_watched = None, True
 
+    def _after_backward(self, succeeded: bool) -> None:
+        if self._watch is not None and not self._watch.is_on_its_thread():
+            warn("Forward and backward ran on different threads, where limit_memory cannot watch a step.")
+            succeeded = False
+        if not succeeded:
+            self._stop_watching()  # such a step shows only a part of its memory
+        self._settle()
+
     def _abandon(self) -> None:
         """Stop watching a step whose graph has gone without a backward pass."""
-        if self._step and not (
-            self._in_model or any(each.waits() or each.had_backward for each in self._step)
-        ):
+        if self._watch is None or self._in_model or not self._watch.is_on_its_thread():
+            return
+        if not any(each.waits() or (each.recording and each.recording.had_backward) for each in self._step):
             self._stop_watching()
 
-    def _settle(self) -> None:
-        """End the step if none of its passes waits any more, and learn from it."""
-        if self._in_model or not self._step or any(each.waits() for each in self._step):
+    def _settle(self, *, now: bool = False) -> None:
+        """End the step, `now` or if none of its passes waits any more, and learn from it."""
+        # Passes from before the first that had a backward may never get one, as a trial call's kept output.
+        first = next((index for index, each in enumerate(self._step) if each.had_backward), 0)
+        if self._in_model or not self._step or (not now and any(each.waits() for each in self._step[first:])):
             return
         assert self.account is not None
         step, watch, self._step, self._open = self._step, self._watch, [], None
         self._stop_watching()
+        self._left_waiting = [each for each in (*self._left_waiting, *step) if each.waits()]
         stretches = watch.stretches if watch is not None and self._watch is None else []
         for each in step:
             forecast = each.residents + each.choice.peak if each.choice is not None else 0
             peak = max((stretch.peak for stretch in stretches), default=forecast)
             self.account.count(each.shape, each.rungs, peak, watched=bool(stretches))
+        if stretches and step[0].recording is not None and any(each.rungs for each in step):
+            safest = all(rung == FLOOR for each in step for rung in each.rungs)
+            shape = max(step, key=lambda each: each.batch.elements).shape
+            self.account.judge(stretches, shape, was_safest=safest, trains=True)
+            self._watches_due = max(0, self._watches_due - 1)
+        # Only after the judging: a batch that does not fit must stay unknown, to be refused again.
+        for each in step:
             if stretches and each.recording is not None:
                 self._learn(each, each.recording)
-        if stretches and step[0].recording is not None and any(each.rungs for each in step):
-            self._watches_due = max(0, self._watches_due - 1)
-            safest = all(rung == FLOOR for each in step for rung in each.rungs)
-            self.account.judge(stretches, step[0].shape, was_safest=safest, trains=True)
 
     def _learn(self, done: Pass, recording: Recording) -> None:
         observation = recording.observation(None if done.choice is None else done.choice.basis)
@@ -356,11 +377,9 @@ class Limit:
             self._choices.clear()
         if recording.has_collectives and not self._in_lockstep:
             self._in_lockstep = True
-            warnings.warn(
+            warn(
                 "These blocks run collectives inside their forward, so all ranks must choose alike, and "
-                'limit_memory recomputes every block. With shard(mode="fsdp2") each rank adapts.',
-                PolicyWarning,
-                stacklevel=2,
+                'limit_memory recomputes every block. With shard(mode="fsdp2") each rank adapts.'
             )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from .._compat import backward_keeps_the_graph
 from .._eager.call_log import CallLog
 from .._planning.frontier import usage_under
 from .._policy.operators import tensors_in
@@ -36,7 +37,7 @@ class Recording:
     def __init__(self, watch: Watch, batch: Batch, residents: int) -> None:
         self.watch, self.batch, self.residents = watch, batch, residents
         self.calls: list[_Call] = []
-        self.is_followed = self.has_collectives = False
+        self.is_followed = self.has_collectives = self._is_retained = False
         self._labels = {watch.mark(): 0}
         self._backwards: dict[int, int] = {}
         self._turn: int | None = None
@@ -58,23 +59,30 @@ class Recording:
             if node is not None:
                 node.register_prehook(functools.partial(self._begin_backward, len(self.calls) - 1))
 
+    @property
+    def had_backward(self) -> bool:
+        return bool(self._backwards)
+
     def end_pass(self) -> None:
         self._turn = self.watch.mark()
 
     def _begin_backward(self, index: int, _: Any) -> None:
+        self._is_retained |= backward_keeps_the_graph()
         if index not in self._backwards and Watch.current is self.watch:
             self._backwards[index] = self.watch.mark()
             self._labels[self._backwards[index]] = 2 * index + 1
 
     def observation(self, basis: Observation | None) -> Observation | None:
         """Return what the pass showed, once the watch has stopped, unless it had no backward."""
-        if not self._backwards:
+        if not self.had_backward:
             return None
         stretches, label = self.watch.stretches, 0
         peaks = [0] * (2 * len(self.calls) + 1)
         for number in range(min(self._labels), len(stretches)):
             label = self._labels.get(number, label)
             peaks[label] = max(peaks[label], stretches[number].bound - self.residents)
+        if self._is_retained:  # then backward frees nothing, and every call is kept at every peak
+            peaks[-1] = max(peaks)
         if basis is not None and [c.block for c in basis.calls] != [c.block for c in self.calls]:
             basis = None
         calls, kept = [], 0

@@ -31,8 +31,8 @@ class Residents:
         self.ledger = Ledger(device)
         self.batches = Ledger(device)  # the passes' inputs and outputs, which a loop may hold on to
         self.parameters: list[nn.Parameter] = []
-        self.weights = self.gradients = self.trained = self._lasting = self._unseen = 0
-        self.optimizer = OptimizerNeeds()
+        self.weights = self.gradients = self._lasting = self._unseen = 0
+        self.trained, self.optimizer = b"", OptimizerNeeds()
         self.next_census = 0.0
 
     def take_census(self, model: nn.Module) -> None:
@@ -48,10 +48,11 @@ class Residents:
                 "limit_memory does not work under DeepSpeed. Use FSDP or DDP, or apply_policy."
             )
         self.parameters = list(model.parameters())
-        self.trained = self.count_trained()
+        self.trained = self.which_train()
         self.weights = self.ledger.bytes_of([*self.parameters, *model.buffers()])
         self.gradients = _bytes_here(self.parameters, self.device)
-        self.optimizer = needs_of([o for o in found if isinstance(o, torch.optim.Optimizer)], self.device)
+        optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer)]
+        self.optimizer = needs_of(optimizers, self.parameters, self.device)
         others = [tensor.grad for tensor in tensors if isinstance(tensor, nn.Parameter)]
         self.ledger.note(self.ledger.storages([*tensors, *self.parameters, *tensors_in(others)]))
         self.ledger.refresh()
@@ -75,8 +76,8 @@ class Residents:
     def note_gradients(self) -> None:
         self.ledger.note(self.ledger.storages(tensors_in([*map(_GRAD, self.parameters)])))
 
-    def count_trained(self) -> int:
-        return sum(map(_TRAINS, self.parameters))
+    def which_train(self) -> bytes:
+        return bytes(map(_TRAINS, self.parameters))
 
     def have_gradients(self) -> bool:
         return any(gradient is not None for gradient in map(_GRAD, self.parameters))

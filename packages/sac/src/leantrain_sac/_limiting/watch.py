@@ -37,24 +37,26 @@ class Watch(_compat.ObservingMode):
         self._ledger, self.level = ledger, level
         self.stretches: list[Stretch] = []
         self.functional_collectives = 0
-        self.sees_compiled_code = False
+        self.sees_compiled_code = self._has_stopped = False
         self._start = self._peak = self._bound = level()
         self._thread, self._contexts = threading.current_thread(), ExitStack()
 
-    def start(self, after_backward: Callable[[], None]) -> None:
+    def start(self, after_backward: Callable[[bool], None]) -> None:
         self._contexts.enter_context(_compat.after_each_backward(after_backward))
         self._contexts.enter_context(_compat.beneath_all_modes(self))
         Watch.current = self
 
+    def is_on_its_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def can_stop(self) -> bool:
-        """Tell whether this is the thread that it watches, outside any operator and any backward pass."""
-        here = threading.current_thread() is self._thread
-        return here and _compat.is_active(self) and not _compat.is_in_backward()
+        """Tell whether this is outside any backward pass, and outside an operator that the watch runs."""
+        return not _compat.is_in_backward() and (_compat.is_active(self) or not self.is_on_its_thread())
 
     def stop(self) -> None:
         self.mark()
         self._contexts.close()
-        Watch.current = None
+        Watch.current, self._has_stopped = None, True
 
     def mark(self) -> int:
         """End a stretch, and return the number of the one that begins."""
@@ -68,7 +70,7 @@ class Watch(_compat.ObservingMode):
         kwargs = kwargs or {}
         if any(map(_compat.is_wrapper, types)):
             return NotImplemented  # the subclass goes first, and we see what it does inside
-        if getattr(op, "is_view", False):
+        if self._has_stopped or getattr(op, "is_view", False):
             return op(*args, **kwargs)
         ledger, inputs = self._ledger, tensors_in((args, kwargs))
         before = set(ledger.storages(inputs))
