@@ -33,6 +33,8 @@ def test_a_chunked_head():
     assert outcome.losses == losses
 
 
+@pytest.mark.version_sensitive
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="watched steps run eagerly")
 @pytest.mark.repeat(when=lambda backend: backend == "inductor")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")

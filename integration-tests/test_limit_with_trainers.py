@@ -96,7 +96,7 @@ def assert_fits_and_trains_alike(make, trainer):
     assert any(row.recomputed == 0 for row in report.rows), str(report)
 
 
-@pytest.mark.repeat(when=lambda trainer: trainer is accelerate_loop)
+@pytest.mark.repeat(when=lambda trainer: trainer in (lightning_trainer, accelerate_loop))
 @pytest.mark.parametrize("trainer", [transformers_trainer, sft_trainer, lightning_trainer, accelerate_loop])
 def test_a_language_model(trainer, tmp_path):
     layers = 8 if trainer is sft_trainer else 4  # or TRL's own tiles of logits would be all of the peak

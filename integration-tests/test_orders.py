@@ -102,7 +102,7 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
-@pytest.mark.repeat(when=lambda order: "compile" in order and order not in (DOCUMENTED, ("fsdp", "compile")))
+@pytest.mark.repeat(when=lambda order: "compile" in order and order != DOCUMENTED)
 @pytest.mark.parametrize("order", [order for order in (*PAIRS, *WHOLE) if "fsdp" in order], ids="-".join)
 @on_ranks()
 def test_on_two_ranks(order):

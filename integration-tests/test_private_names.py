@@ -22,6 +22,7 @@ OUTSIDE_COMPAT = {"_versions.py": {"_dynamo_marked_constant"}}
 
 # `_compat` does without these, before the first version that has them or from the first that does not.
 ARRIVED = {
+    "torch._C._autograd._get_current_graph_task_keep_graph": "2.5",
     "torch._dynamo.eval_frame._maybe_set_eval_frame": "2.5",
     "torch.fx.experimental._config.use_duck_shape": "2.5",
     "torch._dynamo.eval_frame._stance": "2.6",
@@ -34,6 +35,7 @@ ARRIVED = {
     "torch._dynamo.config.use_recursive_dict_tags_for_guards": "2.9",
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint": "2.10",
     "torch._inductor.config.aten_distributed_optimizations": "2.10",
+    "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals": "2.9",
     "_fsdp_param_groups": "2.12",
 }
 LEFT = {

@@ -107,6 +107,7 @@ assert_accurate(operands())
 """
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_with_avx2_alone():
     Program(WITH_AVX2).output()

@@ -148,6 +148,7 @@ def test_traced_is_one_graph_that_gathers_again_in_backward(mode, style, regions
     assert gelus_in_backward(compiled) == (2 if regions else 0)
 
 
+@pytest.mark.repeat
 @pytest.mark.parametrize("mode", [TRACED])
 @on_ranks()
 def test_inductor_sends_what_fsdp2_does_on_ranks_with_other_lengths_and_cache_warmth(mode):

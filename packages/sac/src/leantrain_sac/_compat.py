@@ -42,7 +42,7 @@ class UnguardedDispatchMode(TorchDispatchMode):
 
 
 class ObservingMode(TorchDispatchMode):
-    """A mode that changes no result, and so lets compiled code run, where torch has a way to say that."""
+    """A mode that changes no result, and so lets compiled code run, from torch 2.9."""
 
     supports_higher_order_operators = True
 
@@ -100,7 +100,8 @@ def is_in_backward() -> bool:
 
 
 def backward_keeps_the_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+    keeps = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)  # from 2.5
+    return keeps is not None and bool(keeps())
 
 
 def after_each_backward(callback: Callable[[bool], None]) -> Any:

@@ -248,6 +248,7 @@ def test_graphs_without_a_policy_are_torchs_own(x):
     assert ops_in(graphs.backward[-1])["mm"] == 2
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_inductor_holds_less_as_a_policy_saves_less():
     model, x = stack(6, 32), torch.randn(512, 32, requires_grad=True)

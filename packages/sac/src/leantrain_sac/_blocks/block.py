@@ -101,10 +101,8 @@ def attach(
 
 @contextmanager
 def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
-    before = [
-        (block, attachment_of(block), *map(vars(block).get, ("_planned_elements", "_measured")))
-        for block in blocks
-    ]
+    names = "_attachment", "_planned_elements", "_measured"
+    before: list[list[Any]] = [[block, *map(vars(block).get, names)] for block in blocks]
     try:
         yield
     finally:
