@@ -189,7 +189,8 @@ class Limit:
             # Only now is it known whether the blocks get more than the shapes showed, such as a mask.
             if current.choice is not None and size > current.choice.basis.calls[0].input_bytes:
                 current.choice = self._choose(current, size)
-                self._watches_due = 0 if current.choice or current.recording else _MOST_GENERATIONS
+                if current.choice is None and current.recording is None:
+                    self._watches_due = _MOST_GENERATIONS
         if current.choice is None:
             return FLOOR
         index, calls = len(current.rungs), current.choice.basis.calls
@@ -199,7 +200,7 @@ class Limit:
             and size <= calls[index].input_bytes
         ):
             return current.choice.rungs[index]
-        current.choice = None
+        current.choice, self._watches_due = None, max(self._watches_due, 1)
         return FLOOR
 
     def _recorded(self, recording: Recording, block: nn.Module, inputs: Any, size: int, rung: int) -> Any:
