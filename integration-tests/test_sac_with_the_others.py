@@ -65,6 +65,7 @@ def test_a_plan_for_a_chunked_and_compiled_step():
     plan(model, model.model.layers, step, budget).apply(model.model.layers)
     graphs = compile_report(model).graphs
     assert measure_peak(step, "cpu") <= budget
+    model.zero_grad()
     for batch in map(batch_of, (17, 30)):
         assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
     assert compile_report(model).graphs == graphs, compile_report(model).recompiles[-1].detail
