@@ -3,15 +3,17 @@
 import gc
 from typing import NamedTuple
 
+import peft
 import torch
 import torch.nn.functional as F
 import transformers
 
-from leantrain_sac import Policy, apply_policy, limit_memory
+from leantrain_sac import Policy, apply_policy, limit_memory, memory_report
 from leantrain_sac._planning.memory import MemoryMeter
 from sac_models import stack
 
 CLASSES = 211
+RAGGED = [(2, length) for length in (60, 64, 20, 64, 33, 50, 64, 20, 190, 64, 45, 20)]
 
 
 def llama(layers=4, **overrides):
@@ -123,3 +125,33 @@ def budget_between(share, make, shapes, **options):
     """So far from the peak with every block recomputed to the plain one. Also the plain run's losses."""
     floor, plain = (train(make, shapes, budget, **options)[:2] for budget in ("floor", None))
     return int(max(floor[0]) + share * (max(plain[0]) - max(floor[0]))), plain[1]
+
+
+def lora():
+    model, blocks = llama()
+    config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1)
+    return peft.get_peft_model(model, config), blocks
+
+
+def with_autocast(model, shape):
+    with torch.autocast("cpu", torch.bfloat16):
+        return own_loss(model, shape)
+
+
+def two_passes(model, shape):
+    """As DPO, with the rejected answers in another length."""
+    return own_loss(model, shape) - own_loss(model, (shape[0], 10 + shape[1] * 7 % 60)) / 2
+
+
+def with_labels_and_padding(model, shape):
+    ids, mask = ids_of(shape), torch.ones(shape, dtype=torch.int64)
+    mask[0, shape[1] - shape[1] % 2 * 3 :] = 0  # the blocks get a mask only at odd lengths
+    return model(input_ids=ids, attention_mask=mask, labels=ids).loss
+
+
+def assert_fits_and_is_exact(make, shapes, share, **options):
+    budget, losses = budget_between(share, make, shapes, **options)
+    outcome = train(make, shapes, budget, **options)
+    assert max(outcome.peaks) <= budget, memory_report(outcome.model)
+    assert outcome.losses == losses
+    return memory_report(outcome.model)

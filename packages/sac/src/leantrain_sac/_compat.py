@@ -4,6 +4,7 @@ The compiler is imported inside the functions: importing it is slow, and patches
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -155,9 +156,8 @@ def reshard(model: Any) -> None:
 
 
 def graphs_compiled() -> int:
-    from torch._dynamo.utils import counters
-
-    return int(counters["stats"]["unique_graphs"])
+    utils = sys.modules.get("torch._dynamo.utils")
+    return 0 if utils is None else int(utils.counters["stats"]["unique_graphs"])
 
 
 # Operators whose schemas do not say what they are.
@@ -278,6 +278,12 @@ def after_optimizer_steps(hook: Callable[..., None]) -> Any:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     return register_optimizer_step_post_hook(hook)
+
+
+def allowed_share_of(device: torch.device) -> float:
+    """Return the share of a GPU that `set_per_process_memory_fraction` has left. torch tells from 2.6."""
+    read = getattr(torch.cuda, "get_per_process_memory_fraction", None)
+    return 1.0 if read is None else float(read(device))
 
 
 def profiler_is_on() -> bool:

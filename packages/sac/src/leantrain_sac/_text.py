@@ -1,5 +1,6 @@
 """Read and write sizes in bytes, and lay out tables."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -24,6 +25,11 @@ def format_bytes(size: int) -> str:
         if abs(size) >= 2**power:
             return f"{size / 2**power:.{2 if abs(size) < 10 * 2**power else 1}f} {unit}"
     return f"{size} B"
+
+
+def format_least(size: int) -> str:
+    """Write a least budget, rounded up so that either figure can be passed back."""
+    return f"{math.ceil(size / 2**20 * 100) / 100:.2f} MiB ({size} bytes)"
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

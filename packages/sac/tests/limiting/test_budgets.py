@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from leantrain_sac import limit_memory
+from leantrain_sac import PolicyWarning, limit_memory
 from leantrain_sac._limiting import budget
 from sac_models import stack
 
@@ -54,3 +54,18 @@ def test_control_groups_count(membership, groups, free, total, tmp_path, monkeyp
     assert bytes_of(" 25 %") == total * GIB // 4
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert bytes_of("25%") == total * GIB // 8
+
+
+@pytest.mark.parametrize(("allowed", "usable"), [(1.0, 54), (0.5, 36)])
+def test_a_gpu_keeps_room_for_what_its_allocator_reserves(allowed, usable, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (50 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: allowed, raising=False)
+
+    def bytes_of(text):
+        return budget.BudgetSpec.parse(text).bytes_on(torch.device("cuda"), 8 * GIB)
+
+    assert bytes_of("auto") == bytes_of("100%") == usable * GIB
+    assert bytes_of("25%") == bytes_of("20GiB") == 20 * GIB
+    with pytest.warns(PolicyWarning, match=f"keeps to {usable}.0 GiB"):
+        assert bytes_of("80GiB") == usable * GIB

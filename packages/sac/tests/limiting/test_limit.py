@@ -1,14 +1,14 @@
 """Runs under limit_memory: within the budget by the allocator's events, exact, and no slower than needed."""
 
 import copy
+import gc
 import pickle
 import random
 import threading
+import weakref
 
-import peft
 import pytest
 import torch
-import transformers
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -22,56 +22,29 @@ from leantrain_sac import (
     memory_report,
     remove_policy,
 )
-from leantrain_sac._limiting import limit
 from limited_runs import (
+    RAGGED,
+    assert_fits_and_is_exact,
     budget_between,
     gpt2,
     ids_of,
     llama,
+    lora,
     mixture,
     other_tensors,
     own_loss,
     own_model,
     train,
+    two_passes,
+    with_autocast,
+    with_labels_and_padding,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
-OVER = pytest.mark.xfail(reason="under autocast, one step is 2% over the budget and does not warn")
-RAGGED = [(2, length) for length in (60, 64, 20, 64, 33, 50, 64, 20, 190, 64, 45, 20)]
-
-
-def lora():
-    model, blocks = llama()
-    config = peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1)
-    return peft.get_peft_model(model, config), blocks
-
-
-def with_autocast(model, shape):
-    with torch.autocast("cpu", torch.bfloat16):
-        return own_loss(model, shape)
-
-
-def two_passes(model, shape):
-    """As DPO, with the rejected answers in another length."""
-    return own_loss(model, shape) - own_loss(model, (shape[0], 10 + shape[1] * 7 % 60)) / 2
-
-
-def with_labels_and_padding(model, shape):
-    ids, mask = ids_of(shape), torch.ones(shape, dtype=torch.int64)
-    mask[0, shape[1] - shape[1] % 2 * 3 :] = 0  # the blocks get a mask only at odd lengths
-    return model(input_ids=ids, attention_mask=mask, labels=ids).loss
-
-
-def assert_fits_and_is_exact(make, shapes, share, **options):
-    budget, losses = budget_between(share, make, shapes, **options)
-    outcome = train(make, shapes, budget, **options)
-    assert max(outcome.peaks) <= budget, memory_report(outcome.model)
-    assert outcome.losses == losses
-    return memory_report(outcome.model)
 
 
 @pytest.mark.repeat(when=lambda seed: seed >= 3)
-@pytest.mark.parametrize("seed", [*range(41), pytest.param(41, marks=OVER), *range(42, 200)])
+@pytest.mark.parametrize("seed", range(200))
 def test_a_random_run(seed):
     draw = random.Random(seed)
     make = draw.choice([llama, gpt2, mixture, own_model, lora])
@@ -153,6 +126,73 @@ def test_a_reference_model_counts_and_so_does_its_pass():
     assert report.contents["other tensors"] > report.contents["weights"]
 
 
+def test_a_second_pass_has_room_to_be_three_times_as_long_as_any_before():
+    def loss(model, lengths):
+        return own_loss(model, (2, lengths[0])) - own_loss(model, (2, lengths[1])) / 2
+
+    report = assert_fits_and_is_exact(llama, [*5 * [(90, 60)], (90, 180), (90, 60)], 0.1, loss=loss)
+    assert any(row.recomputed < 4 for row in report.rows)
+
+
+def test_two_models_that_share_a_step_share_the_budget():
+    budget = None
+
+    def with_a_critic():
+        model, blocks = own_model()
+        critic, its_blocks = own_model()
+        if budget is not None:
+            limit_memory(critic, its_blocks, others + budget)
+        vars(model)["critic"] = critic
+        return model, blocks
+
+    def loss(model, shape):
+        return own_loss(model, shape) + own_loss(model.critic, shape)
+
+    shapes, others = 7 * [(2, 100)], other_tensors()
+    budget, losses = budget_between(0.1, with_a_critic, shapes, loss=loss)
+    outcome = train(with_a_critic, shapes, budget, loss=loss)
+    assert max(outcome.peaks) <= budget
+    assert outcome.losses == losses
+
+
+class Looped(torch.nn.Module):
+    """Calls its blocks once more for each 50 tokens, and they return tuples."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts, blocks = own_model()
+        for block in blocks:
+            block.register_forward_hook(lambda block, inputs, output: (output, None, inputs[0]))
+
+    def forward(self, ids):
+        hidden = self.parts[0](ids)
+        for block in list(self.parts[1]) * (1 + ids.shape[1] // 50):
+            hidden = block(hidden)[0]
+        return self.parts[2](hidden)
+
+
+def test_blocks_that_are_called_several_times_in_a_pass():
+    shapes = [(2, length) for length in (70, 70, 20, 70, 60, 120, 70, 20, 120)]
+    report = assert_fits_and_is_exact(lambda: (model := Looped(), model.parts[1]), shapes, 0.3)
+    assert any(row.plain for row in report.rows)
+
+
+def test_an_interrupt_in_forward_leaves_nothing_behind():
+    def interrupt(*_):
+        handle.remove()
+        raise KeyboardInterrupt
+
+    model, blocks = own_model()
+    handle = limit_memory(model, blocks)[1][2].mlp.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        own_loss(model, (2, 9))
+    assert not _get_current_dispatch_mode_stack()
+    for _ in range(2):
+        own_loss(model, (2, 9)).backward()
+        model.zero_grad()
+    assert any(row.plain == 5 for row in memory_report(model).rows)
+
+
 def test_the_least_budget_that_the_error_names_works():
     shapes = 3 * [(2, 64)]
     floor = max(train(llama, shapes, "floor").peaks)
@@ -162,7 +202,7 @@ def test_the_least_budget_that_the_error_names_works():
             llama,
             shapes,
             floor * 9 // 10,
-            before=lambda model, _: others.append(model._governor.limit.budget.size - floor * 9 // 10),
+            before=lambda model, _: others.append(model._governor.budget.size - floor * 9 // 10),
         )
     assert len(others) == 1  # before the optimizer has allocated anything
     least = error.value.smallest - others[0]
@@ -196,19 +236,45 @@ def test_an_evaluation_that_cannot_fit():
             model(ids_of((16, 400)))
 
 
-def test_a_step_that_goes_over_warns_and_later_ones_correct():
-    shapes = 6 * [(2, 64)]
-    budget, _ = budget_between(0.9, llama, shapes)
-    extra = (budget - budget_between(0.3, llama, shapes)[0]) // 4
+def test_an_evaluation_is_checked_when_it_has_as_many_tokens_in_another_split():
+    model, blocks = gpt2()
+    limit_memory(model, blocks, other_tensors() + 3 * 2**20)
+    with torch.no_grad():
+        for shape in ((32, 16), (32, 16), (8, 16)):
+            model(ids_of(shape))
+        assert memory_report(model).watched_steps == 1
+        with pytest.raises(BudgetError, match=r"evaluation of the shape \[1, 512\]"):
+            model(ids_of((1, 512)))
 
-    def allocate_from_the_second_step(model, index):
-        if index == 1:
-            model.lm_head.register_forward_hook(lambda *call: call[2] + torch.ones(3 * extra // 2).sum() * 0)
 
-    with pytest.warns(PolicyWarning, match=r"A step took [\d.]+ MiB, over the budget") as caught:
-        peaks = train(llama, shapes, budget, before=allocate_from_the_second_step).peaks
-    assert [peak > budget for peak in peaks] == [False, True, False, False, False, False]
-    assert len(caught) == 1
+class Wasteful(torch.optim.SGD):
+    def step(self):
+        copies = [torch.cat(9 * [parameter]) for parameter in self.param_groups[0]["params"]]
+        return super().step(), len(copies)
+
+
+def test_the_step_of_an_optimizer_that_is_not_torchs_counts():
+    peak = max(train(own_model, 2 * [(1, 2)], optimizer=Wasteful).peaks)
+    with pytest.raises(BudgetError, match="The step of Wasteful does not fit"):
+        train(own_model, 2 * [(1, 2)], peak * 9 // 10, optimizer=Wasteful)
+    train(own_model, 2 * [(1, 2)], peak * 11 // 10, optimizer=Wasteful)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_batch_stops_before_the_host_would_kill_the_process(trains, monkeypatch):
+    monkeypatch.setattr("leantrain_sac._limiting.budget._host_memory", lambda: (2**21, 2**30))
+    model, blocks = own_model()
+    limit_memory(model, blocks)[2].register_forward_hook(pytest.fail)
+    with pytest.raises(BudgetError, match="more than the device has"), torch.set_grad_enabled(trains):
+        own_loss(model, (8, 1000))
+    assert not _get_current_dispatch_mode_stack()
+
+
+def test_deepspeed_is_refused_by_name():
+    model, blocks = own_model()
+    engine = type("DeepSpeedEngine", (torch.nn.Sequential,), {})(limit_memory(model, blocks))
+    with pytest.raises(RuntimeError, match="DeepSpeed"):
+        own_loss(engine, (2, 9))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -321,49 +387,6 @@ def test_an_optimizer_that_stands_idle_needs_no_room():
     assert memory_report(model).contents["optimizer state"] == 0
 
 
-def test_a_retry_finds_the_key_value_cache_as_it_was(monkeypatch):
-    monkeypatch.setattr(limit, "_can_run_out", lambda device: True)
-    model, blocks = llama()
-    limit_memory(model, blocks)
-
-    def loss():
-        cache = transformers.DynamicCache()
-        (result := model(ids_of((2, 9)), past_key_values=cache, use_cache=True).logits.sum()).backward()
-        model.zero_grad()
-        return result.item(), [cache.get_seq_length(layer) for layer in range(4)]
-
-    def fail(*_):
-        handle.remove()
-        raise torch.cuda.OutOfMemoryError
-
-    expected = loss()
-    handle = blocks[1].mlp.register_forward_hook(fail)
-    with pytest.warns(PolicyWarning, match="runs again"):
-        assert loss() == expected
-
-
-def test_out_of_memory_in_forward_is_retried_once_from_the_same_state(monkeypatch):
-    monkeypatch.setattr(limit, "_can_run_out", lambda device: True)
-
-    def make():
-        model, blocks = own_model()
-        blocks[0].norm = torch.nn.BatchNorm1d(9)
-        return model, blocks
-
-    def fail_once(model, index):
-        def fail(*_):
-            handle.remove()
-            raise torch.cuda.OutOfMemoryError
-
-        if index == 2:
-            handle = model[2].register_forward_hook(fail)
-
-    expected = train(make, 4 * [(2, 9)])
-    with pytest.warns(PolicyWarning, match="runs again with every block recomputed"):
-        actual = train(make, 4 * [(2, 9)], 2**30, before=fail_once)
-    torch.testing.assert_close(actual.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_a_limit_of_its_own(duplicate):
     original = train(own_model, 2 * [(2, 9)], 2**30).model
@@ -372,6 +395,42 @@ def test_a_copy_has_a_limit_of_its_own(duplicate):
     assert [row.shape for row in memory_report(model).rows] == [(2, 5)]
     remove_policy(model[1])
     assert {row.shape for row in memory_report(original).rows} == {(2, 9)}
+
+
+def test_a_copy_of_one_block_leaves_the_model_and_the_limit_behind():
+    model = train(own_model, 2 * [(2, 9)], 2**30).model
+    assert len(pickle.dumps(model[1][0])) < len(pickle.dumps(model)) / 4
+    copy.deepcopy(model[1][0])(torch.ones(3, 32)).sum().backward()
+    assert sum(row.passes for row in memory_report(model).rows) == 2
+
+
+def test_a_deleted_model_is_freed_at_once():
+    model = train(own_model, 3 * [(2, 9)], 2**30).model
+    gc.collect()
+    gc.disable()
+    try:
+        weight = weakref.ref(model[1][0].down.weight)
+        own_loss(model, (2, 20)).backward()
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_is_its_only_block():
+    block = own_model()[1][0]
+    for model in (limit_memory(block, [block]), copy.deepcopy(block)):
+        for _ in range(3):
+            model(torch.ones(3, 32)).sum().backward()
+            model.zero_grad()
+        assert [(row.plain, row.passes) for row in memory_report(model).rows] == [(0, 1), (1, 2)]
+
+
+def test_a_replica_recomputes_every_block_and_says_so():
+    model, blocks = own_model()
+    limit_memory(model, blocks)
+    with pytest.warns(PolicyWarning, match="DataParallel.*torchrun"):
+        copy.copy(blocks[0])(torch.ones(3, 32)).sum().backward()
 
 
 def test_remove_policy_undoes_it_all():

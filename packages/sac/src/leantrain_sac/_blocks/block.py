@@ -70,7 +70,8 @@ def governor_of(module: nn.Module) -> Any:
 
 def follow(block: nn.Module, attachment: Attachment | None) -> None:
     """Switch a joined block to another attachment, at next to no cost."""
-    vars(block).update(_attachment=attachment, _policy_key=None if attachment is None else attachment.key)
+    state = block.__dict__
+    state["_attachment"], state["_policy_key"] = attachment, attachment and attachment.key
 
 
 def attach(
@@ -127,7 +128,7 @@ class PolicyBlock(Mixin):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            if (governor := governor_of(self)) is not None:
+            if (governor := self.__dict__.get("_governor")) is not None:
                 return governor.run_block(self, super().__call__, args, kwargs)
             _before_call(self, (args, kwargs))
         outputs = super().__call__(*args, **kwargs)

@@ -26,6 +26,7 @@ from .._policy.operators import (
     why_never_repeated,
 )
 from .._policy.verdicts import RuleMatcher, Verdict
+from .._weak import weakly
 from .call_log import CallLog
 from .replay import RandomState, RecordedOp, Value, View, copy_of, materialise
 
@@ -55,8 +56,9 @@ class Tape(UnguardedDispatchMode):
 
     def __enter__(self) -> "Tape":
         self._contexts.enter_context(_compat.compilation_suspended())
-        self._contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(_weakly(self._pack), _unpack))
-        self._contexts.enter_context(_PointerWatch(_weakly(self._expose)))
+        # Autograd holds on to its hooks, and must not hold the tape.
+        self._contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(weakly(self._pack), _unpack))
+        self._contexts.enter_context(_PointerWatch(weakly(self._expose)))
         super().__enter__()
         return self
 
@@ -246,12 +248,6 @@ def _fetch(view: View, call: int, log: CallLog) -> Tensor:
 
 def _unpack(packed: Callable[[], Tensor]) -> Tensor:
     return packed()
-
-
-def _weakly(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    """Wrap a method of the tape, so that autograd, which holds on to its hooks, does not hold the tape."""
-    reference = weakref.WeakMethod(method)
-    return lambda tensor: reference()(tensor)  # type: ignore[misc]
 
 
 class _PointerWatch(TorchFunctionMode):

@@ -1,133 +1,181 @@
 """Hold a run against its budget on one device: raise if it cannot fit, warn if it went over, and report."""
 
+import contextlib
 import math
 from collections import Counter
+from collections.abc import Callable
 
 import torch
-from torch import nn
 
 from .._blocks.block import warn
 from .._planning.planner import BudgetError
-from .._text import format_bytes
+from .._text import format_bytes, format_least
+from .._watching.residents import Residents
+from .._watching.watch import Stretch
 from .budget import BudgetSpec
 from .forecast import CHEAP, FLOOR, PLAIN
 from .report import MemoryReport, ShapeRow, describe
-from .residents import Residents
-from .watch import Stretch
 
 _MOST_ROWS = 10_000
+_GRAIN = 512  # rooms come in so many sizes, so that choices can be remembered
+_SMALLER_BATCH = (
+    "Use a smaller batch with more accumulation, or shorter sequences. For a language model, "
+    "leantrain_head.chunk_head removes the logits."
+)
+_SMALLER_MODEL = (
+    "Raise the budget, train fewer parameters as with LoRA, take an optimizer with less state, or shard the "
+    "model."
+)
+_Row = tuple[tuple[int, ...], int, int, int]
+
+
+class DeviceIsFull(BudgetError, torch.cuda.OutOfMemoryError):
+    """A GPU ran out with every block recomputed. Those who catch torch's error to halve a batch still do."""
 
 
 class Account:
-    """Knows the budget in bytes, the residents, and the peaks so far."""
+    """Knows the budget in bytes, the residents, and the peaks so far.
 
-    def __init__(self, spec: BudgetSpec, device: torch.device) -> None:
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"limit_memory works on a CPU, CUDA or ROCm, but the model is on {device}.")
-        self.residents, self._spec = Residents(device), spec
-        self.budget = self._peak = self._watched = self._correction = self._last_peak = 0
-        self._high_water: int | None = None
+    It calls `forget` when the forecasts have proved wrong, and counts a `revision` whenever the room changes.
+    """
+
+    def __init__(self, spec: BudgetSpec, device: torch.device, forget: Callable[[], None]) -> None:
+        self.residents, self._spec, self._forget = Residents(device), spec, forget
+        self.budget = self.watches_due = self.revision = 0
+        self._peak = self._watched = self._correction = self._lost = 0
         self._contents: dict[str, int] = {}
-        self._passes: Counter[tuple[tuple[int, ...], int, int, int]] = Counter()
-        self._peaks: dict[tuple[tuple[int, ...], int, int, int], int] = {}
+        self._passes: Counter[_Row] = Counter()
+        self._peaks: dict[_Row, int] = {}
 
     def room(self, residents: int) -> int:
-        return self.budget - self._correction - residents
+        room = self.budget - self._correction - self._lost - residents
+        return room - room % (1 + self.budget // _GRAIN)
 
-    def take_census(self, model: nn.Module, *, trains: bool) -> None:
-        """Count the residents afresh, and raise if they leave no room for the optimizer's step."""
+    def ceiling(self) -> float:
+        """Return the level at which a batch must stop. A full GPU raises, but a full host kills."""
+        with contextlib.suppress(ValueError):
+            if not self.residents.gauge.is_exact:
+                return max(self.budget, BudgetSpec().bytes_on(self.residents.device, self.residents.level()))
+        return math.inf
+
+    def watch_next(self, steps: int = 1) -> None:
+        self.watches_due = max(self.watches_due, steps)
+
+    def after_a_census(self, *, trains: bool) -> None:
+        """Raise if the residents leave no room for the optimizer's step."""
         residents = self.residents
-        residents.take_census(model)
-        level, self._correction = self._level(), self._correction // 2  # a spike may not have been a step's
-        self.budget = self.budget or self._spec.bytes_on(residents.device, level)
-        if (least := self._optimizer_peak() if trains else level) > self.budget:
-            temporaries = {"the optimizer's temporaries": residents.optimizer.temporaries * trains}
-            contents = self._lasting() | {"gradients": residents.gradients * trains} | temporaries
+        self._correction //= 2  # a spike may not have been a step's
+        self.budget = self.budget or self._spec.bytes_on(residents.device, residents.level())
+        self.revision += 1
+        self.watch_next()
+        contents = self._lasting() | (self._of_the_optimizers_step() if trains else {})
+        if (least := sum(contents.values())) > self.budget and trains:
             raise BudgetError(
                 f"A budget of {format_bytes(self.budget)} is too small for any batch. The run needs at least "
-                f"{_exactly(least)}: {describe(contents)}. Raise the budget, train fewer parameters as with "
-                "LoRA, take an optimizer with less state, or shard the model.",
+                f"{format_least(least)}: {describe(contents)}. {_SMALLER_MODEL}",
                 least,
             )
 
-    def was_surprised(self, high_water: int) -> bool:
-        """Tell by the device's highest mark whether a step that was not watched may have gone over."""
-        before, on_gpu = self._high_water, self.residents.device.type == "cuda"
-        if before is None or high_water < before:  # the user may reset a GPU's
-            self._high_water = high_water
-            return False
-        if on_gpu and high_water > max(before, self.budget):
-            self._correction += high_water - self.budget
-            self._warn(high_water)
-        elif on_gpu or high_water - before <= max(self.budget - self._last_peak, self.budget // 100, 2**20):
-            return False
-        self._high_water, self.residents.next_census = high_water, 0
-        return True
-
-    def count(self, shape: tuple[int, ...], rungs: list[int], peak: int, *, watched: bool) -> None:
-        """Count a pass. Unless it was watched, `peak` is a forecast."""
-        key, self._last_peak = (shape, rungs.count(PLAIN), rungs.count(CHEAP), rungs.count(FLOOR)), peak
+    def count(self, shape: tuple[int, ...], rungs: list[int], peak: int | None) -> None:
+        key = shape, rungs.count(PLAIN), rungs.count(CHEAP), rungs.count(FLOOR)
         if rungs and (key in self._passes or len(self._passes) < _MOST_ROWS):
             self._passes[key] += 1
-            if watched:
+            if peak is not None:
                 self._peaks[key] = max(peak, self._peaks.get(key, 0))
 
-    def judge(
-        self, stretches: list[Stretch], shape: tuple[int, ...], *, was_safest: bool, trains: bool
-    ) -> None:
-        """Take in a watched step."""
-        residents, peak = self.residents, max(stretch.peak for stretch in stretches)
-        to_come, lasting = residents.optimizer.state_to_come * trains, self._lasting()
-        contents = lasting | {"activations, gradients and the loss": peak + to_come - sum(lasting.values())}
-        self._watched += 1
-        if residents.device.type == "cpu":
-            self._high_water = None
-        if peak + to_come > self._peak:
-            self._peak, self._contents = peak + to_come, contents
+    def judge_training(self, stretches: list[Stretch], shape: tuple[int, ...], *, was_safest: bool) -> None:
+        self.watches_due = max(0, self.watches_due - 1)
+        to_come = self.residents.optimizer.state_to_come
+        peak, contents = self._take_in(stretches, to_come, "activations, gradients and the loss")
         if was_safest and peak + to_come > self.budget:
-            bound = max(stretch.bound for stretch in stretches) + to_come
-            least = max(math.ceil(1.01 * bound), self._optimizer_peak() * trains)
-            raise BudgetError(
-                f"A batch of the shape {list(shape)} does not fit a budget of {format_bytes(self.budget)}"
-                f"{', even with every block recomputed' * trains}. It takes {describe(contents)}. The least "
-                f"budget that works is {_exactly(least)}. {self.advice()}",
-                least,
-            )
+            at_least = sum((self._lasting() | self._of_the_optimizers_step()).values())
+            subject = f"Even with every block recomputed, a batch of the shape {list(shape)}"
+            raise self._refusal(subject, contents, max(_bound(stretches, to_come), at_least), _SMALLER_BATCH)
         if peak > self.budget:
-            self._warn(peak)
+            self.went_over(peak)
 
-    def advice(self) -> str:
-        return (
-            "Use a smaller batch with more accumulation, or shorter sequences. For a language model, "
-            "leantrain_head.chunk_head removes the logits."
+    def judge_evaluation(self, stretches: list[Stretch], shape: tuple[int, ...]) -> None:
+        peak, contents = self._take_in(stretches, 0, "the evaluation")
+        if peak > self.budget:
+            subject = f"An evaluation of the shape {list(shape)}"
+            raise self._refusal(subject, contents, _bound(stretches, 0), _SMALLER_BATCH)
+
+    def judge_optimizer(self, stretches: list[Stretch], name: str) -> None:
+        peak, contents = self._take_in(stretches, 0, "gradients, and the optimizer's step")
+        if peak > self.budget:
+            raise self._refusal(f"The step of {name}", contents, _bound(stretches, 0), _SMALLER_MODEL)
+
+    def went_over(self, peak: int, *, roughly: bool = False, unexplained: bool = False) -> None:
+        """Correct for a step over the budget. One that is `unexplained` may escape a watch again."""
+        self._correction += (peak - self.budget) * unexplained
+        self._peak = max(self._peak, peak)
+        self._start_afresh()
+        warn(
+            f"A step took {'about ' * roughly}{format_bytes(peak)}, over the budget of "
+            f"{format_bytes(self.budget)}. Later steps recompute more."
         )
+
+    def ran_out(self, forecast: int, consequence: str) -> None:
+        """Stay below a `forecast` from now on, since the device had less than the budget promised."""
+        self._lost = max(self._lost, self.budget - forecast + (forecast - self.residents.counted) // 10)
+        self._start_afresh()
+        warn(f"The device ran out of memory within the budget. {consequence}")
+
+    def too_large(self, shape: tuple[int, ...]) -> BudgetError:
+        return BudgetError(self._describe_a_stop(shape), self.budget + 1)
+
+    def out_of_memory(self, error: Exception, shape: tuple[int, ...]) -> DeviceIsFull:
+        return DeviceIsFull(f"{error}\n{self._describe_a_stop(shape)}", self.budget + 1)
 
     def report(self) -> MemoryReport:
         rows = [ShapeRow(*key, passes, self._peaks.get(key)) for key, passes in self._passes.items()]
         rows.sort(key=lambda row: (math.prod(row.shape), row[:4]))
-        return MemoryReport(self.budget, self._peak, self._contents, tuple(rows), self._watched)
+        rest = {"what no watch saw": self._peak - sum(self._contents.values())}
+        contents = self._contents | {name: size for name, size in rest.items() if size > 0}
+        return MemoryReport(self.budget, self._peak, contents, tuple(rows), self._watched)
 
-    def _level(self) -> int:
-        return self.residents.read(0, self.residents.gradients * self.residents.have_gradients())[0]
+    def _start_afresh(self) -> None:
+        self._forget()
+        self.revision += 1
 
-    def _optimizer_peak(self) -> int:
-        needs = self.residents.optimizer
-        return self._level() + self.residents.gradients + needs.state_to_come + needs.temporaries
+    def _take_in(self, stretches: list[Stretch], to_come: int, name: str) -> tuple[int, dict[str, int]]:
+        """Return the peak of a watch, and what fills it once the optimizer has `to_come` more."""
+        peak, lasting = max(stretch.peak for stretch in stretches), self._lasting(with_future=to_come > 0)
+        contents = lasting | {name: peak + to_come - sum(lasting.values())}
+        self._watched += 1
+        if peak + to_come > self._peak:
+            self._peak, self._contents = peak + to_come, contents
+        return peak, contents
 
-    def _lasting(self) -> dict[str, int]:
+    def _lasting(self, *, with_future: bool = True) -> dict[str, int]:
         residents, needs = self.residents, self.residents.optimizer
         return {
             "weights": residents.weights,
-            "optimizer state": needs.state + needs.state_to_come,
-            "other tensors": max(0, self._level() - residents.weights - needs.state),
+            "optimizer state": needs.state + needs.state_to_come * with_future,
+            "other tensors": max(0, residents.counted - residents.weights - needs.state),
         }
 
-    def _warn(self, peak: int) -> None:
-        warn(
-            f"A step took {format_bytes(peak)}, over the budget of {format_bytes(self.budget)}. Later steps "
-            "recompute more."
+    def _of_the_optimizers_step(self) -> dict[str, int]:
+        residents = self.residents
+        return {
+            "gradients": residents.gradients,
+            "the optimizer's temporaries": residents.optimizer.temporaries,
+        }
+
+    def _refusal(self, subject: str, contents: dict[str, int], least: int, advice: str) -> BudgetError:
+        return BudgetError(
+            f"{subject} does not fit a budget of {format_bytes(self.budget)}. It takes {describe(contents)}. "
+            f"The least budget that works is {format_least(least)}. {advice}",
+            least,
+        )
+
+    def _describe_a_stop(self, shape: tuple[int, ...]) -> str:
+        return (
+            f"Even with every block recomputed, a batch of the shape {list(shape)} needs more than the "
+            f"device has, beside {describe(self._lasting())}. The budget is {format_bytes(self.budget)}. "
+            f"{_SMALLER_BATCH}"
         )
 
 
-def _exactly(size: int) -> str:
-    return f"{math.ceil(size / 2**20 * 100) / 100:.2f} MiB ({size} bytes)"
+def _bound(stretches: list[Stretch], to_come: int) -> int:
+    return math.ceil(1.01 * (max(stretch.bound for stretch in stretches) + to_come))

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._text import parse_bytes
+from .._blocks.block import warn
+from .._compat import allowed_share_of
+from .._text import format_bytes, parse_bytes
 
 # The rest is for what the allocator reserves beyond the tensors, and for the libraries' workspaces.
 _USABLE = 0.9
@@ -40,16 +42,22 @@ class BudgetSpec(NamedTuple):
 
     def bytes_on(self, device: torch.device, in_tensors: int) -> int:
         """Return the bytes for all tensors, of which `in_tensors` exist already."""
-        if self.size is not None:
-            return self.size
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            room = free + torch.cuda.memory_reserved(device)
+            room = min(free + torch.cuda.memory_reserved(device), total * allowed_share_of(device))
+        elif self.size is not None:
+            return self.size
         else:
             ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             free, total = (size // ranks for size in _host_memory())
             room = free + in_tensors
-        return int(min(_USABLE * room, (self.share or 1) * total))
+        usable = int(_USABLE * room)
+        if self.size is not None and self.size > usable:
+            warn(
+                f"The budget of {format_bytes(self.size)} is more than this GPU has room for, beside what "
+                f"its allocator reserves. limit_memory keeps to {format_bytes(usable)}."
+            )
+        return min(usable, self.size or int((self.share or 1) * total))
 
 
 def _host_memory() -> tuple[int, int]:

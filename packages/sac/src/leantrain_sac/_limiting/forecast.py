@@ -4,9 +4,11 @@ This assumes only that memory does not grow when every dimension of the batch is
 observation that is at least as large in each is a *basis* for a batch.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
+
+from torch import Tensor
 
 from .._policy.policy import Policy
 
@@ -14,7 +16,11 @@ PLAIN, CHEAP, FLOOR = range(3)
 RECOMPUTE_ALL = Policy()
 LADDER = (None, Policy([*Policy.save_gemms().must_save, *Policy.save_attention().must_save]), RECOMPUTE_ALL)
 _MARGIN = 1.02
+MOST_GENERATIONS = 3
 _NEAR = 1.05  # a basis that is so much larger is not worth another watched step
+_PATIENCE = 0.3  # a step is watched once the shares by which batches fell short of its basis add up to this
+_FOLLOWER = 3  # times as large as any so far, for which a pass leaves room
+_MOST_REMEMBERED = 4096
 _MOST_OBSERVATIONS = 64  # of one family
 
 Rungs = tuple[int, ...]
@@ -26,6 +32,12 @@ class Batch(NamedTuple):
     family: Hashable  # all that cannot be ordered: dtypes, flags and modes
     sizes: tuple[int, ...]  # every dimension of every input, and whether gradients exist
     elements: int
+
+    @classmethod
+    def of(cls, inputs: list[Tensor], modes: Hashable, has_gradients: bool) -> "Batch":
+        family = modes, *[(tensor.ndim, tensor.dtype) for tensor in inputs]
+        sizes = *[size for tensor in inputs for size in tensor.shape], int(has_gradients)
+        return cls(family, sizes, sum(map(Tensor.numel, inputs)))
 
     def covers(self, other: "Batch") -> bool:
         return all(map(int.__ge__, self.sizes, other.sizes))
@@ -48,8 +60,20 @@ class Observation(NamedTuple):
     calls: tuple[ObservedCall, ...]
     last_peak: int  # after the last call, as in the loss
     held: int  # until backward, beside what the calls keep
-    is_followed: bool  # by another pass, before its backward
+    overhead: int  # what the gauge showed after the forward, beside tensors
     generation: int  # how many observations of nearly this batch went before it
+    reserve: int = 0  # for passes that follow before its backward, in place of `last_peak`
+
+    def followed_by(self, later: list["Observation"]) -> "Observation":
+        """Leave room for larger passes than these, since nothing can be given back once they run."""
+        held = peak = 0
+        for other in later:
+            floor = [FLOOR] * len(other.calls)
+            peaks = _peaks(other, other.last_peak, floor)
+            held += _FOLLOWER * (other.held + other.kept(floor))
+            # The earlier peaks also hold the gradients, which do not grow with the batch.
+            peak = max(peak, max(peaks) + (_FOLLOWER - 1) * max(peaks[-2:]))
+        return self._replace(reserve=self.held + held + peak if later else _FOLLOWER * self.last_peak)
 
     def is_near(self, batch: Batch) -> bool:
         return self.batch.elements <= _NEAR * batch.elements and self.batch.sizes[-1] == batch.sizes[-1]
@@ -67,38 +91,82 @@ class Observation(NamedTuple):
 class Choice(NamedTuple):
     rungs: Rungs
     peak: int  # above the residents
+    held: int  # until backward
     basis: Observation
 
 
 class Experience:
-    """Holds the observations of a run."""
+    """Holds the observations of a run, and remembers the choices that it has made from them."""
 
     def __init__(self) -> None:
         self._families: dict[Hashable, list[Observation]] = {}
+        self._bases: dict[tuple[Batch, int], Observation | None] = {}
+        self._choices: dict[tuple[int, int], Choice] = {}
+        self._shortfalls: defaultdict[Batch, float] = defaultdict(float)
+        self._checked: set[tuple[Batch, int]] = set()
 
     def add(self, new: Observation) -> None:
         family = self._families.setdefault(new.batch.family, [])
         same = new.batch, new.calls[0].input_bytes
         others = [old for old in family if (old.batch, old.calls[0].input_bytes) != same]
         family[:] = [new, *others][:_MOST_OBSERVATIONS]
+        self._forget_the_choices()
 
     def forget(self) -> None:
         self._families.clear()
+        self._forget_the_choices()
 
     def choose(self, batch: Batch, first_input_bytes: int, room: int) -> Choice | None:
         """Return the rungs that recompute least within `room`, or None for a batch unlike any seen."""
+        if len(self._bases) + len(self._choices) + len(self._checked) > _MOST_REMEMBERED:
+            self._forget_the_choices()
+            self._checked.clear()
+        try:
+            basis = self._bases[batch, first_input_bytes]
+        except KeyError:
+            basis = self._bases[batch, first_input_bytes] = self._basis(batch, first_input_bytes)
+        if basis is None:
+            return None
+        if (key := (id(basis), room)) not in self._choices:
+            self._choices[key] = self._choice(basis, room)
+        return self._choices[key]
+
+    def would_learn(self, batch: Batch, choice: Choice, room: int) -> bool:
+        """Tell whether to watch a step, to check its forecast or to recompute less in later ones."""
+        basis, is_plain = choice.basis, max(choice.rungs) == PLAIN
+        if choice.peak > room and (batch, room) not in self._checked:
+            self._checked.add((batch, room))
+            return True
+        if basis.is_near(batch):
+            is_untried = basis.rungs != choice.rungs and basis.generation < MOST_GENERATIONS
+            return is_untried and not (is_plain and choice.peak < 0.9 * room)
+        if is_plain:
+            return False
+        has_fewer_gradients = batch.sizes[-1] < basis.batch.sizes[-1]
+        self._shortfalls[basis.batch] += (
+            1 if has_fewer_gradients else 1 - batch.elements / basis.batch.elements
+        )
+        return self._shortfalls[basis.batch] >= _PATIENCE and self._shortfalls.pop(basis.batch) > 0
+
+    def _forget_the_choices(self) -> None:
+        self._bases.clear()
+        self._choices.clear()
+
+    def _basis(self, batch: Batch, first_input_bytes: int) -> Observation | None:
         family = self._families.get(batch.family, [])
         bases = [o for o in family if o.batch.covers(batch) and o.calls[0].input_bytes >= first_input_bytes]
-        if not bases:
-            return None
-        basis = min(bases, key=lambda o: (o.batch.elements, o.batch.sizes[-1], o.calls[0].input_bytes))
-        # A pass that follows may be larger than any so far, and nothing can be given back to it.
-        last_peak = max([basis.last_peak, *(2 * o.last_peak for o in family if o.is_followed)])
+        return min(
+            bases, key=lambda o: (o.batch.elements, o.batch.sizes[-1], o.calls[0].input_bytes), default=None
+        )
+
+    def _choice(self, basis: Observation, room: int) -> Choice:
+        reserved = max(basis.last_peak, *(other.reserve for other in self._families[basis.batch.family]))
         rungs = [FLOOR] * len(basis.calls)
         for rung in (CHEAP, PLAIN):
             if max(rungs) == rung + 1:
-                _climb(basis, last_peak, rungs, rung, room / _MARGIN)
-        return Choice(tuple(rungs), math.ceil(_MARGIN * max(_peaks(basis, last_peak, rungs))), basis)
+                _climb(basis, reserved, rungs, rung, room / _MARGIN)
+        peak = max(_peaks(basis, basis.last_peak, rungs))
+        return Choice(tuple(rungs), peak, basis.held + basis.kept(rungs), basis)
 
 
 def _peaks(basis: Observation, last_peak: int, rungs: list[int]) -> list[int]:

@@ -1,6 +1,7 @@
 """Put a model under a limit on memory, and report on it."""
 
 import os
+from types import NoneType
 from typing import Any, TypeVar
 
 import torch
@@ -9,13 +10,14 @@ from torch import nn
 
 from .. import _compat
 from .._blocks.apply import Blocks, list_blocks, remove_policy
-from .._blocks.block import Attachment, attach, governor_of, warn
+from .._blocks.block import Attachment, PolicyBlock, attach, governor_of, warn
 from .._joining import Mixin, join, leave
 from .._planning.planner import BudgetError
 from .._text import format_bytes
+from .._watching.ledger import Ledger
+from .._watching.residents import NO_DEEPSPEED
 from .budget import BudgetSpec
 from .forecast import RECOMPUTE_ALL
-from .ledger import Ledger
 from .limit import Limit
 from .report import MemoryReport
 from .takeover import give_back, modules_around
@@ -27,14 +29,20 @@ class LimitedModel(Mixin):
     """This mixin makes each call of a model one pass of its limit."""
 
     _governor: "Governor | None" = None
+    _terms: tuple[list[nn.Module], BudgetSpec] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._governor is None:
+        if self._governor is None or isinstance(self, PolicyBlock):
             return super().forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             _warn_of_one_graph()
             return super().forward(*args, **kwargs)
-        return self._governor.limit.run_model(super().forward, args, kwargs)
+        return self._governor.run_model(self, super().forward, args, kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._governor is None and self._terms is not None:
+            Governor(self, *self._terms)
 
 
 @_compat.at_trace_time
@@ -46,23 +54,28 @@ def _warn_of_one_graph() -> bool:
     return True
 
 
-class Governor:
-    """Stands on the model and on each block, for as long as the limit lasts."""
+class Governor(Limit):
+    """This limit stands on the model and each block. A copy of the model makes a new one from its terms."""
 
-    def __init__(self, limit: Limit) -> None:
-        self.limit = limit
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], budget: BudgetSpec) -> None:
+        super().__init__(model, blocks, budget)
+        vars(model)["_terms"] = blocks, budget
+        for module in (model, *blocks):
+            vars(module)["_governor"] = self
 
-    def run_block(self, block: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
-        return self.limit.run_block(block, call, args, kwargs)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoneType, ()
 
     def release(self) -> None:
-        model, blocks = self.limit.model, self.limit.blocks
-        self.limit.release()
+        model, blocks = self.model(), self.blocks()
+        self.stop()
         give_back(modules_around(model, blocks))
+        vars(model).pop("_terms", None)
         for module in (model, *blocks):
             vars(module).pop("_governor", None)
         leave(model, LimitedModel)
-        remove_policy(blocks)
+        for block in blocks:
+            attach(block, None)
 
 
 def limit_memory(model: _Model, blocks: Blocks, budget: int | str = "auto") -> _Model:
@@ -79,17 +92,15 @@ def limit_memory(model: _Model, blocks: Blocks, budget: int | str = "auto") -> _
     if not isinstance(model, nn.Module) or not set(modules) <= set(model.modules()):
         raise ValueError("model must be the module that contains all of the blocks.")
     if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        raise RuntimeError("limit_memory does not work under DeepSpeed. Use FSDP or DDP, or apply_policy.")
+        raise RuntimeError(NO_DEEPSPEED)
     _check_the_weights(model, spec)
-    remove_policy([model] if governor_of(model) else modules)
-    remove_policy(modules)
-    governor = Governor(Limit(model, modules, spec))
-    for block in modules:
+    inner = _compat.unwrapped(model)
+    if (earlier := governor_of(inner)) is not None:
+        earlier.release()
+    for block in remove_policy(modules):
         attach(block, Attachment(RECOMPUTE_ALL, planned=True))
-        vars(block)["_governor"] = governor
-    if model not in modules:
-        join(model, LimitedModel)
-        vars(model)["_governor"] = governor
+    join(inner, LimitedModel)
+    Governor(inner, modules, spec)
     return model
 
 
@@ -111,4 +122,7 @@ def memory_report(model: nn.Module) -> MemoryReport:
     governor = next(filter(None, map(governor_of, model.modules())), None)
     if not isinstance(governor, Governor):
         raise ValueError("This model has no limit. Call limit_memory first.")
-    return governor.limit.report()
+    if governor.run is None:
+        raise ValueError("The model has not run under its limit yet. Ask for the report after a step.")
+    governor.run.steps.settle()
+    return governor.run.account.report()

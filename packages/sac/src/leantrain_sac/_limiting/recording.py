@@ -6,14 +6,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._blocks.block import Attachment
 from .._compat import backward_keeps_the_graph
 from .._eager.call_log import CallLog
 from .._planning.frontier import usage_under
-from .._policy.operators import tensors_in
-from .forecast import LADDER, Batch, Observation, ObservedCall
-from .watch import Stretch, Watch
+from .._policy.operators import last_nodes, tensors_in
+from .._watching.watch import Stretch, Watch
+from .forecast import FLOOR, LADDER, RECOMPUTE_ALL, Batch, Observation, ObservedCall
 
 # A compiled block shows only the buffers that it passes to torch's operators, and not what other rungs keep.
 _UNSEEN_SHARE, _KEPT_FOR_WORKING = 0.5, 1.5
@@ -26,9 +27,9 @@ class _Call:
     input_bytes: int
     rung: int
     forward: int  # the number of its stretch
+    is_compiled: bool
     end: int = 0
     log: CallLog | None = None
-    is_compiled: bool = False
 
 
 class Recording:
@@ -41,30 +42,47 @@ class Recording:
         self._labels = {watch.mark(): 0}
         self._backwards: dict[int, int] = {}
         self._turn: int | None = None
+        self._overhead = 0
 
-    def begin_call(self, number: int, block: nn.Module, inputs: Any, size: int, rung: int) -> _Call:
-        tensors = [*tensors_in(inputs), *block.parameters()]
+    def begin_call(
+        self, block: nn.Module, inputs: list[Tensor], size: int, rung: int, *, is_compiled: bool
+    ) -> Attachment | None:
+        """Return an attachment with a log, if one is needed to tell what the other rungs would keep."""
+        tensors = [*inputs, *block.parameters()]
         kind = type(block), block.training, *((t.shape, t.dtype, t.requires_grad) for t in tensors)
-        self.calls.append(call := _Call(number, kind, size, rung, self.watch.mark()))
+        self.calls.append(call := _Call(id(block), kind, size, rung, self.watch.mark(), is_compiled))
         self._labels[call.forward] = 2 * len(self.calls) - 1
         self._collectives = self.watch.functional_collectives
-        return call
+        self.watch.sees_compiled_code |= is_compiled
+        if rung != FLOOR or any(other.log and other.kind == kind for other in self.calls):
+            return None
+
+        def new_log() -> CallLog:
+            call.log = CallLog(self.watch.device)
+            return call.log
+
+        return Attachment(RECOMPUTE_ALL, planned=True, new_log=new_log)
 
     def end_call(self, inputs: Any, outputs: Any) -> None:
+        self.watch.ledger.note(self.watch.ledger.storages(tensors_in(outputs)))
         self.calls[-1].end = self.watch.mark()
         self._labels[self.calls[-1].end] = 2 * len(self.calls)
         self.has_collectives |= self.watch.functional_collectives > self._collectives
-        passed_on = {tensor.grad_fn for tensor in tensors_in(inputs)}
-        for node in {tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on:
-            if node is not None:
-                node.register_prehook(functools.partial(self._begin_backward, len(self.calls) - 1))
+        for node in last_nodes(inputs, outputs):
+            node.register_prehook(functools.partial(self._begin_backward, len(self.calls) - 1))
 
     @property
     def had_backward(self) -> bool:
         return bool(self._backwards)
 
-    def end_pass(self) -> None:
+    def end_pass(self, growth: int) -> None:
+        """Mark the end of the forward, in which the gauge has risen by `growth`."""
         self._turn = self.watch.mark()
+        self._overhead = max(0, growth - (self.watch.level() - self.watch.stretches[min(self._labels)].start))
+
+    def last_own_stretch(self) -> int | None:
+        """Return the number of the stretch in which its backward may give way to an earlier pass's."""
+        return max(self._backwards.values(), default=None)
 
     def _begin_backward(self, index: int, _: Any) -> None:
         self._is_retained |= backward_keeps_the_graph()
@@ -96,7 +114,7 @@ class Recording:
         generation = basis.generation + 1 if basis is not None and basis.is_near(self.batch) else 0
         rungs = tuple(call.rung for call in self.calls)
         return Observation(
-            self.batch, rungs, tuple(calls), peaks[-1] - kept, held, self.is_followed, generation
+            self.batch, rungs, tuple(calls), peaks[-1] - kept, held, self._overhead, generation
         )
 
     def _working(self, index: int, stretches: list[Stretch]) -> int:

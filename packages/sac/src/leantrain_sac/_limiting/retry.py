@@ -1,39 +1,66 @@
 """Remember what a forward pass may change, so that it can run again after an out-of-memory error."""
 
 import random
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import default_generator
+from .._compat import default_generator, has_plain_storage, write_count
+
+# Larger buffers are masks and quantised weights. Copying them in each step would cost time and memory.
+_MOST_COPIED_ELEMENTS = 2**16
+
+
+class Buffers:
+    """Knows where the buffers of a model are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        owners = model.modules()
+        self._places = [(weakref.ref(m), name) for m in owners for name, _ in m.named_buffers(recurse=False)]
+
+    def __iter__(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        for reference, name in self._places:
+            module = reference()
+            buffer = getattr(module, name, None)
+            if module is not None and buffer is not None and not buffer.is_inference():
+                yield module, name, buffer
 
 
 class Undo:
-    """Holds random state, the contents of buffers, and the tensors of key-value caches among the inputs."""
+    """Holds random state, the buffers, and the tensors of key-value caches among the inputs."""
 
-    def __init__(self, buffers: list[tuple[nn.Module, str]], device: torch.device, inputs: list[Any]) -> None:
+    def __init__(self, buffers: Buffers, device: torch.device, inputs: list[Any]) -> None:
         generators = {torch.default_generator, default_generator(device)}
         self._random = random.getstate(), [(each, each.get_state()) for each in generators]
-        held: list[tuple[nn.Module, str, Tensor]] = [(m, name, getattr(m, name)) for m, name in buffers]
-        self._buffers = [(*place, place[2].detach().clone()) for place in held if place[0].training]
+        self._buffers = [(*place, write_count(place[2]), _copy_if_small(place[2])) for place in buffers]
         caches = [item for item in inputs if hasattr(item, "get_seq_length")]
         parts = [part for cache in caches for part in (cache, *getattr(cache, "layers", ()))]
         self._caches = [
             (part, {k: v[:] if type(v) is list else v for k, v in vars(part).items()}) for part in parts
         ]
 
+    def is_complete(self) -> bool:
+        """Tell whether the pass has written only to buffers of which there is a copy."""
+        return all(
+            copy is not None or write_count(now) == writes for _, _, now, writes, copy in self._buffers
+        )
+
     def restore(self) -> None:
         random.setstate(self._random[0])
         for generator, state in self._random[1]:
             generator.set_state(state)
-        for module, name, buffer, content in self._buffers:
-            buffer.data.copy_(content)  # unseen by autograd, for which an earlier pass may have saved it
+        for module, name, buffer, _, copy in self._buffers:
+            if copy is not None:
+                buffer.data.copy_(copy)  # unseen by autograd, for which an earlier pass may have saved it
             setattr(module, name, buffer)
         for part, attributes in self._caches:
             vars(part).clear()
             vars(part).update(attributes)
 
 
-def buffers_of(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+def _copy_if_small(buffer: Tensor) -> Tensor | None:
+    is_small = has_plain_storage(buffer) and buffer.numel() <= _MOST_COPIED_ELEMENTS
+    return buffer.detach().clone() if is_small else None

@@ -1,5 +1,6 @@
 """Take over the checkpointing that a trainer switches on, so that no block is recomputed twice."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +25,9 @@ def modules_around(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]
     return [module for module in model.modules() if not wanted.isdisjoint(module.modules())]
 
 
-def take_over(modules: list[nn.Module]) -> None:
-    for attributes in map(vars, modules):
+def take_over(modules: list["weakref.ref[nn.Module]"]) -> None:
+    for reference in modules:
+        attributes = getattr(reference(), "__dict__", {})
         for name in CHECKPOINT_FUNCTIONS:
             if name in attributes and type(attributes[name]) is not _CallDirectly and attributes[name]:
                 attributes[name] = _CallDirectly(attributes[name])

@@ -1,5 +1,6 @@
 """Hold a *plan*: a policy for each block, with the figures that justify it."""
 
+import itertools
 import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -39,6 +40,7 @@ class Plan:
     predicted_peak: int | None = None
     measured_peak: int | None = None
     _model: "StepModel | None" = field(default=None, compare=False, repr=False)
+    _measured: tuple[Measured | None, ...] = field(default=(), compare=False, repr=False)
 
     def apply(self, blocks: _Blocks) -> _Blocks:
         """Give each block its policy, in place. Blocks that the plan does not fit are refused, unchanged."""
@@ -57,28 +59,25 @@ class Plan:
             if entry.policy is not None:
                 check_module_rules([block], entry.policy)
         warn_of_other_checkpointing(modules)
-        for index, (block, entry) in enumerate(zip(modules, self.blocks, strict=True)):
+        for block, entry, measured in itertools.zip_longest(
+            modules, self.blocks, self._measured[: len(modules)]
+        ):
             # A measured plan's rules may name ops that only some batches run.
             planned = self.measured_peak is not None
             attachment = None if entry.policy is None else Attachment(entry.policy, planned=planned)
-            attach(block, attachment, entry.input_elements, self._measured(index))
+            attach(block, attachment, entry.input_elements, measured)
         return blocks
-
-    def _measured(self, block: int) -> Measured | None:
-        calls = [call for call in self._model.profile.calls if call.block == block] if self._model else []
-        shapes = frozenset(call.input_shape for call in calls if call.input_shape)
-        return Measured(shapes, any(call.found_gradients for call in calls)) if shapes else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, atomically."""
         figures = {name: getattr(self, name) for name in plan_file.FIGURES}
-        plan_file.write(path, [entry._asdict() for entry in self.blocks], figures)
+        plan_file.write(path, [entry._asdict() for entry in self.blocks], figures, self._measured)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         """Read what `save`, a person or another tuner wrote."""
-        blocks, figures = plan_file.read(path)
-        return cls(tuple(BlockPlan(**entry) for entry in blocks), **figures)
+        blocks, figures, measured = plan_file.read(path)
+        return cls(tuple(BlockPlan(**entry) for entry in blocks), **figures, _measured=measured)
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Return a matplotlib figure of the memory-time frontier and the step's memory.

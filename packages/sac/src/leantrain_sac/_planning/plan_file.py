@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from .._blocks.block import Measured
 from .._policy.policy import LEVELS, Policy
 from .._policy.rules import Rule
 
@@ -26,13 +27,16 @@ _POLICY = (
     | dict.fromkeys(("strict", "recompute_output", "offload"), bool)
 )
 _RULE = {"op": object, "module": str, "occurrence": object}
+_Measures = tuple[Measured | None, ...]
 
 
 def policy_names(policies: list[Policy | None]) -> dict[Policy, str]:
     return {policy: f"p{index}" for index, policy in enumerate(dict.fromkeys(filter(None, policies)), 1)}
 
 
-def write(path: str | os.PathLike[str], blocks: list[dict[str, Any]], figures: dict[str, Any]) -> None:
+def write(
+    path: str | os.PathLike[str], blocks: list[dict[str, Any]], figures: dict[str, Any], measured: _Measures
+) -> None:
     names = policy_names([block["policy"] for block in blocks])
     document = {
         "format": FORMAT,
@@ -41,6 +45,8 @@ def write(path: str | os.PathLike[str], blocks: list[dict[str, Any]], figures: d
         "policies": {name: _policy_to_json(policy) for policy, name in names.items()},
         "blocks": [block | {"policy": names.get(block["policy"])} for block in blocks],
     }
+    if any(measured):
+        document["notes"] = {"measured": [_measured_to_json(each) for each in measured]}
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
@@ -54,7 +60,7 @@ def write(path: str | os.PathLike[str], blocks: list[dict[str, Any]], figures: d
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, Any], _Measures]:
     with Path(path).open("rb") as file:
         content = file.read(MOST_BYTES + 1)
     try:
@@ -67,7 +73,7 @@ def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, 
         ) from None
 
 
-def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any], _Measures]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'It lacks "format": "{FORMAT}".')
     if document.get("version") != VERSION:
@@ -85,7 +91,26 @@ def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
                 f'Block {index} names the policy {block["policy"]!r}, which is not in "policies".'
             )
         block["policy"] = policies.get(block.get("policy"))
-    return blocks, {name: top.get(name) for name in FIGURES}
+    return blocks, {name: top.get(name) for name in FIGURES}, _measured_in(top.get("notes"), len(blocks))
+
+
+def _measured_to_json(measured: Measured | None) -> dict[str, Any] | None:
+    return measured and measured._asdict() | {"input_shapes": sorted(measured.input_shapes)}
+
+
+def _measured_in(notes: Any, blocks: int) -> _Measures:
+    """Return what `write` has put in the notes. They are free, so anything else there is no error."""
+    try:
+        entries = [each and (each["input_shapes"], each["found_gradients"]) for each in notes["measured"]]
+        measured = tuple(
+            Measured(frozenset(tuple(map(int, shape)) for shape in each[0]), bool(each[1]))
+            if each and each[0]
+            else None
+            for each in entries
+        )
+    except (TypeError, KeyError, ValueError, OverflowError):
+        return ()
+    return measured if len(measured) == blocks else ()
 
 
 def _policy_to_json(policy: Policy) -> dict[str, Any]:

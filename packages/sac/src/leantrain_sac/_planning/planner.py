@@ -4,7 +4,6 @@ A *trial* is such a run. An *assignment* is a policy, or None, for each block.
 """
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,12 +13,12 @@ import torch.distributed as dist
 from torch import nn
 
 from .._blocks.apply import Blocks, list_blocks, warn_of_other_checkpointing
-from .._blocks.block import Attachment, attach, attachment_of, attachments_preserved
+from .._blocks.block import Attachment, Measured, attach, attachment_of, attachments_preserved
 from .._blocks.rehearsal import local_part, rehearsal
 from .._compat import graphs_compiled
 from .._eager.block_graph import FORWARD, WAITING
 from .._policy.policy import Policy
-from .._text import format_bytes, parse_bytes
+from .._text import format_bytes, format_least, parse_bytes
 from .plan import BlockPlan, Plan, class_name, parameter_count
 from .profile import measure_run, profile_step
 from .step_model import FLOOR, Assignment, StepModel
@@ -204,14 +203,16 @@ class _Planner:
         return measure_run(self.step, self.device)
 
     def _plan(self, choice: Assignment, budget: int, predicted: int) -> Plan:
-        calls, entries = self.model.profile.calls, []
+        entries, measures = [], []
         for index, (kept, seconds) in enumerate(self.model.costs(choice)):
-            block = self.blocks[index]
-            largest = max((call.input_elements for call in calls if call.block == index), default=None)
+            block, calls = self.blocks[index], [c for c in self.model.profile.calls if c.block == index]
+            largest = max((call.input_elements for call in calls), default=None)
             entries.append(
                 BlockPlan(choice[index], class_name(block), parameter_count(block), largest, kept, seconds)
             )
-        return Plan(tuple(entries), budget, predicted, self.measured[choice], self.model)
+            shapes = frozenset(call.input_shape for call in calls if call.input_shape)
+            measures.append(Measured(shapes, any(call.found_gradients for call in calls)) if shapes else None)
+        return Plan(tuple(entries), budget, predicted, self.measured[choice], self.model, tuple(measures))
 
     def _budget_error(self, budget: int) -> BudgetError:
         choice, smallest = min(self.measured.items(), key=lambda item: item[1])
@@ -232,7 +233,7 @@ class _Planner:
         }
         return BudgetError(
             f"A budget of {format_bytes(budget)} is too small. The smallest that fits is "
-            f"{math.ceil(smallest / 2**20 * 100) / 100:.2f} MiB ({smallest} bytes). That peak lies "
+            f"{format_least(smallest)}. That peak lies "
             f"{place.get(phase, 'in or just after the backward pass of')} block {profile.calls[call].block}: "
             f"about {format_bytes(kept)} kept by blocks, {format_bytes(gradients)} of their gradients, and "
             f"{format_bytes(max(0, smallest - kept - gradients))} of working memory, the loss and other "

@@ -12,7 +12,7 @@ from .._blocks.block import Attachment, around_calls, attach, has_gradients
 from .._compat import compilation_suspended
 from .._eager.block_graph import FIRST_REPLAY, FORWARD, WAITING
 from .._eager.call_log import CallLog
-from .._policy.operators import tensors_in
+from .._policy.operators import last_nodes
 from .._policy.policy import Policy
 from .memory import MemoryMeter
 from .timeline import Interval, MeasuredRun, Profile, ProfiledCall
@@ -80,10 +80,8 @@ def measure_run(step: Callable[[], object], device: torch.device) -> MeasuredRun
 
     def ended(inputs: object, outputs: object) -> None:
         enter_phase(calls - 1, WAITING)
-        passed_on = {tensor.grad_fn for tensor in tensors_in(inputs)}
-        for node in {tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on:
-            if node is not None:
-                node.register_prehook(functools.partial(enter_phase, calls - 1, FIRST_REPLAY))
+        for node in last_nodes(inputs, outputs):
+            node.register_prehook(functools.partial(enter_phase, calls - 1, FIRST_REPLAY))
 
     with around_calls(began, ended), meter.running():
         step()

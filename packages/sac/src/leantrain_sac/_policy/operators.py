@@ -82,6 +82,12 @@ def why_never_repeated(traits: OpTraits, inputs: Sequence[Tensor], outputs: Sequ
     return None
 
 
+def last_nodes(inputs: Any, outputs: Any) -> list[Any]:
+    """Return the nodes at which the backward of a call begins."""
+    passed_on = {None, *(tensor.grad_fn for tensor in tensors_in(inputs))}
+    return list({tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]

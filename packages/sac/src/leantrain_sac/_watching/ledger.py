@@ -25,7 +25,10 @@ class Ledger:
 
     def refresh(self) -> None:
         """Read all sizes again, since FSDP resizes storages without an operator."""
-        self.note([storage for key in list(self._sizes) if (storage := key()) is not None])
+        self.note(self)
+
+    def __iter__(self) -> Iterator[UntypedStorage]:
+        return iter([storage for key in list(self._sizes) if (storage := key()) is not None])
 
     def bytes_of(self, tensors: Iterable[Tensor]) -> int:
         return sum(storage.nbytes() for storage in set(self.storages(tensors)))

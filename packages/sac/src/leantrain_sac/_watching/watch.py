@@ -4,6 +4,7 @@ That spans the user's own code, such as a loss. So the watch lies beneath all ot
 can come and go without disturbing their nesting.
 """
 
+import math
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from .._policy.operators import tensors_in
 from .ledger import Ledger
 
 _COPY_THEIR_OPERANDS = ("conv", "attention", "c10d", "norm", "embedding", "sort", "index_put")
+_PACKING, _MOST_PACKED = 2**16, 2**21
 
 
 class Stretch(NamedTuple):
@@ -28,13 +30,19 @@ class Stretch(NamedTuple):
 
 
 class Watch(_compat.ObservingMode):
-    """Notes each operator's results in a ledger. `level` reads the bytes of all tensors."""
+    """Notes each operator's results in a ledger.
+
+    `level` reads the bytes of all tensors, and `highest` the most that there have ever been, if it is known.
+    """
 
     current: ClassVar["Watch | None"] = None
 
-    def __init__(self, ledger: Ledger, level: Callable[[], int]) -> None:
+    def __init__(self, ledger: Ledger, level: Callable[[], int], highest: Callable[[], int] = int) -> None:
         super().__init__()
-        self._ledger, self.level = ledger, level
+        self.ledger, self.level, self.device = ledger, level, ledger.device
+        self._highest, self._record = highest, highest()
+        self._ceiling = math.inf
+        self._error: Callable[[], Exception] = MemoryError
         self.stretches: list[Stretch] = []
         self.functional_collectives = 0
         self.sees_compiled_code = self._has_stopped = False
@@ -45,6 +53,10 @@ class Watch(_compat.ObservingMode):
         self._contexts.enter_context(_compat.after_each_backward(after_backward))
         self._contexts.enter_context(_compat.beneath_all_modes(self))
         Watch.current = self
+
+    def stop_above(self, ceiling: float, error: Callable[[], Exception]) -> None:
+        """Raise `error` from the first operator that leaves more than `ceiling` bytes."""
+        self._ceiling, self._error = ceiling, error
 
     def is_on_its_thread(self) -> bool:
         return threading.current_thread() is self._thread
@@ -57,12 +69,14 @@ class Watch(_compat.ObservingMode):
         self.mark()
         self._contexts.close()
         Watch.current, self._has_stopped = None, True
+        self.stop_above(math.inf, MemoryError)  # the error may refer to what holds this watch
 
     def mark(self) -> int:
         """End a stretch, and return the number of the one that begins."""
-        self._ledger.refresh()
-        level = self.level()
-        self.stretches.append(Stretch(self._start, max(self._peak, level), max(self._bound, level)))
+        self.ledger.refresh()
+        level, record, self._record = self.level(), self._record, self._highest()
+        peak = max(self._peak, level, self._record if self._record > record else 0)
+        self.stretches.append(Stretch(self._start, peak, max(self._bound, peak)))
         self._start = self._peak = self._bound = level
         return len(self.stretches)
 
@@ -72,7 +86,7 @@ class Watch(_compat.ObservingMode):
             return NotImplemented  # the subclass goes first, and we see what it does inside
         if self._has_stopped or getattr(op, "is_view", False):
             return op(*args, **kwargs)
-        ledger, inputs = self._ledger, tensors_in((args, kwargs))
+        ledger, inputs = self.ledger, tensors_in((args, kwargs))
         before = set(ledger.storages(inputs))
         if self.sees_compiled_code:  # whose buffers show only when an operator gets them
             ledger.note(before)
@@ -81,6 +95,9 @@ class Watch(_compat.ObservingMode):
         ledger.note(storage for storage in ledger.storages(tensors_in(result)) if storage not in before)
         level = self.level()
         self._peak, self._bound = max(self._peak, level), max(self._bound, level + _scratch(op, inputs))
+        if level > self._ceiling:
+            self._ceiling = math.inf
+            raise self._error()
         return result
 
 
@@ -93,4 +110,8 @@ def _scratch(op: Any, inputs: list[Tensor]) -> int:
     if torch.Tag.pointwise in getattr(op, "tags", ()):  # a CPU converts mixed operands first
         widest = max((tensor.itemsize for tensor in dense), default=0)
         return sum(t.numel() * widest for t in dense if t.is_floating_point() and t.itemsize < widest)
-    return sum(t.nbytes for t in dense if not (t.is_contiguous() or (t.ndim > 1 and t.mT.is_contiguous())))
+    copies = sum(t.nbytes for t in dense if not (t.is_contiguous() or (t.ndim > 1 and t.mT.is_contiguous())))
+    if "mm." in name and dense and dense[0].is_cpu and dense[0].itemsize < 4:  # oneDNN packs, on each thread
+        threads = torch.get_num_threads()
+        return copies + threads * _PACKING + min(sum(t.nbytes for t in dense), threads * _MOST_PACKED)
+    return copies

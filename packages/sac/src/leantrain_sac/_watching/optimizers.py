@@ -21,6 +21,11 @@ class OptimizerNeeds(NamedTuple):
     temporaries: int = 0
 
 
+def can_be_rehearsed(optimizer: Any) -> bool:
+    """Only torch's own are known to change nothing but their parameters and their state."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def needs_of(optimizers: list[Any], parameters: list[Any], device: torch.device) -> OptimizerNeeds:
     own = [each for each in optimizers if {"state", "param_groups"} <= vars(each).keys()]  # no wrappers
     state = Ledger(device).bytes_of(tensors_in([list(each.state.values()) for each in own]))
@@ -28,8 +33,7 @@ def needs_of(optimizers: list[Any], parameters: list[Any], device: torch.device)
     # One that has not stepped may never do so, unless it is the only one for some of the model's parameters.
     owners = Counter(p for each in own for group in each.param_groups for p in group["params"])
     sole = {parameter for parameter in parameters if owners[parameter] == 1}
-    # Only torch's own are known to change nothing but their parameters and their state.
-    for optimizer in (each for each in own if type(each).__module__.startswith("torch.optim.")):
+    for optimizer in filter(can_be_rehearsed, own):
         for group in optimizer.param_groups:
             stepped = group["params"] if optimizer.state else [p for p in group["params"] if p in sole]
             trained = [p for p in stepped if p.requires_grad and p.device == device]
