@@ -1,5 +1,6 @@
 """A small real model with a batch, and the comparison of its gradients."""
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -32,3 +33,19 @@ def assert_same_gradients(loss, model, expected, reference):
         rtol=1e-3,
         atol=1e-4,
     )
+
+
+def quantised(model):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    # Older releases of transformers refuse to quantize on a CPU.
+    for path, layer in list(model.model.named_modules()):
+        if type(layer) is torch.nn.Linear:
+            small = bitsandbytes.nn.Linear4bit(
+                *layer.weight.shape[::-1], False, torch.float32, quant_type="nf4"
+            )
+            small.load_state_dict(layer.state_dict())
+            parent, _, name = path.rpartition(".")
+            setattr(model.model.get_submodule(parent), name, small.to("cpu"))
+            assert small.weight.dtype == torch.uint8
+    model.is_loaded_in_4bit = True
+    return model

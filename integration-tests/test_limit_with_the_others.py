@@ -68,7 +68,7 @@ def test_two_ranks_that_are_wrapped_after_the_call(mode):
             return torch.nn.parallel.DistributedDataParallel(model)
         return shard(model, model.model.layers, mode=mode)
 
-    shapes = SHAPES[:: 1 - 2 * dist.get_rank()]
+    shapes = [(6, length) for _, length in SHAPES[:: 1 - 2 * dist.get_rank()]]
     budget, losses = budget_between(0.4, llama, shapes, wrap=wrap)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PolicyWarning)

@@ -1,15 +1,20 @@
 """limit_memory under unmodified trainers: within the budget, and with the plain run's weights."""
 
 import functools
+import gc
+import os
+import unittest.mock
 
+import peft
 import pytest
 import torch
 import transformers
 
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report
 from leantrain_sac._planning.memory import MemoryMeter
-from limited_runs import CLASSES, ids_of, llama, other_tensors, own_loss
-from small_llama import tokenizer_of
+from limited_runs import CLASSES, budget_between, ids_of, llama, other_tensors, own_loss, train
+from processes import on_ranks
+from small_llama import quantised, tokenizer_of
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 LENGTHS = (120, 128, 40, 128, 90, 128, 40, 128, 60, 128, 128, 40)
@@ -35,6 +40,16 @@ def transformers_trainer(model, folder):
         **options,
     )
     transformers.Trainer(model, args, train_dataset=rows(), eval_dataset=rows([50, 128])).train()
+
+
+def resumed_trainer(model, folder):
+    """Its first step finds the optimizer's state there already."""
+    options = {"save_strategy": "steps", "save_steps": 3}
+    transformers.Trainer(model, arguments(folder, max_steps=3, **options), train_dataset=rows()).train()
+    gc.collect()
+    trainer = transformers.Trainer(model, arguments(folder), train_dataset=rows())
+    trainer.train(resume_from_checkpoint=str(folder / "checkpoint-3"))
+    assert trainer.state.global_step == len(LENGTHS)
 
 
 def sft_trainer(model, folder):
@@ -96,13 +111,62 @@ def assert_fits_and_trains_alike(make, trainer):
     assert any(row.recomputed == 0 for row in report.rows), str(report)
 
 
-@pytest.mark.repeat(when=lambda trainer: trainer in (lightning_trainer, accelerate_loop))
-@pytest.mark.parametrize("trainer", [transformers_trainer, sft_trainer, lightning_trainer, accelerate_loop])
+@pytest.mark.repeat(when=lambda trainer: trainer not in (transformers_trainer, sft_trainer))
+@pytest.mark.parametrize(
+    "trainer", [transformers_trainer, resumed_trainer, sft_trainer, lightning_trainer, accelerate_loop]
+)
 def test_a_language_model(trainer, tmp_path):
     layers = 8 if trainer is sft_trainer else 4  # or TRL's own tiles of logits would be all of the peak
     assert_fits_and_trains_alike(
         functools.partial(llama, layers), functools.partial(trainer, folder=tmp_path)
     )
+
+
+@pytest.mark.repeat
+def test_a_language_model_with_qlora(tmp_path):
+    def make():
+        model, blocks = llama(hidden_size=64, intermediate_size=192)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], lora_dropout=0.1)
+        return peft.get_peft_model(quantised(model), config), blocks
+
+    assert_fits_and_trains_alike(make, functools.partial(sft_trainer, folder=tmp_path))
+
+
+@pytest.mark.repeat(when=lambda version: version == 1)
+@pytest.mark.parametrize("version", [2, 1])
+@on_ranks()
+def test_the_fsdp_and_the_checkpoints_that_accelerate_applies_for_a_trainer(version):
+    accelerate = pytest.importorskip("accelerate")
+
+    def prepare(model):
+        plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=version,
+            auto_wrap_policy="transformer_based_wrap",
+            activation_checkpointing=hasattr(model, "_governor"),
+            cpu_ram_efficient_loading=False,
+            sync_module_states=False,
+        )
+        launch = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "2") | {"OMP_NUM_THREADS": "1"}
+        with unittest.mock.patch.dict(os.environ, launch, RANK=str(rank), LOCAL_RANK=str(rank)):
+            accelerator = accelerate.Accelerator(cpu=True)
+        # Accelerate chooses FSDP only where there is a GPU.
+        vars(accelerator.state).update(distributed_type=accelerate.DistributedType.FSDP, fsdp_plugin=plugin)
+        accelerate.PartialState().device = accelerator.state.device = torch.device("cpu")  # not "cpu:0"
+        return accelerator.prepare(model, torch.optim.SGD(model.parameters()))[0]
+
+    rank = torch.distributed.get_rank()
+    shapes = [(8, length) for length in LENGTHS[:8][:: 1 - 2 * rank]]
+    try:
+        budget, losses = budget_between(0.4, llama, shapes, wrap=prepare)
+        outcome = train(llama, shapes, budget, wrap=prepare)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert {"CheckpointWrapper", "FullyShardedDataParallel" if version == 1 else "FSDPCheckpointWrapper"} & {
+        type(module).__name__ for module in outcome.model.modules()
+    }
+    assert max(outcome.peaks) <= budget, f"{budget} {outcome.peaks} {memory_report(outcome.model)}"
+    assert outcome.losses == losses
+    assert any(row.plain == 4 for row in memory_report(outcome.model).rows)
 
 
 def vision_transformer():

@@ -11,6 +11,7 @@ import transformers
 from leantrain_compile import compile_model, compile_report, torch_at_least
 from leantrain_head import chunk_head
 from leantrain_sac import measure_peak
+from small_llama import quantised
 
 CLASSES, LONGEST = 1031, 72
 # torch 2.4 compiles the whole model, whose graph breaks at the head.
@@ -35,23 +36,11 @@ def lora_on_a_llama():
 
 
 def qlora_on_a_gemma():
-    bitsandbytes = pytest.importorskip("bitsandbytes")
     config = transformers.Gemma2Config(
         **SMALL, head_dim=16, final_logit_softcapping=3.0, tie_word_embeddings=True
     )
     model = transformers.Gemma2ForCausalLM(config)
-    # Older releases of transformers refuse to quantize on a CPU.
-    for path, layer in list(model.model.named_modules()):
-        if type(layer) is torch.nn.Linear:
-            small = bitsandbytes.nn.Linear4bit(
-                *layer.weight.shape[::-1], False, torch.float32, quant_type="nf4"
-            )
-            small.load_state_dict(layer.state_dict())
-            parent, _, name = path.rpartition(".")
-            setattr(model.model.get_submodule(parent), name, small.to("cpu"))
-            assert small.weight.dtype == torch.uint8
-    model.is_loaded_in_4bit = True
-    return with_adapters(model)
+    return with_adapters(quantised(model))
 
 
 def all_of_a_qwen():

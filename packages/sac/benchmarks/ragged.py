@@ -127,6 +127,36 @@ def with_room(lengths: list[int]) -> None:
     print(f"\nWhere plain fits, a settled step takes {median:.3f} ({low:.3f} to {high:.3f}) of its time.")
 
 
+def on_the_host() -> None:
+    """Blocks so small that only the limit's own Python counts, with as many parameters as a 32-layer Llama."""
+
+    class Block(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weights = torch.nn.ParameterList(torch.ones(1, device=DEVICE) for _ in range(9))
+            vars(self)["scale"] = self.weights[0]
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return x * self.scale
+
+    def microseconds(model: torch.nn.Module) -> tuple[float, float]:
+        """Until the first block begins, and for the whole step."""
+        start = time.perf_counter()
+        model(x).sum().backward()
+        end = time.perf_counter()
+        model.zero_grad()
+        return 1e6 * (entered.pop() - start), 1e6 * (end - start)
+
+    models = [torch.nn.Sequential(*(Block() for _ in range(32))) for _ in range(2)]
+    x, entered = torch.ones(2, 4, device=DEVICE), []
+    for model in models:
+        model[0].register_forward_pre_hook(lambda *_: entered.append(time.perf_counter()))
+    limit_memory(models[1], models[1])
+    samples = torch.tensor([[microseconds(model) for model in models] for _ in range(3000)])
+    choosing, step = (samples[:, 1] - samples[:, 0]).median(0).values.tolist()
+    print(f"Choosing takes {choosing:.0f} µs, and a step of 32 blocks {step:.0f} µs more in all.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
@@ -134,6 +164,7 @@ def main() -> None:
     lengths = [draw.randint(LONGEST // 8, LONGEST) for _ in range(parser.parse_args().steps)]
     within_a_budget([*lengths[:-5], 3 * max(lengths), *lengths[-5:]])
     with_room(lengths)
+    on_the_host()
 
 
 if __name__ == "__main__":

@@ -118,7 +118,12 @@ def train(
             if (index + 1) % accumulate == 0:
                 stepper.step()
                 stepper.zero_grad()
-    return Outcome(meter.peaks[1:], losses, model)
+    peaks = meter.peaks[1:]
+    if torch.distributed.is_initialized():
+        # The profiler misses what gloo's threads free. In truth each step but the first starts at one level.
+        steady = min(meter.levels[1:])
+        peaks = [peak - max(0, level - steady) for peak, level in zip(peaks, meter.levels, strict=True)]
+    return Outcome(peaks, losses, model)
 
 
 def budget_between(share, make, shapes, **options):

@@ -38,7 +38,6 @@ def patched(owner: Any, name: str, value: Any) -> Any:
 
 # The names under which torch.compile and checkpoint_wrapper hold the module that they wrap.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
-NAMES_THAT_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"  # an attribute of the module that it wraps
 
 
 def tensor_stores(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -298,6 +298,7 @@ def test_a_rank_that_dies_is_an_error_and_no_time_out(mode):
 @on_ranks()
 def test_ddp_around_a_sharded_model_is_refused_with_the_way_that_works(mode):
     model, reference = pair(mode)
-    with pytest.raises(RuntimeError, match="let the trainer shard"):
-        torch.nn.parallel.DistributedDataParallel(model)
+    for wrapped in (model, torch.nn.Sequential(model)):  # the second as in a LightningModule
+        with pytest.raises(RuntimeError, match="let the trainer shard"):
+            torch.nn.parallel.DistributedDataParallel(wrapped)
     assert_trains_alike(model, reference)

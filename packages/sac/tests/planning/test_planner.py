@@ -276,9 +276,11 @@ def test_stock_transformers_models(kind, options, path):
 
 
 @pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
-def test_a_plan_warns_of_another_split_and_of_accumulation():
+@pytest.mark.parametrize("from_a_file", [False, True])
+def test_a_plan_warns_of_another_split_and_of_accumulation(from_a_file, tmp_path):
     model, x = stack(), torch.randn(4, 32, 16)
-    plan(model, model, step_of(model, x), 2**30).apply(model)
+    (found := plan(model, model, step_of(model, x), 2**30)).save(tmp_path / "plan.json")
+    (type(found).load(tmp_path / "plan.json") if from_a_file else found).apply(model)
     with pytest.warns(PolicyWarning, match=r"shape \[4, 32, 16\], and got one that is longer"):
         model(x.view(1, 128, 16))
     step_of(model, x[:2])()

@@ -3,7 +3,8 @@
 Each mode has a *sharder*. Making one checks the model; it then shards each block, and the root last.
 """
 
-from typing import Any, Literal, NoReturn
+import functools
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -98,20 +99,28 @@ def shard(
         sharder.shard_block(unit)
     loader.fill(root)
     vars(root)["_layout"] = layout
-    if 1 < layout.mesh.size() == dist.get_world_size():
-        vars(root).setdefault(_compat.NAMES_THAT_DDP_IGNORES, _RefuseDDP())
+    _keep_ddp_away()
     return sharder.shard_root()
 
 
-class _RefuseDDP:
-    """Stands for a list that DDP reads before anything else of a module, and raises when it does."""
+@functools.cache
+def _keep_ddp_away() -> None:
+    """Have DDP refuse a module with a sharded one anywhere in it, before DDP broadcasts over the shards."""
 
-    def __iter__(self) -> NoReturn:
-        raise RuntimeError(
-            "This model is sharded, and cannot also be wrapped in DistributedDataParallel, as Trainer and "
-            "Accelerate do on several ranks. Under a trainer, leave shard() out and let the trainer shard, "
-            "as with TrainingArguments(fsdp=True); chunk_head and limit_memory may come before that."
-        )
+    def check(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
+            layouts = [
+                each for part in child.modules() if isinstance(each := vars(part).get("_layout"), Layout)
+            ]
+            if any(1 < layout.mesh.size() == dist.get_world_size() for layout in layouts):
+                raise RuntimeError(
+                    "This model is sharded, and cannot also be wrapped in DistributedDataParallel, as "
+                    "Trainer, Lightning and Accelerate do on several ranks. Leave shard() out and let the "
+                    "trainer shard, as with TrainingArguments(fsdp=True); chunk_head and limit_memory may "
+                    "come before that."
+                )
+
+    nn.modules.module.register_module_module_registration_hook(check)
 
 
 class _CastInputs:

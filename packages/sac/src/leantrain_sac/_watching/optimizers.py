@@ -2,6 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -37,35 +38,37 @@ def needs_of(optimizers: list[Any], parameters: list[Any], device: torch.device)
         for group in optimizer.param_groups:
             stepped = group["params"] if optimizer.state else [p for p in group["params"] if p in sole]
             trained = [p for p in stepped if p.requires_grad and p.device == device]
-            kinds = Counter((local_part(p).shape, p.dtype) for p in trained)
-            needs = {kind: _rehearse(optimizer, group, *kind) for kind in kinds}
+            kinds = [(local_part(p).shape, p.dtype) for p in trained]
+            alone = {kind: _rehearse(optimizer, group, *kind, 1) for kind in set(kinds)}
             if not optimizer.state:
-                to_come += sum(needs[kind][0] * count for kind, count in kinds.items())
+                to_come += sum(alone[kind][0] for kind in kinds)
             if group.get("fused"):
                 continue
             if group.get("foreach") or (group.get("foreach", False) is None and device.type == "cuda"):
                 # All parameters at once, with one temporary for each where a single step has several.
-                sizes = (
-                    min(needs[kind][1], kind[0].numel() * kind[1].itemsize) * kinds[kind] for kind in kinds
-                )
-                temporaries = max(temporaries, sum(sizes))
-            else:
-                temporaries = max([temporaries, *(each for _, each in needs.values())])
+                needs = [sum(min(alone[kind][1], kind[0].numel() * kind[1].itemsize) for kind in kinds)]
+            else:  # one after another, and a temporary may last into the next one's turn
+                left = {kind: _rehearse(optimizer, group, *kind, 2)[1] - alone[kind][1] for kind in alone}
+                needs = [
+                    alone[kind][1] + max(0, left.get(last, 0)) for last, kind in pairwise([None, *kinds])
+                ]
+            temporaries = max([temporaries, *needs])
     return OptimizerNeeds(state, to_come, temporaries)
 
 
 def _rehearse(
-    optimizer: Any, group: dict[str, Any], shape: torch.Size, dtype: torch.dtype
+    optimizer: Any, group: dict[str, Any], shape: torch.Size, dtype: torch.dtype, count: int
 ) -> tuple[int, int]:
-    """Return the bytes of the state and of the temporaries for one parameter, or zeros if it needs values."""
+    """Return the bytes of state and of temporaries for equal parameters, or zeros if that needs values."""
     ledger, double = Ledger(torch.device("meta")), object.__new__(type(optimizer))
     watch = Watch(ledger, lambda: ledger.total)
     with _compat.without_modes(), torch.no_grad():
-        parameter = torch.empty(shape, dtype=dtype, device="meta")
-        parameter.grad = torch.empty_like(parameter)
+        parameters = [torch.empty(shape, dtype=dtype, device="meta") for _ in range(count)]
+        for parameter in parameters:
+            parameter.grad = torch.empty_like(parameter)
         plain = {name: False for name in ("foreach", "fused", "capturable") if name in group}
         vars(double).update(vars(optimizer), state=defaultdict(dict))
-        double.param_groups = [group | plain | {"params": [parameter]}]
+        double.param_groups = [group | plain | {"params": parameters}]
         try:
             with watch:
                 inspect.unwrap(type(optimizer).step)(double)  # without the user's hooks
