@@ -128,7 +128,7 @@ def with_room(lengths: list[int]) -> None:
 
 
 def on_the_host() -> None:
-    """Blocks so small that only the limit's own Python counts, with as many parameters as a 32-layer Llama."""
+    """Blocks so small that only Python counts, with as many parameters as a Llama of 32 layers."""
 
     class Block(torch.nn.Module):
         def __init__(self) -> None:

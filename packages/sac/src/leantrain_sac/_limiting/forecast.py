@@ -133,13 +133,14 @@ class Experience:
 
     def would_learn(self, batch: Batch, choice: Choice, room: int) -> bool:
         """Tell whether to watch a step, to check its forecast or to recompute less in later ones."""
-        basis, is_plain = choice.basis, max(choice.rungs) == PLAIN
+        basis, is_plain = choice.basis, not any(choice.rungs)
+        if is_plain and choice.peak < 0.9 * room:
+            return False
         if choice.peak > room and (batch, room) not in self._checked:
             self._checked.add((batch, room))
             return True
         if basis.is_near(batch):
-            is_untried = basis.rungs != choice.rungs and basis.generation < MOST_GENERATIONS
-            return is_untried and not (is_plain and choice.peak < 0.9 * room)
+            return basis.rungs != choice.rungs and basis.generation < MOST_GENERATIONS
         if is_plain:
             return False
         has_fewer_gradients = batch.sizes[-1] < basis.batch.sizes[-1]

@@ -1,6 +1,7 @@
 """Run the passes of one model, and each call of its blocks on the rung that was chosen for it."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -54,9 +55,9 @@ class Limit:
 
     def _trains(self, inputs: list[Tensor]) -> bool:
         known = self.run.account.residents.sample if self.run is not None else []
-        if any(tensor.requires_grad for tensor in (*known[:1], *inputs)):
+        if known and known[0].requires_grad:
             return True
-        return any(parameter.requires_grad for parameter in self.model().parameters())
+        return any(tensor.requires_grad for tensor in itertools.chain(inputs, self.model().parameters()))
 
     def _train(self, call: Callable[[], Any], inputs: list[Tensor], arguments: list[Any], kwargs: Any) -> Any:
         run, current = self._begin(inputs, kwargs)

@@ -18,7 +18,7 @@ class Lookout:
 
     def after_a_census(self, level: int, *, was_in_vain: bool) -> None:
         if was_in_vain:  # a heap that keeps growing must not cost a census a step
-            self._tolerance *= 2
+            self._tolerance = max(self._gauge.noise, min(2 * self._tolerance, self._account.budget // 50))
         self._unexplained = self._gauge.read().allocated - level
 
     def after_a_watch(self) -> None:
@@ -30,7 +30,7 @@ class Lookout:
     def finds_more_residents(self, current: Pass) -> bool:
         """Look before a forward, and tell whether a census is needed."""
         account = self._account
-        slack = max(0, account.budget - current.forecast()) if current.choice else 0
+        slack = max(0, account.budget - current.forecast()) if current.choice else account.budget // 20
         if 4 * slack > account.budget and not self._gauge.is_due():
             return False
         reading = current.reading = current.reading or self._gauge.read()
@@ -39,11 +39,11 @@ class Lookout:
         has_warned, self._has_warned = self._has_warned, False
         if not self._gauge.is_exact:
             self._graphs = _compat.graphs_compiled()
-            drift, rise = (
-                reading.allocated - current.level - self._unexplained,
-                reading.highest - last.highest,
-            )
-            return current.is_alone and max(drift, rise // 2) > slack + self._tolerance
+            has_risen = reading.highest - last.highest > 2 * (slack + self._tolerance)
+            if has_risen:
+                account.watch_next()
+            drift = reading.allocated - current.level - self._unexplained
+            return current.is_alone and (drift > slack + self._tolerance if reading.allocated else has_risen)
         if reading.refusals > last.refusals and forecast:
             account.ran_out(forecast, "Later steps recompute more.")
         if reading.highest > max(last.highest, account.budget) and not has_warned:

@@ -42,7 +42,7 @@ class Run:
         steps, residents = self.steps, self.account.residents
         self._optimizers.interrupt()
         # A loop that keeps each graph until the next exists would otherwise be one endless step.
-        steps.settle(now=trains and not all(each.waits() for each in steps.passes))
+        steps.settle(now=trains and not all(map(Pass.waits, steps.passes)))
         residents.catch_up()
         residents.note_batch(inputs)
         is_recent = time.monotonic() < residents.next_census and (self._is_ready_to_train or not trains)
@@ -69,7 +69,7 @@ class Run:
     def begin(self, inputs: list[Tensor], modes: Hashable, model: Callable[[], nn.Module]) -> Pass:
         account, steps, waiting = self.account, self.steps, waiting_on(self.device)
         gradients, gauge = account.residents.gradients_now(), account.residents.gauge
-        place = sum(each.waits() for each in steps.passes)
+        place = sum(map(Pass.waits, steps.passes))
         family = modes, place, torch.is_autocast_enabled(self.device.type), account.residents.trained
         current = Pass(Batch.of(inputs, family, gradients > 0), largest_shape(inputs), self.device)
         current.is_alone = not (steps.passes or Watch.current or self._of_other_models(waiting))
@@ -97,8 +97,10 @@ class Run:
         elif Watch.current is not None and Watch.current.device == self.device:
             current.level = Watch.current.level()
         else:
-            others = [each.level for each in self._of_other_models(waiting)]
-            current.level = min(others or [self.account.residents.level()]) + sum(map(Pass.held, waiting))
+            current.level = self.account.residents.level(gradients)
+            if waiting:
+                others = [each.level for each in self._of_other_models(waiting)]
+                current.level = min(others, default=current.level) + sum(map(Pass.held, waiting))
         current.residents = current.level - gradients
         current.choice = self._choose(current, 0)
 

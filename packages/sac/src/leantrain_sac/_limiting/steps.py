@@ -68,10 +68,11 @@ class Steps:
         passes = self.passes
         if self.in_forward or not passes:
             return
-        # Passes from before the first that had a backward may never get one, as a trial call's kept output.
-        first = next((index for index, each in enumerate(passes) if each.had_backward), 0)
-        if not now and any(each.waits() for each in passes[first:]):
-            return
+        if not now:
+            # Passes before the first that had a backward may never get one, as a trial call's kept output.
+            first = next((index for index, each in enumerate(passes) if each.had_backward), 0)
+            if any(map(Pass.waits, passes[first:])):
+                return
         watch, self.passes = self._watch, []
         self.stop_watching()
         recordings = [each.recording for each in passes if each.recording is not None]

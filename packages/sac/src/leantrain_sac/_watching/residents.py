@@ -24,7 +24,7 @@ from .watch import Watch
 NO_DEEPSPEED = "limit_memory does not work under DeepSpeed. Use FSDP or DDP, or apply_policy."
 _CENSUS_SHARE = 0.001  # of the run's time
 _SAMPLE = 8
-_GRAD = attrgetter("grad")
+_GRAD, _TRAINS = attrgetter("grad"), attrgetter("requires_grad")
 
 
 class Residents:
@@ -39,7 +39,7 @@ class Residents:
         self._ledger = Ledger(device)
         self._batches = Ledger(device)  # the passes' inputs and outputs, which a loop may hold on to
         self._parameters: list[nn.Parameter] = []
-        self._trains: list[bool] = []
+        self._frozen: list[nn.Parameter] = []
         self._lasting = self._unseen = 0
         self._home = device  # of the first parameter
 
@@ -52,8 +52,8 @@ class Residents:
             raise RuntimeError(NO_DEEPSPEED)
         self._parameters = list(model.parameters())
         self._home = self._parameters[0].device if self._parameters else self.device
-        self._trains = [parameter.requires_grad for parameter in self._parameters]
-        self.trained = bytes(self._trains)
+        self.trained = bytes(map(_TRAINS, self._parameters))
+        self._frozen = list(itertools.filterfalse(_TRAINS, self._parameters))
         trained = list(itertools.compress(self._parameters, self.trained))
         self.sample = trained[:: 1 + len(trained) // _SAMPLE] + trained[-1:]
         self.weights = self._ledger.bytes_of([*self._parameters, *model.buffers()])
@@ -74,9 +74,9 @@ class Residents:
         self.next_census = start + (time.monotonic() - start) / _CENSUS_SHARE
 
     def is_unchanged(self) -> bool:
-        """Tell whether the parameters are where they were, and the same ones train."""
+        """Tell whether the parameters are where they were, and no more of them train. Fewer need less."""
         has_moved = self._parameters and self._parameters[0].device != self._home
-        return not has_moved and [p.requires_grad for p in self._parameters] == self._trains
+        return not (has_moved or any(map(_TRAINS, self._frozen))) and all(map(_TRAINS, self.sample))
 
     def catch_up(self) -> None:
         """Count what a watch has left. Only a census counts down, since a loop replaces tensors unseen."""
@@ -96,11 +96,16 @@ class Residents:
         """Return the bytes of all gradients, if any exist."""
         return self.gradients * any(map(is_not, map(_GRAD, self.sample), itertools.repeat(None)))
 
-    def level(self) -> int:
+    def level(self, gradients: int | None = None) -> int:
         """Return the bytes of all tensors. On a CPU that is without what waiting passes hold."""
         if self.gauge.is_exact:
             return self.gauge.read().allocated
-        return self._lasting + self._unseen + self._batches.total + self.gradients_now()
+        return (
+            self._lasting
+            + self._unseen
+            + self._batches.total
+            + (self.gradients_now() if gradients is None else gradients)
+        )
 
     def new_watch(self, level: int) -> Watch:
         """Return a watch that begins with `level` bytes in all tensors."""
