@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -122,8 +122,12 @@ def optimize(
     fullgraph: bool,
     dynamic: bool | None,
     on_guard_failure: Callable[[str], None],
+    around_tracing: Callable[[], Any],
 ) -> Callable[..., Any]:
-    """Do what `torch.compile` does, and also pass on the reason for each recompile."""
+    """Do what `torch.compile` does, pass on the reason for each recompile, and trace inside a context.
+
+    Dynamo calls its callback only for a frame that has no graph yet, so other calls pay nothing for that.
+    """
     import torch._dynamo
 
     decorate: Any = torch._dynamo.optimize(
@@ -132,23 +136,25 @@ def optimize(
         dynamic=dynamic,
         guard_fail_fn=lambda failure: on_guard_failure(failure.reason),
     )
-    # Workaround (drop with torch 2.5): Dynamo traces under the caller's saved-tensor hooks,
-    # https://github.com/pytorch/pytorch/issues/113263.
-    if not SHARES_GRAPHS_BETWEEN_MODULES and hasattr(decorate, "callback"):
-        decorate.callback = _without_saved_tensor_hooks(decorate.callback)
+    if trace := getattr(decorate, "callback", None):  # unless Dynamo is switched off
+
+        @functools.wraps(trace)
+        def callback(*args: Any, **kwargs: Any) -> Any:
+            with around_tracing(), _saved_tensor_hooks_hidden():
+                return trace(*args, **kwargs)
+
+        decorate.callback = callback
     compiled: Callable[..., Any] = decorate(function)
     return compiled
 
 
-def _without_saved_tensor_hooks(trace: Callable[..., Any]) -> Callable[..., Any]:
+def _saved_tensor_hooks_hidden() -> Any:
     """Hide the fake tensors of a trace from an enclosing checkpoint, which would count them as saved."""
-
-    @functools.wraps(trace)
-    def shielded(*args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
-            return trace(*args, **kwargs)
-
-    return shielded
+    # Workaround (drop with torch 2.5): Dynamo traces under the caller's saved-tensor hooks,
+    # https://github.com/pytorch/pytorch/issues/113263.
+    if SHARES_GRAPHS_BETWEEN_MODULES:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
 
 
 def make_transformers_traceable() -> None:
@@ -221,7 +227,7 @@ def _is_under_checkpoint(side_effects: Any) -> bool:
 
 
 class DynamoLog:
-    """Reads Dynamo's process-wide records as the difference across one call."""
+    """Reads Dynamo's process-wide records as the difference across one trace."""
 
     def __init__(self) -> None:
         from torch._dynamo import utils
@@ -255,6 +261,10 @@ def eager_is_forced() -> bool:
     from torch._dynamo import eval_frame
 
     return bool(hasattr(eval_frame, "_stance") and eval_frame._stance.stance == "force_eager")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_in_func_transform() -> bool:

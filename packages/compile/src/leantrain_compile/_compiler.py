@@ -8,8 +8,8 @@ import time
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +59,10 @@ def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any)
     return function(*args, **kwargs) if self is None else function(self, *args, **kwargs)
 
 
+def _is_limited(module: Any) -> bool:
+    return module is not None and vars(module).get("_governor") is not None
+
+
 class Compiler:
     """Runs the blocks of one structure through one compiled function, and counts what Dynamo does."""
 
@@ -78,6 +82,7 @@ class Compiler:
             rungs: tracing_settings(rungs * (1 + options.max_recompiles) + _SPARE_GRAPHS, shared=shared)
             for rungs in (1, _RUNGS)
         }
+        self._call: tuple[str, Any] = "", None  # the name and the module of the one that is running
         self._compilations_by_rung: Counter[str | None] = Counter()
         make_transformers_traceable()
         # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
@@ -89,6 +94,7 @@ class Compiler:
             fullgraph=options.fullgraph,
             dynamic=options.dynamic,
             on_guard_failure=self._failed_guards.append,
+            around_tracing=self._tracing,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,35 +106,54 @@ class Compiler:
     def run(
         self, name: str, runs: BlockRuns, function: Callable[..., Any], module: Any, args: Any, kwargs: Any
     ) -> Any:
-        log, graphs, graph_runs, start = DynamoLog(), self.graphs, self._graph_runs, time.perf_counter()
-        weighted_runs = self._weighted_runs
-        self._failed_guards.clear()
-        is_limited = module is not None and "_governor" in vars(module)
+        """Call the compiled function. Every step comes through here, so `_tracing` keeps the books."""
+        graph_runs, weighted_runs, graphs = self._graph_runs, self._weighted_runs, self.graphs
+        self._call = call = name, module
         try:
-            with self._settings[_RUNGS if is_limited else 1](), self._head_start(args):
+            if self._has_run:
                 result = self._compiled(function, module, *args, **kwargs)
-        finally:
-            # Checkpointing ends a recomputation early by raising through here.
-            if log.traced_anything():
-                self.seconds += time.perf_counter() - start
-                self._record_graph_breaks(name, log)
-            recompiled = self.graphs > graphs and bool(self._failed_guards)
-            if recompiled:
-                guard = self._failed_guards[0]  # of the graph that was used last
-                self.recompiles.append(Event(name, *explain_recompile(guard), None, guard))
+            else:
+                with self._head_start(args):
+                    result = self._compiled(function, module, *args, **kwargs)
+        finally:  # checkpointing ends a recomputation early by raising through here
+            self._call = name, None
+            is_too_many = self.graphs > graphs and self._count_a_compilation(call)
         # After a break, Dynamo may give up on the block and still compile an activation inside it.
         has_weights = self.graph_breaks and module is not None and any(True for _ in module.parameters())
         if self._graph_runs == graph_runs or (has_weights and self._weighted_runs == weighted_runs):
             self.ran_eagerly(name, runs, self._why_eager(), expected=eager_is_forced())
         else:
             runs.compiled += 1
-        allowance, used = self.options.max_recompiles, len(self.recompiles)
-        if is_limited and self.graphs > graphs:
-            self._compilations_by_rung[rung := vars(module).get("_policy_key")] += 1
-            used = self._compilations_by_rung[rung] - 1
-        if recompiled and used > allowance:
+        if is_too_many:
+            allowance = self.options.max_recompiles
             self._complain("recompile", f"More than max_recompiles={allowance}: {self.recompiles[-1]}")
         return result
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        (name, module), log, start = self._call, DynamoLog(), time.perf_counter()
+        graphs, guards = self.graphs, len(self._failed_guards)
+        try:
+            with self._settings[_RUNGS if _is_limited(module) else 1]():
+                yield
+        finally:
+            if self.graphs == graphs:
+                del self._failed_guards[guards:]
+            if log.traced_anything():
+                self.seconds += time.perf_counter() - start
+                self._record_graph_breaks(name, log)
+
+    def _count_a_compilation(self, call: tuple[str, Any]) -> bool:
+        """Take in a call that has made graphs, and tell whether it was a recompile past the allowance."""
+        guards, (name, module) = self._failed_guards[:], call
+        self._failed_guards.clear()
+        if guards:  # the first is of the graph that was used last
+            self.recompiles.append(Event(name, *explain_recompile(guards[0]), None, guards[0]))
+        used = len(self.recompiles)
+        if _is_limited(module):
+            self._compilations_by_rung[rung := vars(module).get("_policy_key")] += 1
+            used = self._compilations_by_rung[rung] - 1
+        return bool(guards) and used > self.options.max_recompiles
 
     def ran_eagerly(self, name: str, runs: BlockRuns, reason: str, *, expected: bool) -> None:
         runs.eager, runs.eager_reason = runs.eager + 1, reason
@@ -136,8 +161,8 @@ class Compiler:
             self._complain(reason, f"{name} ran eagerly, because {reason}")
 
     def _head_start(self, args: tuple[Any, ...]) -> AbstractContextManager[None]:
-        first, self._has_run = not self._has_run, True
-        on_cpu = first and any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args[:1])
+        self._has_run = True
+        on_cpu = any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args[:1])
         return cpp_toolchain_warming() if on_cpu and self.options.backend == "inductor" else nullcontext()
 
     def _why_eager(self) -> str:

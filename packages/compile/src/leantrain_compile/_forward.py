@@ -73,18 +73,19 @@ class CompiledForward:
         return inspect.signature(self.replaced or functools.partial(type(self.module).forward, self.module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
         # Another compiled region takes this one in.
-        if torch.compiler.is_compiling() or self.of(self.module) is not self:
+        if torch.compiler.is_compiling() or module.__dict__.get("_compiled_forward") is not self:
             return self._run_eagerly(args, kwargs)
         if holds_cache(args, kwargs):
             generating = self.compiler.cache_was_requested and not torch.is_grad_enabled()
             self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=generating)
             return self._run_eagerly(args, kwargs)
-        stand_in = _stand_in(args[0], self.module) if self.compiler.shared and args else None
+        stand_in = _stand_in(args[0], module) if self.compiler.shared and args else None
         if stand_in is None:
-            return self._run_compiled(args, kwargs)
+            return self._run_compiled(module, args, kwargs)
         writes = write_count(stand_in)
-        result = self._run_compiled((stand_in, *args[1:]), kwargs)
+        result = self._run_compiled(module, (stand_in, *args[1:]), kwargs)
         if write_count(stand_in) != writes:
             args[0].copy_(stand_in)
         return result
@@ -94,19 +95,17 @@ class CompiledForward:
             return self.replaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = self.module
-        self._capture = self._capture or OutputCapture(module)
+    def _run_compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        capture = self._capture = self._capture or OutputCapture(module)
         function, owner = (type(module).forward, module) if self.replaced is None else (self.replaced, None)
-        with self._capture.traceable():
-            return self.compiler.run(self.name, self.runs, function, owner, args, kwargs)
+        return capture.call(self.compiler.run, self.name, self.runs, function, owner, args, kwargs)
 
 
 class _RefuseShallowCopies:
     def __call__(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        forward = CompiledForward.of(module)
+        forward = module.__dict__.get("_compiled_forward")
         if forward is not None and forward._module() is not module:
             raise RuntimeError(
                 f"This is a shallow copy of the compiled {forward.name}, and would run the original. "
@@ -119,10 +118,12 @@ def _stand_in(hidden: Any, block: nn.Module) -> Tensor | None:
 
     The first block's input may be a view, or need no gradient. Either would give it a graph of its own.
     """
-    if type(hidden) is not Tensor or torch.is_inference_mode_enabled() or is_in_func_transform():
+    if type(hidden) is not Tensor:
         return None
-    could_train = torch.is_grad_enabled() and hidden.is_floating_point()
-    if could_train and not hidden.requires_grad and any(p.requires_grad for p in block.parameters()):
+    lacks_gradient = not hidden.requires_grad and torch.is_grad_enabled() and hidden.is_floating_point()
+    if not (lacks_gradient or is_view(hidden)) or torch.is_inference_mode_enabled() or is_in_func_transform():
+        return None
+    if lacks_gradient and any(parameter.requires_grad for parameter in block.parameters()):
         return hidden.detach().requires_grad_().clone()
     return hidden.clone() if is_view(hidden) else None
 

@@ -3,6 +3,7 @@
 Each layer reads the cache at its own index, so with a cache each layer compiles a graph of its own.
 """
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,12 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 def holds_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
+    return any(map(_is_a_cache, map(type, (*args, *kwargs.values()))))
+
+
+@functools.lru_cache(256)
+def _is_a_cache(kind: type) -> bool:
+    return hasattr(kind, "get_seq_length")
 
 
 class NoCacheForTraining:

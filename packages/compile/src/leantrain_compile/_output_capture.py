@@ -5,43 +5,42 @@ eagerly. transformers has a plain variable for that, but sets it only when the w
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.utils.module_tracker import ModuleTracker
+
+from ._compat import is_in_backward
 
 
 class OutputCapture:
     def __init__(self, block: nn.Module) -> None:
         self._opens_its_own = any(hasattr(part, "_can_record_outputs") for part in block.modules())
-        self._tracker = ModuleTracker()  # never entered: it only tells whether backward is running
         self._last_shape: dict[str, Any] | None = None
 
-    @contextmanager
-    def traceable(self) -> Iterator[None]:
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` with the collector in the variable that Dynamo can trace."""
         variable: Any = getattr(
             sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None
         )
-        if self._opens_its_own or getattr(variable, "compiling", True):
-            yield
-            return
+        if variable is None or self._opens_its_own or getattr(variable, "compiling", True):
+            return function(*args)
         collector = variable.get()
         # A checkpoint's second pass has no collector, but has to meet the graph of the first.
-        if not self._tracker.is_bw:
+        if not is_in_backward():
             self._last_shape = _emptied(collector)
         own = _emptied(self._last_shape)  # lists that grew from block to block would recompile each
         if own is not None and collector is not None and "hidden_states" in own:
             own["hidden_states"] = collector["hidden_states"]  # whose hook goes by their number
         variable.global_var, variable.compiling = own, True
         try:
-            yield
+            result = function(*args)
         finally:
             variable.global_var, variable.compiling = None, False
         for key, values in (collector or {}).items():
             if own is not None and isinstance(values, list) and own[key] is not values:
                 values.extend(own[key])
+        return result
 
 
 def _emptied(collector: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -168,6 +168,15 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
+def shortest_call_of(op: OpOverload) -> Callable[..., Any]:
+    """Return the C function behind an operator, unless a subclass has more to do in Python."""
+    return op._op if type(op) is OpOverload else op
+
+
+def set_grad_enabled(enabled: bool) -> None:
+    torch._C._set_grad_enabled(enabled)  # the public one is a class
+
+
 def registered_op_names() -> set[str]:
     return {name.split(".")[0].replace("::", ".") for name in torch._C._dispatch_get_all_op_names()}
 
@@ -181,16 +190,15 @@ def is_wrapper(kind: type) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
+_STRIDED, _has_storage = torch.strided, torch._C._has_storage
+
+
 def has_plain_storage(tensor: Tensor) -> bool:
     """Tell whether storage, dtype, offset, size and stride describe a tensor completely."""
     if type(tensor) is not Tensor and is_wrapper(type(tensor)):
         return False
     special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return (
-        not (special or tensor._is_zerotensor())
-        and tensor.layout is torch.strided
-        and torch._C._has_storage(tensor)
-    )
+    return not (special or tensor._is_zerotensor()) and tensor.layout is _STRIDED and _has_storage(tensor)
 
 
 def is_left_by_tracing(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+def weakly(method: Any) -> Callable[..., Any]:
     """Return a function that calls `method`, or does nothing once the object has gone."""
-    reference = weakref.WeakMethod(method)
-    return lambda *args: None if (live := reference()) is None else live(*args)
+    reference, function = weakref.ref(method.__self__), method.__func__  # faster than a WeakMethod
+    return lambda *args: None if (owner := reference()) is None else function(owner, *args)

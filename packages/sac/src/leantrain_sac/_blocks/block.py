@@ -130,9 +130,10 @@ class PolicyBlock(Mixin):
         if not torch.compiler.is_compiling():
             if (governor := self.__dict__.get("_governor")) is not None:
                 return governor.run_block(self, super().__call__, args, kwargs)
-            _before_call(self, (args, kwargs))
+            if _watchers or self._planned_elements is not None:
+                _before_call(self, (args, kwargs))
         outputs = super().__call__(*args, **kwargs)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and _watchers:
             _after_call((args, kwargs), outputs)
         return outputs
 
@@ -218,11 +219,14 @@ def _beyond_the_plan(block: PolicyBlock, elements: int, shape: tuple[int, ...]) 
 def _run_taped(block: PolicyBlock, forward: Any, args: Any, kwargs: Any, why_eager: str | None) -> Any:
     attachment, name = block._attachment, type(block).__name__
     assert attachment is not None
-    matcher, paths = RuleMatcher(attachment.indexed), ModulePaths(block)
-    log = None if attachment.new_log is None else attachment.new_log()
-    tape = Tape(matcher, paths.current, log)
+    matcher, log = (
+        RuleMatcher(attachment.indexed),
+        None if attachment.new_log is None else attachment.new_log(),
+    )
+    paths = ModulePaths(block) if attachment.indexed.reads_modules or log else None
+    tape = Tape(matcher, str if paths is None else paths.current, log)
     tape.take_inputs((args, kwargs))
-    with paths if attachment.indexed.reads_modules or log else nullcontext(), tape:
+    with paths or nullcontext(), tape:
         outputs = forward(*args, **kwargs)
         tape.take_outputs(outputs)
     attachment.eager_calls += 1

@@ -7,39 +7,50 @@ exactly as long as something that autograd still holds depends on it.
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import OpOverload, autocast_disabled, write_count
-from .._policy.operators import tensors_in
+from .._compat import autocast_disabled, set_grad_enabled, write_count
+from .._policy.operators import OpTraits, tensors_in
 
 _IF_SHARDED = "If the block contains sharded modules, give the policy to those, or to parts of them."
+_Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], Any]
 _op_numbers = itertools.count()
 
 
 class Value:
     """Stands for the content of one storage between two writes. All views of that storage share it."""
 
-    storage: UntypedStorage | None = None
-    alias: Tensor | None = None  # of `storage`, outside autograd
-    recorded: "RecordedOp | None" = None
-    readers = 0
-    joins_blocks = must_be_dropped = False
-    _write_count: int | None = None
+    __slots__ = (
+        *("__weakref__", "_write_count", "alias", "device", "external", "joins_blocks", "layout"),
+        *("must_be_dropped", "nbytes", "readers", "recorded", "storage"),
+    )
 
-    def __init__(self, storage: UntypedStorage, *, external: bool = False) -> None:
+    def __init__(self, storage: UntypedStorage, external: bool = False) -> None:
         self.nbytes, self.device, self.external = storage.nbytes(), storage.device, external
+        self.storage: UntypedStorage | None = None
+        self.alias: Tensor | None = None  # of `storage`, outside autograd
+        self.layout: _Layout | None = None  # of `alias`
+        self.recorded: RecordedOp | None = None
+        self._write_count: int | None = None
+        self.readers = 0
+        self.joins_blocks = self.must_be_dropped = False
 
     def keep(self, storage: UntypedStorage, alias: Tensor | None = None) -> None:
         self.storage, self.alias, self.recorded = storage, alias, None
+        self.layout = (
+            None if alias is None else (alias.dtype, alias.shape, alias.stride(), alias.storage_offset())
+        )
 
     def watch(self, tensor: Tensor) -> None:
         if not tensor.is_inference():
-            self.alias, self._write_count = tensor.detach(), write_count(tensor)
+            self.keep(tensor.untyped_storage(), tensor.detach())
+            self._write_count = write_count(tensor)
 
     def offload(self) -> None:
         assert self.storage is not None
@@ -48,33 +59,40 @@ class Value:
 
     def load(self) -> UntypedStorage:
         assert self.storage is not None
-        if self.alias is not None and self._write_count not in (None, write_count(self.alias)):
+        if self.alias is None:
+            if self.storage.device != self.device:
+                self.storage = _as_bytes(self.storage).to(self.device, non_blocking=True).untyped_storage()
+        elif self._write_count is None:
+            return self.storage  # a replay has made it, so nobody else has it
+        elif self._write_count != write_count(self.alias):
             raise RuntimeError(
                 f"A tensor of shape {list(self.alias.shape)} that backward needs was modified by an "
                 "in-place operation after its block ran. Modify a clone, or wait until after backward."
             )
         if self.storage.nbytes() < self.nbytes:
             raise RuntimeError(f"The memory of a tensor that backward needs was freed. {_IF_SHARDED}")
-        if self.storage.device != self.device:
-            self.storage = _as_bytes(self.storage).to(self.device, non_blocking=True).untyped_storage()
         return self.storage
 
 
 class View:
-    """Stands for a tensor, as a value with a dtype, an offset, a size and a stride."""
+    """Stands for a tensor, as a value with a layout: a dtype, a size, a stride and an offset."""
 
-    __slots__ = ("dtype", "offset", "size", "stride", "value")
+    __slots__ = ("layout", "value")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
-        self.value, self.dtype = value, tensor.dtype
-        self.offset, self.size, self.stride = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.value, self.layout = (
+            value,
+            (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()),
+        )
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        alias = self.value.alias
-        if alias is not None and storage is self.value.storage and alias.dtype is self.dtype:
-            return alias.as_strided(self.size, self.stride, self.offset)  # twice as fast as what follows
-        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return blank.set_(storage, self.offset, self.size, self.stride)
+        value, (dtype, size, stride, offset) = self.value, self.layout
+        if value.alias is not None and storage is value.storage:
+            if self.layout == value.layout:
+                return value.alias
+            if value.alias.dtype is dtype:
+                return value.alias.as_strided(size, stride, offset)  # twice as fast as what follows
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
 
 
 class RandomState(NamedTuple):
@@ -94,36 +112,51 @@ class RandomState(NamedTuple):
 class RecordedOp:
     """Holds an operation that can run again. Its arguments hold `View`s in place of tensors."""
 
-    def __init__(self, op: OpOverload, call: int, random: RandomState | None) -> None:
-        self.op, self.call, self.random = op, call, random
+    __slots__ = (
+        "args",
+        "call",
+        "grad_enabled",
+        "kwargs",
+        "makes",
+        "number",
+        "random",
+        "reads",
+        "traits",
+        "writes",
+    )
+
+    def __init__(self, traits: OpTraits, call: int, random: RandomState | None) -> None:
+        self.traits, self.call, self.random = traits, call, random
         self.number, self.grad_enabled = next(_op_numbers), torch.is_grad_enabled()
         self.args: Any = ()
-        self.kwargs: dict[str, Any] = {}
+        self.kwargs: dict[str, Any] | None = None
         self.reads: list[Value] = []
-        self.writes: list[Value] = []  # as they were before
+        self.writes: Sequence[Value] = ()  # as they were before
         # A position counts through the results, and then through `writes`.
         self.makes: list[tuple[int, weakref.ref[Value]]] = []
 
-    def run(self, storages: dict[Value, UntypedStorage]) -> list[Tensor]:
-        args, kwargs = _with_tensors(self.args, storages), self.kwargs
+    def run(self, elsewhere: dict[Value, UntypedStorage]) -> list[Tensor]:
+        """Run on the values' own storages, except for those that are `elsewhere`."""
+        args, kwargs = _with_tensors(self.args, elsewhere), self.kwargs or {}
         if kwargs:
-            kwargs = dict(zip(kwargs, _with_tensors(kwargs.values(), storages), strict=True))
-        torch.set_grad_enabled(self.grad_enabled)  # some operators choose their kernel by it
+            kwargs = dict(zip(kwargs, _with_tensors(kwargs.values(), elsewhere), strict=True))
+        set_grad_enabled(self.grad_enabled)  # some operators choose their kernel by it
         if self.random is None:
-            results = tensors_in(self.op(*args, **kwargs))
+            result = self.traits.call(*args, **kwargs)
         else:
             with self.random.restored():
-                results = tensors_in(self.op(*args, **kwargs))
-        return results + [_as_bytes(storages[value]) for value in self.writes]
+                result = self.traits.call(*args, **kwargs)
+        results = [result] if type(result) is Tensor else tensors_in(result)
+        return results + [_as_bytes(elsewhere[value]) for value in self.writes] if self.writes else results
 
 
-def _with_tensors(items: Iterable[Any], storages: dict[Value, UntypedStorage]) -> list[Any]:
+def _with_tensors(items: Iterable[Any], elsewhere: dict[Value, UntypedStorage]) -> list[Any]:
     rebuilt = []
     for item in items:
         if type(item) is View:
-            item = item.on(storages[item.value])
+            item = item.on(elsewhere[item.value] if item.value in elsewhere else item.value.load())
         elif type(item) is list:
-            item = _with_tensors(item, storages)
+            item = _with_tensors(item, elsewhere)
         rebuilt.append(item)
     return rebuilt
 
@@ -142,24 +175,26 @@ def _replay(target: Value, call: int) -> None:
     Results of this call stay while they are needed. Of earlier blocks, only the outputs do.
     """
     pending_ops = _ops_towards(target)
-    pending = Counter(value for recorded in pending_ops for value in recorded.reads)
+    spans_calls = pending_ops[-1].call != call
+    pending = Counter(value for recorded in pending_ops for value in recorded.reads) if spans_calls else None
     passing: dict[Value, UntypedStorage] = {}
     while pending_ops:
         _run(pending_ops.pop(), call, pending, passing)
 
 
 def _run(
-    recorded: RecordedOp, call: int, pending: Counter[Value], passing: dict[Value, UntypedStorage]
+    recorded: RecordedOp, call: int, pending: Counter[Value] | None, passing: dict[Value, UntypedStorage]
 ) -> None:
-    storages = {value: passing[value] if value in passing else value.load() for value in recorded.reads}
+    elsewhere = dict(passing) if recorded.writes else passing
     for value in recorded.writes:
-        if value not in storages:
-            storages[value] = torch.empty(
-                value.nbytes, dtype=torch.uint8, device=value.device
-            ).untyped_storage()
-        elif value.readers > 1 or not (recorded.call == call or value in passing) or value.joins_blocks:
-            storages[value] = copy_of(storages[value])
-    results = recorded.run(storages)
+        if value not in recorded.reads:
+            storage = torch.empty(value.nbytes, dtype=torch.uint8, device=value.device).untyped_storage()
+        else:
+            storage = passing[value] if value in passing else value.load()
+            if value.readers > 1 or not (recorded.call == call or value in passing) or value.joins_blocks:
+                storage = copy_of(storage)
+        elsewhere[value] = storage
+    results = recorded.run(elsewhere)
     for position, reference in recorded.makes:
         made = reference()
         if made is None or made.storage is not None:
@@ -167,12 +202,15 @@ def _run(
         storage = results[position].untyped_storage()
         if storage.nbytes() != made.nbytes:
             raise RuntimeError(
-                f"{recorded.op} gave another shape when it ran again. Put it in must_save. {_IF_SHARDED}"
+                f"{recorded.traits.name} gave another shape when it ran again. Put it in must_save. "
+                f"{_IF_SHARDED}"
             )
         if recorded.call == call or made.joins_blocks:
             made.keep(storage, results[position])
-        elif made in pending:
+        elif pending and made in pending:
             passing[made] = storage
+    if pending is None:
+        return
     for value in recorded.reads:
         pending[value] -= 1
         if not pending[value]:
@@ -188,7 +226,7 @@ def _ops_towards(target: Value) -> list[RecordedOp]:
         if recorded is not None and recorded not in found:
             found.add(recorded)
             values += recorded.reads
-    return sorted(found, key=lambda recorded: -recorded.number)
+    return sorted(found, key=attrgetter("number"), reverse=True)
 
 
 def copy_of(storage: UntypedStorage) -> UntypedStorage:

@@ -6,10 +6,10 @@ were taken, and only what a gradient needs is computed again.
 
 import functools
 import itertools
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _compat
 from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, write_count
 from .._policy.operators import (
+    NEVER_TENSORS,
     OpTraits,
     argument,
     draws_random_numbers,
@@ -30,11 +31,13 @@ from .._weak import weakly
 from .call_log import CallLog
 from .replay import RandomState, RecordedOp, Value, View, copy_of, materialise
 
-_Writes = list[tuple[Tensor, Value]]  # each with its value from before
+_Writes = Sequence[tuple[Tensor, Value]]  # each with its value from before
 _NOT_DENSE = "it is not a dense tensor"
+_NO_KWARGS: dict[str, Any] = {}
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _call_numbers = itertools.count()
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
-_handed_on: "weakref.WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = weakref.WeakKeyDictionary()
+_handed_on: "WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = WeakKeyDictionary()
 
 
 class Tape(UnguardedDispatchMode):
@@ -48,18 +51,19 @@ class Tape(UnguardedDispatchMode):
         super().__init__()
         self._matcher, self._module_path, self._log = matcher, module_path, log
         self._call = next(_call_numbers)
-        self._values: dict[weakref.ref[UntypedStorage], Value] = {}
-        self._kept: list[tuple[weakref.ref[Value], Tensor]] = []
+        self._values: dict[ref[UntypedStorage], Value] = {}
+        self._kept: list[tuple[ref[Value], Tensor]] = []
         self._inputs: list[Value] = []
         self._state: list[Value] = []  # buffers and the like, after this call wrote to them
-        self._contexts = ExitStack()
 
     def __enter__(self) -> "Tape":
-        self._contexts.enter_context(_compat.compilation_suspended())
         # Autograd holds on to its hooks, and must not hold the tape.
-        self._contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(weakly(self._pack), _unpack))
-        self._contexts.enter_context(_PointerWatch(weakly(self._expose)))
-        super().__enter__()
+        hooks = torch.autograd.graph.saved_tensors_hooks(weakly(self._pack), _unpack)
+        with ExitStack() as contexts:
+            for context in (_compat.compilation_suspended(), hooks, _PointerWatch(weakly(self._expose))):
+                contexts.enter_context(context)
+            super().__enter__()
+            self._contexts = contexts.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -71,7 +75,7 @@ class Tape(UnguardedDispatchMode):
         for tensor in filter(has_plain_storage, tensors_in(inputs)):
             value, writes = _handed_on.get(tensor.untyped_storage(), (None, 0))
             if value is not None and writes == write_count(tensor):
-                self._values[weakref.ref(tensor.untyped_storage())] = value
+                self._values[ref(tensor.untyped_storage())] = value
             elif tensor.grad_fn is not None:
                 self._inputs.append(self._value_of(tensor))
         if self._log is not None:
@@ -89,41 +93,54 @@ class Tape(UnguardedDispatchMode):
                     self._log.returned(value)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # This runs for every operator, and on a GPU its time can be the step's. Rare work waits behind tests.
+        kwargs = kwargs or _NO_KWARGS
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)  # its results count as coming from outside, and are kept
         if types and any(map(is_wrapper, types)):
             return NotImplemented  # the subclass goes first, and we record what it does inside
         traits = traits_of(op)
         if traits.is_view:
-            return op(*args, **kwargs)
-        inputs = tensors_in((*args, *kwargs.values()))
-        dense = [tensor for tensor in inputs if has_plain_storage(tensor)]
-        module = self._module_path()
+            return traits.call(*args, **kwargs)
+        module, log = self._module_path(), self._log
         verdict = self._matcher.verdict(traits.name, module, (op, module, args, kwargs))
-        obstacle = _NOT_DENSE if len(dense) < len(inputs) else _why_hidden_from_us(traits)
-        written = self._written(traits, args, kwargs) if traits.writes else []
-        recorded = None if obstacle or verdict.saves else self._record(op, traits, args, kwargs, written)
+        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        known = [tensor.untyped_storage() for tensor in inputs if has_plain_storage(tensor)]
+        obstacle = None
+        if len(known) < len(inputs):
+            obstacle = _NOT_DENSE
+        elif traits.is_uninitialised or (traits.makes_buffer and _compat.is_in_autograd_function()):
+            obstacle = "a kernel may write to it unseen"
+        written = self._written(traits, args, kwargs) if traits.writes else ()
+        recorded = None if obstacle or verdict.saves else self._record(traits, args, kwargs, written)
         for _, value in written:
             if value.storage is not None and value.readers:
                 value.keep(copy_of(value.storage))
 
-        result = op(*args, **kwargs) if self._log is None else self._log.timed(op, args, kwargs)
+        result = traits.call(*args, **kwargs) if log is None else log.timed(op, args, kwargs)
 
-        outputs = tensors_in(result)
+        outputs = [result] if type(result) is Tensor else tensors_in(result)
         obstacle = obstacle or why_never_repeated(traits, inputs, outputs)
-        if not all(map(has_plain_storage, outputs)):
-            obstacle = _NOT_DENSE
-        if written and any(value.nbytes != tensor.untyped_storage().nbytes() for tensor, value in written):
-            obstacle = "it resizes a tensor"
+        made = []
+        for position, tensor in enumerate(outputs):
+            if not has_plain_storage(tensor):
+                obstacle = _NOT_DENSE
+            elif (storage := tensor.untyped_storage()) not in known:
+                known.append(storage)
+                value = self._values[ref(storage)] = Value(storage)
+                made.append((position, value))
+        if written:
+            if any(value.nbytes != tensor.untyped_storage().nbytes() for tensor, value in written):
+                obstacle = "it resizes a tensor"
+            made += self._overwritten(written, len(outputs))
         if obstacle is not None:
             recorded, verdict = None, Verdict(True, True, obstacle)
-        made = self._register(dense, outputs, written, recorded)
-        if verdict.binding and not verdict.saves:
-            for value in made:
-                value.must_be_dropped = True
-        if self._log is not None:
-            self._log.ran(op, module, inputs, recorded, made, verdict)
+        if recorded is not None:
+            for position, value in made:
+                value.recorded, value.must_be_dropped = recorded, verdict.binding
+                recorded.makes.append((position, ref(value)))
+        if log is not None:
+            log.ran(op, module, inputs, recorded, [value for _, value in made], verdict)
         return result
 
     def _written(self, traits: OpTraits, args: Any, kwargs: Any) -> _Writes:
@@ -131,81 +148,69 @@ class Tape(UnguardedDispatchMode):
         by_value = {self._value_of(tensor): tensor for tensor in tensors if has_plain_storage(tensor)}
         return [(tensor, value) for value, tensor in by_value.items()]
 
-    def _record(
-        self, op: OpOverload, traits: OpTraits, args: Any, kwargs: Any, written: _Writes
-    ) -> RecordedOp:
+    def _record(self, traits: OpTraits, args: Any, kwargs: Any, written: _Writes) -> RecordedOp:
         is_random = traits.is_seeded and draws_random_numbers(traits, args, kwargs)
-        recorded = RecordedOp(op, self._call, _random_state(traits, args, kwargs) if is_random else None)
+        recorded = RecordedOp(traits, self._call, _random_state(traits, args, kwargs) if is_random else None)
         unread = []
-        for tensor, value in written:
-            recorded.writes.append(value)
-            if traits.overwrites and _fills_its_storage(tensor):
-                unread.append(tensor)
-        recorded.args = self._views(args, recorded, unread)
+        if written:
+            recorded.writes = [value for _, value in written]
+            unread = [tensor for tensor, _ in written if traits.overwrites and _fills_its_storage(tensor)]
+        recorded.args = self._views(args, recorded.reads, unread)
         if kwargs:
-            recorded.kwargs = dict(zip(kwargs, self._views(kwargs.values(), recorded, unread), strict=True))
+            views = self._views(kwargs.values(), recorded.reads, unread)
+            recorded.kwargs = dict(zip(kwargs, views, strict=True))
         return recorded
 
-    def _views(self, items: Iterable[Any], recorded: RecordedOp, unread: list[Tensor]) -> list[Any]:
+    def _views(self, items: Iterable[Any], reads: list[Value], unread: list[Tensor]) -> list[Any]:
         views = []
         for item in items:
-            if isinstance(item, Tensor):
+            if type(item) in NEVER_TENSORS:
+                pass
+            elif isinstance(item, Tensor):
                 if unread and item is unread[0]:
-                    value = self._value_of(unread.pop())
+                    item = View(item, self._value_of(unread.pop()))
                 else:
-                    recorded.reads.append(value := self._read(item))
-                item = View(item, value)
+                    item = self._read(item)
+                    reads.append(item.value)
             elif isinstance(item, (list, tuple)):
-                item = self._views(item, recorded, unread)
+                item = self._views(item, reads, unread)
             views.append(item)
         return views
 
-    def _register(
-        self, inputs: list[Tensor], outputs: list[Tensor], written: _Writes, recorded: RecordedOp | None
-    ) -> list[Value]:
-        known = [tensor.untyped_storage() for tensor in inputs]
-        made = {}
-        for position, tensor in enumerate(outputs):
-            if (recorded is not None or has_plain_storage(tensor)) and (
-                storage := tensor.untyped_storage()
-            ) not in known:
-                known.append(storage)
-                made[position] = self._values[weakref.ref(storage)] = Value(storage)
-        for position, (tensor, before) in enumerate(written, len(outputs)):
+    def _overwritten(self, written: _Writes, first_position: int) -> list[tuple[int, Value]]:
+        """Begin new values for the storages that an operator has written to, and return the block's own."""
+        made = []
+        for position, (tensor, before) in enumerate(written, first_position):
             storage = tensor.untyped_storage()
-            value = self._values[weakref.ref(storage)] = Value(storage, external=before.external)
+            value = self._values[ref(storage)] = Value(storage, before.external)
             if value.external:
                 self._state.append(value)
             else:
-                made[position] = value
-        if recorded is not None:
-            for position, value in made.items():
-                value.recorded = recorded
-                recorded.makes.append((position, weakref.ref(value)))
-        return list(made.values())
+                made.append((position, value))
+        return made
 
     def _value_of(self, tensor: Tensor) -> Value:
-        key = weakref.ref(storage := tensor.untyped_storage())
+        key = ref(storage := tensor.untyped_storage())
         value = self._values.get(key)
         if value is None:
-            value = self._values[key] = Value(storage, external=True)
+            value = self._values[key] = Value(storage, True)
         return value
 
-    def _read(self, tensor: Tensor) -> Value:
-        value = self._value_of(tensor)
+    def _read(self, tensor: Tensor) -> View:
+        value = self._values.get(ref(tensor.untyped_storage())) or self._value_of(tensor)
         value.readers += 1
-        if value.recorded is None:
+        if value.recorded is None and value.storage is None:
             self._keep(value, tensor)
-        return value
+        return View(tensor, value)
 
     def _keep(self, value: Value, tensor: Tensor) -> None:
         if value.storage is None:
             value.keep(tensor.untyped_storage())
-            self._kept.append((weakref.ref(value), tensor))
+            self._kept.append((ref(value), tensor))
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if type(tensor) in (Tensor, torch.nn.Parameter) and has_plain_storage(tensor):
-            view = View(tensor, self._read(tensor))
+        if type(tensor) in _PLAIN_TYPES and has_plain_storage(tensor):
+            view = self._read(tensor)
             if self._log is None:
                 return functools.partial(materialise, view, self._call)
             return functools.partial(_fetch, view, self._call, self._log)
@@ -217,13 +222,13 @@ class Tape(UnguardedDispatchMode):
     def _expose(self, tensor: Tensor) -> None:
         """Keep a tensor's content from now on, since code with a raw pointer may write to it unseen."""
         if has_plain_storage(tensor) and not self._value_of(tensor).external:
-            value = self._values[weakref.ref(tensor.untyped_storage())] = Value(tensor.untyped_storage())
+            value = self._values[ref(tensor.untyped_storage())] = Value(tensor.untyped_storage())
             if self._log is not None:
                 self._log.exposed(value)
 
     def _seal(self) -> None:
         """Let go of what backward cannot reach, and guard the rest against later writes."""
-        inputs, state = weakref.WeakSet(self._inputs), set(map(weakref.ref, self._state))
+        inputs, state = set(map(ref, self._inputs)), set(map(ref, self._state))
         kept, self._kept, self._inputs, self._state = self._kept, [], [], []
         self._values.clear()
         offloads = self._matcher.indexed.policy.offload
@@ -233,12 +238,12 @@ class Tape(UnguardedDispatchMode):
                 continue
             if reference in state:
                 value.keep(copy_of(value.storage))  # the next call would write to it again
-            elif offloads and tensor.is_cuda and (not value.external or value in inputs):
+            elif offloads and tensor.is_cuda and (not value.external or reference in inputs):
                 value.offload()
             else:
                 value.watch(tensor)
         if self._log is not None:
-            self._log.ended(list(inputs))
+            self._log.ended([value for reference in inputs if (value := reference()) is not None])
 
 
 def _fetch(view: View, call: int, log: CallLog) -> Tensor:
@@ -262,12 +267,7 @@ class _PointerWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self._METHODS:
             self._expose(args[0])
-        return function(*args, **(kwargs or {}))
-
-
-def _why_hidden_from_us(traits: OpTraits) -> str | None:
-    in_function = traits.makes_buffer and _compat.is_in_autograd_function()
-    return "a kernel may write to it unseen" if traits.is_uninitialised or in_function else None
+        return function(*args, **kwargs) if kwargs else function(*args)
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

@@ -1,18 +1,24 @@
 """Read the *traits* of an operator: what has to be known before it may run a second time."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import UNTAGGED_VIEW, OpOverload, schema_of
+from .._compat import UNTAGGED_VIEW, OpOverload, schema_of, shortest_call_of
 
 _OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zero_"
+# `isinstance(item, Tensor)` is slow to say no.
+NEVER_TENSORS = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))
 _INDICES, _CONTAINERS = (torch.int64, torch.int32), (list, tuple, dict)
 
 
-class OpTraits(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class OpTraits:
+    op: OpOverload
+    call: Callable[..., Any]
     name: str
     arguments: tuple[str, ...]
     is_view: bool
@@ -25,13 +31,14 @@ class OpTraits(NamedTuple):
     may_route: bool
 
 
-_traits: dict[int, tuple[OpOverload, OpTraits]] = {}  # by id, because operators hash slowly
+_traits: dict[int, OpTraits] = {}  # by id, because operators hash slowly
 
 
 def traits_of(op: OpOverload) -> OpTraits:
-    if id(op) not in _traits:
-        _traits[id(op)] = op, _read_traits(op)
-    return _traits[id(op)][1]
+    traits = _traits.get(id(op))
+    if traits is None:
+        traits = _traits[id(op)] = _read_traits(op)
+    return traits
 
 
 def _read_traits(op: OpOverload) -> OpTraits:
@@ -47,6 +54,8 @@ def _read_traits(op: OpOverload) -> OpTraits:
         writes = [argument for argument in arguments if argument.startswith("running_")]
     only_reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
     return OpTraits(
+        op=op,
+        call=shortest_call_of(op),
         name=str(op),
         arguments=arguments,
         is_view=op.is_view or only_reshapes or name == UNTAGGED_VIEW or namespace == "prim",
@@ -89,13 +98,12 @@ def last_nodes(inputs: Any, outputs: Any) -> list[Any]:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
+    if not isinstance(tree, _CONTAINERS):
+        return [tree] if isinstance(tree, Tensor) else []
     found = []
-    if isinstance(tree, _CONTAINERS):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            if isinstance(item, Tensor):
-                found.append(item)
-            elif isinstance(item, _CONTAINERS):
-                found += tensors_in(item)
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if type(item) is Tensor:
+            found.append(item)
+        elif type(item) not in NEVER_TENSORS:
+            found += tensors_in(item)
     return found

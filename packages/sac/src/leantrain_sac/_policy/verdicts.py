@@ -27,9 +27,10 @@ class IndexedPolicy:
         return Verdict(level.endswith("save"), level.startswith("must") or self.policy.strict, reason)
 
     def covering(self, op: str, module: str) -> list[int]:
-        if (op, module) not in self._covering:
-            self._covering[op, module] = [i for i, rule in enumerate(self.rules) if rule.covers(op, module)]
-        return self._covering[op, module]
+        found = self._covering.get((op, module))
+        if found is None:
+            found = self._covering[op, module] = [i for i, r in enumerate(self.rules) if r.covers(op, module)]
+        return found
 
 
 class RuleMatcher:
@@ -42,6 +43,8 @@ class RuleMatcher:
 
     def verdict(self, op: str, module: str, call: tuple[Any, ...] | None = None) -> Verdict:
         """Return the verdict on the next operation. `call` holds the fields of an `OpCall`."""
+        if not self.indexed.rules:
+            return self.indexed.default
         matches = []
         for index in self.indexed.covering(op, module):
             rule = self.indexed.rules[index]

@@ -2,7 +2,6 @@
 
 import inspect
 from collections import Counter, defaultdict
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -49,9 +48,8 @@ def needs_of(optimizers: list[Any], parameters: list[Any], device: torch.device)
                 needs = [sum(min(alone[kind][1], kind[0].numel() * kind[1].itemsize) for kind in kinds)]
             else:  # one after another, and a temporary may last into the next one's turn
                 left = {kind: _rehearse(optimizer, group, *kind, 2)[1] - alone[kind][1] for kind in alone}
-                needs = [
-                    alone[kind][1] + max(0, left.get(last, 0)) for last, kind in pairwise([None, *kinds])
-                ]
+                before = [0, *(max(0, left[kind]) for kind in kinds)]
+                needs = [alone[kind][1] + more for kind, more in zip(kinds, before, strict=False)]
             temporaries = max([temporaries, *needs])
     return OptimizerNeeds(state, to_come, temporaries)
 
