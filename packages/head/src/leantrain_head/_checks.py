@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._compat import assert_in_graph, is_traced
+from ._compat import assert_in_graph
 from ._precision import autocast_dtype, computed_in
 
 _FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -57,15 +57,20 @@ def check_target(target: Tensor, token_shape: Sequence[int], device: torch.devic
         )
 
 
-def check_target_range(target: Tensor, classes: int, ignore_index: int) -> None:
-    outside = ((target < 0) | (target >= classes)) & (target != ignore_index)
-    if is_traced(target):
-        assert_in_graph(~outside.any(), "target holds a value that is neither a class nor ignore_index.")
-    elif outside.any():
-        raise IndexError(
-            f"target holds {target[outside][0].item()}, which is neither a class from 0 to {classes - 1} nor "
-            f"ignore_index ({ignore_index}). Check the tokenizer against the head, and the padding label."
-        )
+def is_outside(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return ((target < 0) | (target >= classes)) & (target != ignore_index)
+
+
+def bad_target(value: float, classes: int, ignore_index: int) -> IndexError:
+    return IndexError(
+        f"target holds {value}, which is neither a class from 0 to {classes - 1} nor ignore_index "
+        f"({ignore_index}). Check the tokenizer against the head, and the padding label."
+    )
+
+
+def check_traced_target(target: Tensor, classes: int, ignore_index: int) -> None:
+    is_good = ~is_outside(target, classes, ignore_index).any()
+    assert_in_graph(is_good, "target holds a value that is neither a class nor ignore_index.")
 
 
 def check_class_weight(class_weight: Tensor | None, device: torch.device, classes: int | None) -> None:

@@ -67,6 +67,10 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
 
 
+def write_count(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def subclasses_disabled() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
@@ -95,8 +99,8 @@ def define_op(name: str, schema: str, run: Callable[..., Any], shapes: Callable[
 _libraries: list[torch.library.Library] = []  # an op lives as long as its library
 
 
-def mixed_addmm(total: Tensor, left: Tensor, right: Tensor, *, beta: float, alpha: float) -> None:
-    torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
+def mixed_addmm(total: Tensor, left: Tensor, right: Tensor, *, beta: float) -> None:
+    torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
 
 
 @functools.cache
@@ -105,10 +109,10 @@ def has_mixed_addmm(device: torch.device, dtype: torch.dtype) -> bool:
     total = torch.ones(16, 16, dtype=torch.float32, device=device)
     operand = torch.ones(16, 16, dtype=dtype, device=device)
     try:
-        mixed_addmm(total, operand, operand, beta=1, alpha=0.5)
+        mixed_addmm(total, operand, operand, beta=1)
     except (TypeError, RuntimeError):
         return False
-    return bool((total == 9).all())
+    return bool((total == 17).all())
 
 
 def process_group_named(name: str) -> "ProcessGroup":

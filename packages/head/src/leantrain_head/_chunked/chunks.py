@@ -27,7 +27,7 @@ def map_chunks(
     """Apply `function` to the formulas' values, which it gets as ``(some tokens, classes)`` matrices.
 
     Args:
-        counted: a mask of the tokens to compute. The results of the others are zero.
+        counted: a mask of the tokens to compute, or outside a graph their positions. Others give zero.
         temporaries: how many matrices of that size `function` holds at once, with its backward.
     """
     token_shape = formulas[0].shape[:-1]
@@ -88,7 +88,7 @@ class _ChunkLoop:
         function: Callable[..., Tensor],
         formulas: Sequence[Formula],
         chunk_bytes: int | None,
-        mask: Tensor | None = None,
+        counted: Tensor | None = None,
         temporaries: int = 0,
     ) -> None:
         self.function, self.roots = function, [(formula.root, formula.device) for formula in formulas]
@@ -99,7 +99,8 @@ class _ChunkLoop:
 
         matrices = temporaries + max(formula.root.count() for formula in formulas)
         row_bytes = matrices * formulas[0].classes * accumulation_dtype(formulas[0].dtype).itemsize
-        rows = torch.arange(self.tokens, device=self.device) if mask is None else mask.nonzero()[:, 0]
+        rows = torch.arange(self.tokens, device=self.device) if counted is None else counted
+        rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
         self.chunks = rows.split(max(1, byte_limit(chunk_bytes, self.device) // row_bytes))
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .._compat import runs_while_tracing
+from .._counting import Expectation
+from .checksum import Checksum, WeightGuard
 
 
 class FullLogitsWarning(UserWarning):
@@ -24,6 +26,22 @@ class HeadPass:
         self.expects_chunking = for_loss or torch.is_grad_enabled()
         self.accounted_for = False  # something was chunked, or the reason why not is known
         self.backward_hooks: list[Callable[..., Any]] = []
+        # In the eager forward of a step with labels, nothing may wait for the device or sum a weight.
+        self.is_hurried = for_loss and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        self.expectation: Expectation | None = None
+        self._guards: list[WeightGuard] = []
+
+    def guard(self, weight: Tensor) -> Checksum:
+        if not self.is_hurried or torch.compiler.is_compiling() or weight.numel() == 0:
+            return Checksum(weight)
+        self._guards.append(guard := WeightGuard(weight))
+        return guard
+
+    def end_the_forward(self) -> None:
+        """From here on, whoever reads the logits wants them, and may have changed the weights."""
+        self.expects_chunking = self.is_hurried = False
+        while self._guards:
+            self._guards.pop().close()
 
     def fall_back(self, reason: str) -> None:
         """Warn, once for each reason, that logits which should have been chunked were computed whole."""

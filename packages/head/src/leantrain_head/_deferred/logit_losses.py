@@ -53,13 +53,14 @@ def chunked_cross_entropy(
     }
     if isinstance(logits, (list, tuple)):
         return _list_cross_entropy(logits, target, reduction, denominator, options)
+    source = logits.pending_source() if isinstance(logits, DeferredLogits) else None
     formula, head_pass = _formula_and_pass("logits", logits)
     loss = head_cross_entropy(
         formula,
         target,
         reduction=reduction,
         denominator=denominator,
-        chunk_bytes=head_pass.chunk_bytes,
+        **({} if source is None else source.loss_options()),
         **options,
     )
     return head_pass.hand_out(loss)

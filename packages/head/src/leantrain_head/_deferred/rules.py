@@ -304,7 +304,7 @@ def _cross_entropy(source: LogitsSource, op: Operation) -> Tensor | None:
         ignore_index=op.argument(4, "ignore_index", -100),
         reduction=op.argument(6, "reduction", "mean"),
         label_smoothing=op.argument(7, "label_smoothing", 0.0),
-        chunk_bytes=source.head_pass.chunk_bytes,
+        **source.loss_options(),
     )
     return loss.clone() if autocast_dtype(formula.device) is not None else loss.to(formula.dtype, copy=True)
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._chunked.formula import Formula
-from .checksum import Checksum
+from .._loss.objectives import Witness
+from .checksum import Checksum, WeightGuard
 from .head_pass import HeadPass
 
 
@@ -29,8 +30,24 @@ class LogitsSource:
 
     def checked_formula(self) -> Formula:
         for checksum in self.checksums:
-            checksum.assert_unchanged()
+            checksum.assert_unchanged(on_the_device=self.head_pass.is_hurried)
         return self.formula
+
+    def loss_options(self) -> dict[str, Any]:
+        """Return what `head_cross_entropy` takes from the pass."""
+        if not self.head_pass.is_hurried or torch.compiler.is_compiling():
+            return {"chunk_bytes": self.head_pass.chunk_bytes}
+        head_pass = self.head_pass
+        return {
+            "chunk_bytes": head_pass.chunk_bytes,
+            "expectation": head_pass.expectation,
+            "keep": self._keep,
+        }
+
+    def _keep(self, witness: Witness) -> None:
+        for checksum in self.checksums:
+            if isinstance(checksum, WeightGuard):
+                checksum.still_holds = witness.still_holds
 
     def compute(self, reason: str) -> Tensor:
         if self.values is None:

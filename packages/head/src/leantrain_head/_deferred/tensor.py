@@ -127,7 +127,10 @@ def linear_logits(
 
 def defer_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, head_pass: HeadPass) -> Tensor:
     formula = Formula.call("linear", F.linear, [Formula.of(hidden), weight, bias])
-    checksums = [Checksum(tensor) for tensor in (hidden, weight, bias) if tensor is not None]
+    checksums = [
+        *[Checksum(tensor) for tensor in (hidden, bias) if tensor is not None],
+        head_pass.guard(weight),
+    ]
     return defer(LogitsSource(formula, checksums, head_pass))
 
 

@@ -33,13 +33,13 @@ def fused_values(operands: Operands, settings: Settings) -> tuple[TokenValues, T
     return TokenValues(*values.unbind()), predicted
 
 
-def fused_loss_sum(operands: Operands, settings: Settings) -> Tensor:
-    """Return the summed cross-entropy.
+def fused_loss_sum(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor]:
+    """Return the summed cross-entropy, and the summary.
 
     Its gradients are made in the same pass, and backward only scales them.
     """
-    loss: Tensor = _LossSumFunction.apply(*operands, settings, _needs(operands))
-    return loss
+    loss, summary = _LossSumFunction.apply(*operands, settings, _needs(operands))
+    return loss, summary.detach()
 
 
 def _needs(operands: Operands) -> tuple[bool, ...]:
@@ -86,7 +86,7 @@ class _LossSumFunction(torch.autograd.Function):
         class_weight: Tensor | None,
         settings: Settings,
         needs: tuple[bool, ...],
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         operands = Operands(hidden, weight, bias, target, class_weight)
         summary, *gradients = _forward_sweep(operands, settings, needs)
         ctx.settings, ctx.needs = settings, needs
@@ -96,11 +96,11 @@ class _LossSumFunction(torch.autograd.Function):
             ctx.gradients, ctx.weight_dtype = gradients, weight.dtype
             ctx.save_for_backward(*operands, summary)
         weights = target_weights(target, class_weight, settings.ignore_index)
-        return cross_entropy(token_values(summary), weights, settings).sum()
+        return cross_entropy(token_values(summary), weights, settings).sum(), summary.clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_compiling():
             return _to_inputs([gradient * scale for gradient in ctx.saved_tensors], ctx.needs)
         # Scaled in place and handed over, so that no second weight-sized tensor exists.

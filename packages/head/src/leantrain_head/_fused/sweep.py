@@ -1,13 +1,13 @@
 """Loop over *blocks* of tokens and *tiles* of the vocabulary. Nothing here is traced or differentiated."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._checks import check_class_weight, check_target_range
+from .._checks import check_class_weight
+from .._counting import over_counted
 from .._precision import accumulate, accumulation_dtype
 from .._tiles import engine
 from .._tiles.settings import Settings
@@ -26,6 +26,8 @@ from .._tiles.torch_tiles import exponentials_to_gradient, exponentiate
 from .._tiling import choose_tiling
 from .vocabulary import Vocabulary
 
+_TERMS = slice(Coefficients._fields.index("softmax"), None)  # those that are in units of the gradient
+
 
 class Operands(NamedTuple):
     hidden: Tensor  # (tokens, width)
@@ -40,28 +42,41 @@ def run_forward(operands: Operands, settings: Settings, needs: Sequence[bool]) -
 
     `needs` and the gradients are in the order hidden, weight, bias; unneeded ones are empty.
     """
-    with torch.autocast(operands.hidden.device.type, enabled=False):
-        sweep = _Sweep(operands, settings, needs, summarizes=True)
-        summary = blank_summary(len(operands.target), sweep.wide, sweep.device)
+    target, vocabulary = operands.target, Vocabulary.locate(operands.weight, operands.target, settings.group)
+
+    def over(counted: Tensor) -> list[Tensor]:
+        sweep = _Sweep(operands, settings, needs, vocabulary, counted, summarizes=True)
+        summary = blank_summary(len(target), sweep.wide, sweep.device)
+        weights = target_weights(target, operands.class_weight, settings.ignore_index)
         for block in sweep.blocks():
             summary[:, block.rows] = part = sweep.summarize(block)
             if any(needs):
-                weights = target_weights(block.target, operands.class_weight, settings.ignore_index)
-                sweep.differentiate(
-                    block, part, cross_entropy_upstream(token_values(part), weights, settings)
-                )
+                upstream = cross_entropy_upstream(token_values(part), weights[block.rows], settings)
+                if block.first:
+                    sweep.choose_lift(part, upstream, at_least=weights * settings.scale)
+                sweep.differentiate(block, part, upstream)
         return [summary, *sweep.finish()]
+
+    with torch.autocast(operands.hidden.device.type, enabled=False):
+        return over_counted(target, settings.ignore_index, vocabulary.size, over)
 
 
 def run_backward(
     operands: Operands, settings: Settings, needs: Sequence[bool], summary: Tensor, upstream: Tensor
 ) -> list[Tensor]:
     """Return the gradients for any `upstream`, a ``(4, tokens)`` stack of `TokenValues`."""
-    with torch.autocast(operands.hidden.device.type, enabled=False):
-        sweep = _Sweep(operands, settings, needs, summarizes=False)
+    target, vocabulary = operands.target, Vocabulary.locate(operands.weight, operands.target, settings.group)
+
+    def over(counted: Tensor) -> list[Tensor]:
+        sweep = _Sweep(operands, settings, needs, vocabulary, counted, summarizes=False)
         for block in sweep.blocks():
+            if block.first:
+                sweep.choose_lift(summary[:, counted], TokenValues(*upstream[:, counted]))
             sweep.differentiate(block, summary[:, block.rows], TokenValues(*upstream[:, block.rows]))
         return sweep.finish()
+
+    with torch.autocast(operands.hidden.device.type, enabled=False):
+        return over_counted(target, settings.ignore_index, vocabulary.size, over, again=True)
 
 
 def empty_gradients(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
@@ -81,18 +96,25 @@ class _TokenBlock(NamedTuple):
 
 
 class _Sweep:
-    def __init__(self, operands: Operands, settings: Settings, needs: Sequence[bool], *, summarizes: bool):
+    def __init__(
+        self,
+        operands: Operands,
+        settings: Settings,
+        needs: Sequence[bool],
+        vocabulary: Vocabulary,
+        counted: Tensor,
+        *,
+        summarizes: bool,
+    ):
         hidden, weight, bias, target, class_weight = operands
         self.hidden, self.target, self.settings, self.needs = hidden, target, settings, needs
         self.device, self.wide = hidden.device, accumulation_dtype(settings.dtype)
         self.engine = engine.engine_for(self.device, settings.dtype)
         dtype = self.engine.gemm_dtype
 
-        self.vocabulary = Vocabulary.locate(weight, target, settings.group)
-        if summarizes:
-            check_target_range(target, self.vocabulary.size, settings.ignore_index)
+        self.vocabulary, self.counted = vocabulary, counted
         self.smoothing = self._smoothing_weights(class_weight, len(weight))
-        self.counted = (target != settings.ignore_index).nonzero()[:, 0]
+        self.lift: Tensor | None = None
 
         # Narrowing is done once, as autocast does it. Widening is done by the tile, to spare a large copy.
         self.weight = weight if weight.dtype.itemsize < dtype.itemsize else weight.to(dtype)
@@ -148,12 +170,25 @@ class _Sweep:
             Summary(*summary).predicted.add_(self.vocabulary.start)
         return self.vocabulary.merge_ranks(summary)
 
+    def choose_lift(self, summary: Tensor, upstream: TokenValues, at_least: Tensor | None = None) -> None:
+        """Choose the power of two that lifts such a gradient near the top of fp16's range, until `finish`.
+
+        Probabilities of a large vocabulary would otherwise underflow before any loss scale reaches them.
+        """
+        if self.engine.gemm_dtype == torch.float16:
+            largest = torch.stack(coefficients(summary, upstream, self.settings.scale))[_TERMS].abs().max()
+            if at_least is not None:
+                largest = largest.maximum(at_least.abs().max())
+            lift = torch.exp2(11 - largest.log2().floor())
+            self.lift = lift.where((largest > 1e-30) & largest.isfinite(), 1)
+
     def differentiate(self, block: _TokenBlock, summary: Tensor, upstream: TokenValues) -> None:
         needs_hidden, needs_weight, needs_bias = self.needs
         hidden_gradient, weight_gradient, bias_gradient = self.gradients
         factors = coefficients(summary, upstream, self.settings.scale)
-        alpha = _fit_fp16(factors) if block.hidden.dtype == torch.float16 else 1.0
         stacked = torch.stack(factors)
+        if self.lift is not None:
+            stacked[_TERMS].mul_(self.lift)
         target = block.target - self.vocabulary.start
         rows, width = block.hidden.shape
         if needs_hidden:
@@ -166,17 +201,20 @@ class _Sweep:
             else:
                 self.engine.write_gradient(tile, target - columns.start, smoothing, stacked, self.settings)
             if needs_hidden:
-                accumulate(block_gradient, tile, weight, first=columns.start == 0, alpha=alpha)
+                accumulate(block_gradient, tile, weight, first=columns.start == 0)
             if needs_weight:
-                accumulate(weight_gradient[columns], tile.T, block.hidden, first=block.first, alpha=alpha)
+                accumulate(weight_gradient[columns], tile.T, block.hidden, first=block.first)
             if needs_bias:
-                bias_gradient[columns].add_(tile.sum(0, dtype=self.wide), alpha=alpha)
+                bias_gradient[columns].add_(tile.sum(0, dtype=self.wide))
         if needs_hidden:
             hidden_gradient.index_copy_(0, block.rows, block_gradient)
 
     def finish(self) -> list[Tensor]:
         if len(self.counted) == 0:
             self.gradients[1].zero_()
+        if self.lift is not None:
+            for gradient in self.gradients:
+                gradient.div_(self.lift)
         if self.needs[0]:
             self.vocabulary.sum_ranks(self.gradients[0])
         return self.gradients
@@ -218,18 +256,3 @@ class _Sweep:
         if class_weight is None:
             return torch.full((local_classes,), 1 / size, dtype=self.wide, device=self.device)
         return class_weight[start : start + local_classes].to(self.wide) / size
-
-
-def _fit_fp16(factors: Coefficients) -> float:
-    """Lift the gradient into the top of fp16's range, in place, and return what undoes that in fp32.
-
-    Probabilities of a large vocabulary would otherwise underflow before any loss scale reaches them.
-    """
-    terms = (factors.softmax, factors.entropy, factors.onehot, factors.smoothing)
-    largest = torch.stack(terms).abs().max().item()
-    if not 1e-30 < largest < math.inf:
-        return 1.0
-    lift = 2.0 ** (12 - math.frexp(largest)[1])
-    for term in terms:
-        term.mul_(lift)
-    return 1 / lift

@@ -1,5 +1,6 @@
 """Compute cross-entropy and log-probabilities: on the fused path for a linear head, else in chunks."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,15 +12,17 @@ from .._checks import (
     check_number,
     check_reduction,
     check_target,
-    check_target_range,
+    check_traced_target,
 )
 from .._chunked.chunks import map_chunks
 from .._chunked.formula import Formula
+from .._compat import is_traced
+from .._counting import Expectation, over_counted
 from .._fused.autograd import fused_loss_sum, fused_values
 from .._fused.sweep import Operands
 from .._precision import accumulation_dtype
 from .._tiles.settings import Settings
-from .._tiles.summary import TokenValues, cross_entropy, target_weights
+from .._tiles.summary import TokenValues, cross_entropy, target_weights, token_values
 from .linear_head import LinearHead, as_linear_head
 
 Reduction = Literal["mean", "sum", "none"]
@@ -33,6 +36,25 @@ class TokenScores(NamedTuple):
     prediction: Tensor | None
 
 
+class Witness:
+    """Holds what a loss found for each token, and tells whether the head would still give that."""
+
+    def __init__(
+        self, head: LinearHead | Formula, target: Tensor, settings: Settings, kept: Tensor | TokenValues
+    ) -> None:
+        self._head, self._target, self._settings = head, target.clone(), settings
+        self._kept = kept if isinstance(kept, Tensor) else TokenValues(*[each.detach() for each in kept])
+
+    @torch.no_grad()
+    def still_holds(self) -> bool:
+        then = token_values(self._kept) if isinstance(self._kept, Tensor) else self._kept
+        now, dtype = _values(self._head, self._target, None, self._settings)[0], self._settings.dtype
+        # Another kernel may round a 16-bit logit the other way, or sum a wider one in another order.
+        rounding = torch.finfo(dtype).eps * (4 if dtype.itemsize == 2 else 64)
+        tolerance = rounding * (1 + then.logprob.abs() + then.logsumexp.abs())
+        return not ((now.logprob - then.logprob).abs() > tolerance).any()
+
+
 def head_cross_entropy(
     head: LinearHead | Formula,
     target: Tensor,
@@ -44,7 +66,10 @@ def head_cross_entropy(
     z_loss: float = 0.0,
     denominator: float | Tensor | None = None,
     chunk_bytes: int | None = None,
+    expectation: Expectation | None = None,
+    keep: Callable[[Witness], None] | None = None,
 ) -> Tensor:
+    """Return the loss. `keep` gets a witness of the head as it is now."""
     check_reduction(reduction, denominator)
     check_number("label_smoothing", label_smoothing, most=1)
     check_number("z_loss", z_loss)
@@ -53,10 +78,16 @@ def head_cross_entropy(
     if class_weight is not None:
         class_weight = class_weight.to(accumulation_dtype(settings.dtype))
     weights = target_weights(flat, class_weight, ignore_index)
+    if expectation is not None:
+        expectation.apply_to(flat)
+    kept: Tensor | TokenValues
     if isinstance(head, LinearHead) and reduction != "none":
-        losses = fused_loss_sum(_operands(head, flat, class_weight), settings)
+        losses, kept = fused_loss_sum(_operands(head, flat, class_weight), settings)
     else:
-        losses = cross_entropy(_values(head, flat, class_weight, settings)[0], weights, settings)
+        kept = _values(head, flat, class_weight, settings)[0]
+        losses = cross_entropy(kept, weights, settings)
+    if keep is not None:
+        keep(Witness(head, flat, settings, kept))
     if reduction == "none":
         return losses.reshape(target.shape)
     return losses.sum() if reduction == "sum" else mean_over(losses, weights, denominator)
@@ -154,13 +185,13 @@ def _values(
 ) -> tuple[TokenValues, Tensor]:
     if isinstance(head, LinearHead):
         return fused_values(_operands(head, target, class_weight), settings)
-    check_target_range(target, head.classes, settings.ignore_index)
 
     def values_of(logits: Tensor, column: Tensor) -> Tensor:
         logits = logits.to(accumulation_dtype(logits.dtype))
         logprobs = logits.log_softmax(-1)
         logprob = logprobs.gather(-1, column)[:, 0]
-        logsumexp = smoothed = entropy = predicted = torch.zeros_like(logprob)
+        smoothed = entropy = predicted = torch.zeros_like(logprob)
+        logsumexp = (logits.gather(-1, column)[:, 0] - logprob).detach().nan_to_num(0, 0, 0)  # for a witness
         if settings.z_loss:
             logsumexp = logits.logsumexp(-1)
         if settings.label_smoothing:
@@ -171,11 +202,17 @@ def _values(
             predicted = logits.argmax(-1).to(logprob.dtype)
         return torch.stack([logprob, logsumexp, smoothed, entropy, predicted], -1)
 
-    counted = target != settings.ignore_index
-    columns = Formula.of(target.where(counted, 0).reshape((*head.shape[:-1], 1)))
+    columns = Formula.of(target.clamp(0, head.classes - 1).reshape((*head.shape[:-1], 1)))
     temporaries = 6 if settings.entropy or settings.z_loss else 3
-    stacked = map_chunks(
-        values_of, [head, columns], settings.chunk_bytes, counted=counted, temporaries=temporaries
-    )
+
+    def over(counted: Tensor) -> Tensor:
+        formulas = [head, columns]
+        return map_chunks(values_of, formulas, settings.chunk_bytes, counted=counted, temporaries=temporaries)
+
+    if is_traced(target):
+        check_traced_target(target, head.classes, settings.ignore_index)
+        stacked = over(target != settings.ignore_index)
+    else:
+        stacked = over_counted(target, settings.ignore_index, head.classes, over)
     columns_of_values = stacked.reshape(-1, 5).unbind(-1)
     return TokenValues(*columns_of_values[:4]), columns_of_values[4].long()

@@ -7,10 +7,9 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-# Workaround (drop with torch 2.6): the code that Dynamo writes for a frame assumes a global named torch.
-import torch  # noqa: F401
-from torch import nn
+from torch import Tensor, nn
 
+from .. import _counting
 from .._checks import check_chunk_bytes
 from .._compat import runs_while_tracing
 from .._deferred.head_pass import HeadPass
@@ -28,6 +27,7 @@ class Chunking:
     labels_position: int | None
     chunk_bytes: int | None
     reported: list[str] = field(default_factory=list)
+    shift: int | None = 1  # see `Expectation`
 
 
 class ChunkedModel(Mixin):
@@ -43,12 +43,22 @@ class ChunkedModel(Mixin):
         labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
         for_loss = labels is not None or kwargs.get("shift_labels") is not None
         head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
+        shift = chunking.shift if head_pass.is_hurried else None
+        if (
+            shift is not None
+            and isinstance(labels, Tensor)
+            and labels.ndim
+            and _counting.runs_ahead(labels.device)
+        ):
+            head_pass.expectation = _counting.Expectation(labels, shift)
         _join_head(self)
         output = call_deferring(_head_of(self), head_pass, super().forward, args, kwargs)
         if for_loss:
             if not head_pass.accounted_for:
                 head_pass.fall_back("the model did not compute a loss by calling its head")
-            head_pass.expects_chunking = False  # from here on, whoever reads the logits wants them
+            head_pass.end_the_forward()
+        if head_pass.expectation is not None:
+            chunking.shift = head_pass.expectation.shift
         return output
 
 

@@ -1,0 +1,113 @@
+"""A steady step reads no value of the device, and makes no pass over the head's weight beside its GEMMs."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import leantrain_gemm
+from leantrain_compile import compile_model
+from leantrain_fsdp import shard
+from leantrain_head import chunk_head, linear_cross_entropy, token_logprobs
+from leantrain_sac import Policy, apply_policy, limit_memory
+from processes import on_ranks
+from small_llama import CLASSES, llama
+
+WAITS = ("_local_scalar_dense", "is_nonzero", "nonzero", "equal", "allclose", "masked_select", "unique")
+# The labels' count, for which a GPU is not left idle. packages/head/tests/model shows the order.
+THE_COUNT = {"tolist": 1}
+
+
+class Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, weight_elements):
+        super().__init__()
+        self.reads, self.elements = Counter(), weight_elements
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.name().split("::")[-1].split(".")[0]
+        is_masking = name == "index" and any(
+            each is not None and each.dtype == torch.bool for each in args[1]
+        )
+        sums_the_weight = name == "checksums" and args[0].numel() == self.elements
+        self.reads.update([name] * (name in WAITS or is_masking or sums_the_weight))
+        return op(*args, **(kwargs or {}))
+
+
+def count_reads(step):
+    def tolist(tensor):
+        operators.reads["tolist"] += 1
+        return original(tensor)
+
+    for _ in range(3):
+        step()
+    operators, original = Operators(CLASSES * 16), torch.Tensor.tolist
+    with operators, mock.patch.object(torch.Tensor, "tolist", tolist):
+        step()
+    return operators.reads
+
+
+def more_reads(transform):
+    """Those of a step with labels, beyond what transformers' own code reads."""
+    ids = torch.randint(CLASSES, (2, 33))
+
+    def reads(model):
+        def step():
+            model(input_ids=ids, labels=ids.where(ids % 3 > 0, -100), use_cache=False).loss.backward()
+            model.zero_grad()
+
+        return count_reads(step)
+
+    return reads(transform(llama().train())) - reads(llama().train())
+
+
+def chunked(model):
+    return chunk_head(model, chunk_bytes=2**16)
+
+
+def limited(model):
+    return limit_memory(model, model.model.layers)
+
+
+def compiled(model):
+    return compile_model(model, model.model.layers, backend="aot_eager", strict=True)
+
+
+def with_a_policy(model):
+    apply_policy(model.model.layers, Policy.save_gemms())
+    return model
+
+
+@pytest.mark.parametrize("transform", [limited, with_a_policy, compiled, chunked])
+def test_each_package(transform):
+    assert more_reads(transform) == (THE_COUNT if transform is chunked else {})
+
+
+def test_the_tuner(tmp_path):
+    with leantrain_gemm.tuning(tmp_path / "results.csv"):
+        a = torch.ones(128, 128)
+        assert count_reads(lambda: a @ a) == {}
+
+
+@on_ranks()
+def test_sharding_and_all_together():
+    def sharded(model):
+        return shard(model, model.model.layers)
+
+    assert more_reads(sharded) == {}
+    assert more_reads(lambda model: sharded(compiled(limited(chunked(model))))) == THE_COUNT
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("loss", [linear_cross_entropy, token_logprobs])
+def test_a_bare_loss_reads_only_the_count_also_in_backward_and_in_fp16(loss, dtype):
+    hidden, weight = (torch.randn(rows, 16, dtype=dtype, requires_grad=True) for rows in (99, CLASSES))
+    target = torch.randint(CLASSES, (99,))
+    assert count_reads(lambda: loss(hidden, weight, target, chunk_bytes=2**16).sum().backward()) == THE_COUNT
