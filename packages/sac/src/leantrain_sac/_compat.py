@@ -102,7 +102,11 @@ def is_in_backward() -> bool:
 
 def backward_keeps_the_graph() -> bool:
     keeps = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)  # from 2.5
-    return keeps is not None and bool(keeps())
+    return keeps is not None and is_in_backward() and bool(keeps())
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def after_each_backward(callback: Callable[[bool], None]) -> Any:

@@ -245,3 +245,22 @@ def test_nothing_waits_for_the_garbage_collector(x):
         assert [storage() for storage in storages] == [None] * 4
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch does not tell that the graph is kept")
+@pytest.mark.parametrize("policy", [Policy(), Policy.save_gemms()])
+def test_a_backward_that_keeps_the_graph_holds_one_blocks_results_at_a_time(policy):
+    def twice(model):
+        loss = model(x).square().sum()
+        first = torch.autograd.grad(loss, x, retain_graph=True)
+        return first, torch.autograd.grad(loss, [x, *model.parameters()])
+
+    x, plain = torch.randn(500, 16, requires_grad=True), stack(8, dropout=0.1)
+    for block in plain:
+        block.mlp[1] = nn.ELU(inplace=True)
+    model, results, peaks = apply_policy(copy.deepcopy(plain), policy), [], []
+    for each in (plain, model):
+        torch.manual_seed(0)
+        peaks.append(measure_peak(lambda each=each: results.append(twice(each))))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert peaks[1] < (0.9 if policy.must_save else 0.6) * peaks[0]

@@ -5,17 +5,24 @@ exactly as long as something that autograd still holds depends on it.
 """
 
 import itertools
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import autocast_disabled, set_grad_enabled, write_count
+from .._compat import (
+    after_this_backward,
+    autocast_disabled,
+    backward_keeps_the_graph,
+    set_grad_enabled,
+    write_count,
+)
 from .._policy.operators import OpTraits, tensors_in
 
 _IF_SHARDED = "If the block contains sharded modules, give the policy to those, or to parts of them."
@@ -161,9 +168,41 @@ def _with_tensors(items: Iterable[Any], elsewhere: dict[Value, UntypedStorage]) 
     return rebuilt
 
 
+class _Loan:
+    """Holds what one call has replayed in a backward that keeps its graph, until the next call's turn.
+
+    Autograd lets go of nothing in such a backward, so otherwise all blocks' results would pile up.
+    """
+
+    current: ClassVar[dict[int, "_Loan"]] = {}  # by thread, since each device has its own
+
+    def __init__(self, call: int) -> None:
+        self.call = call
+        self.values: list[tuple[weakref.ref[Value], RecordedOp | None]] = []
+
+    @classmethod
+    def begin(cls, call: int) -> None:
+        thread = threading.get_ident()
+        if (loan := cls.current.get(thread)) is not None and (
+            loan.call != call or not backward_keeps_the_graph()
+        ):
+            cls.end(thread)
+        if thread not in cls.current and backward_keeps_the_graph():
+            cls.current[thread] = cls(call)
+            after_this_backward(lambda: cls.end(thread))
+
+    @classmethod
+    def end(cls, thread: int) -> None:
+        for reference, recorded in cls.current.pop(thread, cls(0)).values:
+            if (value := reference()) is not None:
+                value.storage = value.alias = None
+                value.recorded = recorded
+
+
 def materialise(view: View, call: int) -> Tensor:
     """Return the tensor that `view` stands for, in the backward pass of `call`."""
     if view.value.storage is None:
+        _Loan.begin(call)
         with autocast_disabled(), torch.no_grad():
             _replay(view.value, call)
     return view.on(view.value.load())
@@ -185,13 +224,15 @@ def _replay(target: Value, call: int) -> None:
 def _run(
     recorded: RecordedOp, call: int, pending: Counter[Value] | None, passing: dict[Value, UntypedStorage]
 ) -> None:
+    loan = _Loan.current.get(threading.get_ident()) if _Loan.current else None
     elsewhere = dict(passing) if recorded.writes else passing
     for value in recorded.writes:
         if value not in recorded.reads:
             storage = torch.empty(value.nbytes, dtype=torch.uint8, device=value.device).untyped_storage()
         else:
             storage = passing[value] if value in passing else value.load()
-            if value.readers > 1 or not (recorded.call == call or value in passing) or value.joins_blocks:
+            is_ours = recorded.call == call or value in passing
+            if value.readers > 1 or not is_ours or value.joins_blocks or loan is not None:
                 storage = copy_of(storage)
         elsewhere[value] = storage
     results = recorded.run(elsewhere)
@@ -206,6 +247,8 @@ def _run(
                 f"{_IF_SHARDED}"
             )
         if recorded.call == call or made.joins_blocks:
+            if loan is not None and not made.joins_blocks:
+                loan.values.append((reference, made.recorded))
             made.keep(storage, results[position])
         elif pending and made in pending:
             passing[made] = storage

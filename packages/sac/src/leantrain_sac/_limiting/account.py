@@ -26,6 +26,10 @@ _SMALLER_MODEL = (
     "Raise the budget, train fewer parameters as with LoRA, take an optimizer with less state, or shard the "
     "model."
 )
+_FEWER_OTHERS = (
+    "Other tensors are other models, data on this device, or logits that an evaluation gathers (Trainer has "
+    "preprocess_logits_for_metrics for those)."
+)
 _Row = tuple[tuple[int, ...], int, int, int]
 
 
@@ -72,7 +76,7 @@ class Account:
         if (least := sum(contents.values())) > self.budget and trains:
             raise BudgetError(
                 f"A budget of {format_bytes(self.budget)} is too small for any batch. The run needs at least "
-                f"{format_least(least)}: {describe(contents)}. {_SMALLER_MODEL}",
+                f"{format_least(least)}: {describe(contents)}. {_advice(contents, _SMALLER_MODEL)}",
                 least,
             )
 
@@ -83,27 +87,31 @@ class Account:
             if peak is not None:
                 self._peaks[key] = max(peak, self._peaks.get(key, 0))
 
-    def judge_training(self, stretches: list[Stretch], shape: tuple[int, ...], *, was_safest: bool) -> None:
+    def judge_training(
+        self, stretches: list[Stretch], level: int | None, shape: tuple[int, ...], *, was_safest: bool
+    ) -> None:
+        """Take in a watched step. `level` is the watch's at its end, if that can be trusted."""
         self.watches_due = max(0, self.watches_due - 1)
         to_come = self.residents.optimizer.state_to_come
-        peak, contents = self._take_in(stretches, to_come, "activations, gradients and the loss")
+        peak, least, contents = self._take_in(
+            stretches, level, to_come, "activations, gradients and the loss"
+        )
         if was_safest and peak + to_come > self.budget:
             at_least = sum((self._lasting() | self._of_the_optimizers_step()).values())
             subject = f"Even with every block recomputed, a batch of the shape {list(shape)}"
-            raise self._refusal(subject, contents, max(_bound(stretches, to_come), at_least), _SMALLER_BATCH)
+            raise self._refusal(subject, contents, max(least, at_least), _SMALLER_BATCH)
         if peak > self.budget:
             self.went_over(peak)
 
-    def judge_evaluation(self, stretches: list[Stretch], shape: tuple[int, ...]) -> None:
-        peak, contents = self._take_in(stretches, 0, "the evaluation")
+    def judge_evaluation(self, stretches: list[Stretch], level: int, shape: tuple[int, ...]) -> None:
+        peak, least, contents = self._take_in(stretches, level, 0, "the evaluation")
         if peak > self.budget:
-            subject = f"An evaluation of the shape {list(shape)}"
-            raise self._refusal(subject, contents, _bound(stretches, 0), _SMALLER_BATCH)
+            raise self._refusal(f"An evaluation of the shape {list(shape)}", contents, least, _SMALLER_BATCH)
 
-    def judge_optimizer(self, stretches: list[Stretch], name: str) -> None:
-        peak, contents = self._take_in(stretches, 0, "gradients, and the optimizer's step")
+    def judge_optimizer(self, stretches: list[Stretch], level: int, name: str) -> None:
+        peak, least, contents = self._take_in(stretches, level, 0, "gradients, and the optimizer's step")
         if peak > self.budget:
-            raise self._refusal(f"The step of {name}", contents, _bound(stretches, 0), _SMALLER_MODEL)
+            raise self._refusal(f"The step of {name}", contents, least, _SMALLER_MODEL)
 
     def went_over(self, peak: int, *, roughly: bool = False, unexplained: bool = False) -> None:
         """Correct for a step over the budget. One that is `unexplained` may escape a watch again."""
@@ -117,7 +125,9 @@ class Account:
 
     def ran_out(self, forecast: int, consequence: str) -> None:
         """Stay below a `forecast` from now on, since the device had less than the budget promised."""
-        self._lost = max(self._lost, self.budget - forecast + (forecast - self.residents.counted) // 10)
+        room = self.budget - self._lost - self.residents.counted
+        left = min(room, forecast - self.residents.counted) * 9 // 10
+        self._lost += max(0, min(room - left, room // 3))  # a short batch says little of what the device has
         self._start_afresh()
         warn(f"The device ran out of memory within the budget. {consequence}")
 
@@ -138,14 +148,20 @@ class Account:
         self._forget()
         self.revision += 1
 
-    def _take_in(self, stretches: list[Stretch], to_come: int, name: str) -> tuple[int, dict[str, int]]:
-        """Return the peak of a watch, and what fills it once the optimizer has `to_come` more."""
-        peak, lasting = max(stretch.peak for stretch in stretches), self._lasting(with_future=to_come > 0)
+    def _take_in(
+        self, stretches: list[Stretch], level: int | None, to_come: int, name: str
+    ) -> tuple[int, int, dict[str, int]]:
+        """Return a watch's peak, a budget for it, and what fills that with `to_come` more of optimizer."""
+        peak, gone = max(stretch.peak for stretch in stretches), 0
+        if level is not None and peak + to_come > self.budget:
+            gone = self.residents.discount_what_has_gone(level)
+        least = math.ceil(1.01 * (max(stretch.bound for stretch in stretches) - gone + to_come))
+        peak, lasting = peak - gone, self._lasting(with_future=to_come > 0)
         contents = lasting | {name: peak + to_come - sum(lasting.values())}
         self._watched += 1
         if peak + to_come > self._peak:
             self._peak, self._contents = peak + to_come, contents
-        return peak, contents
+        return peak, least, contents
 
     def _lasting(self, *, with_future: bool = True) -> dict[str, int]:
         residents, needs = self.residents, self.residents.optimizer
@@ -165,7 +181,7 @@ class Account:
     def _refusal(self, subject: str, contents: dict[str, int], least: int, advice: str) -> BudgetError:
         return BudgetError(
             f"{subject} does not fit a budget of {format_bytes(self.budget)}. It takes {describe(contents)}. "
-            f"The least budget that works is {format_least(least)}. {advice}",
+            f"The least budget that works for it is {format_least(least)}. {_advice(contents, advice)}",
             least,
         )
 
@@ -177,5 +193,9 @@ class Account:
         )
 
 
-def _bound(stretches: list[Stretch], to_come: int) -> int:
-    return math.ceil(1.01 * (max(stretch.bound for stretch in stretches) + to_come))
+def _advice(contents: dict[str, int], otherwise: str) -> str:
+    return (
+        f"{_FEWER_OTHERS} {otherwise}"
+        if 2 * contents["other tensors"] > sum(contents.values())
+        else otherwise
+    )

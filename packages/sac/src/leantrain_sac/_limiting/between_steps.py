@@ -2,48 +2,51 @@
 
 import math
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import _compat
 from .._policy.operators import tensors_in
 from .._watching.optimizers import can_be_rehearsed
 from .._watching.watch import Watch
 from .._weak import weakly
+from .inputs import Inputs
 from .steps import Steps
 
 _MOST_EVALUATIONS = 16  # of one family
 
 
 class Evaluations:
-    """Watches a pass without gradients, unless an earlier one shows that it fits."""
+    """Watches passes without gradients, and bounds the peak of others by those."""
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._needs: dict[Hashable, deque[tuple[list[torch.Size], int]]] = defaultdict(
-            lambda: deque(maxlen=_MOST_EVALUATIONS)
-        )
+        self._needs: dict[Hashable, deque[tuple[list[tuple[int, ...]], int]]] = {}
 
-    def run(self, forward: Callable[[], Any], inputs: list[Tensor]) -> Any:
-        account, shapes = self._steps.account, [tensor.shape for tensor in inputs]
-        known, level = self._needs[tuple(map(len, shapes))], account.residents.level()
-        # Memory may grow with the square of a length.
-        if Watch.current or any(
-            level + need * _growth(shapes, s) ** 2 <= account.budget for s, need in known
-        ):
-            return forward()
+    def forecast(self, inputs: Inputs) -> float:
+        """Return a bound on the peak of all tensors. Memory may grow with the square of a length."""
+        known = self._needs.get(self._family(inputs), ())
+        needs = (need * _growth(inputs.shapes, shapes) ** 2 for shapes, need in known)
+        return self._steps.account.residents.level() + min(needs, default=math.inf)
+
+    def watch(self, forward: Callable[[], Any], inputs: Inputs) -> Any:
+        account = self._steps.account
         with self._steps.watching() as watch:
-            watch.stop_above(account.ceiling(), lambda: account.too_large(largest_shape(inputs)))
+            watch.stop_above(account.ceiling(), lambda: account.too_large(inputs.shape))
             outputs = forward()
         account.residents.note_batch(tensors_in(outputs))
-        account.judge_evaluation(watch.stretches, largest_shape(inputs))
-        known.appendleft((shapes, max(stretch.peak for stretch in watch.stretches) - level))
+        account.judge_evaluation(watch.stretches, watch.level(), inputs.shape)
+        need = max(stretch.bound for stretch in watch.stretches) - watch.stretches[0].start
+        known = self._needs.setdefault(self._family(inputs), deque(maxlen=_MOST_EVALUATIONS))
+        known.appendleft((inputs.shapes, need))
         return outputs
+
+    def _family(self, inputs: Inputs) -> Hashable:
+        return torch.is_autocast_enabled(self._steps.account.residents.device.type), *inputs.flags
 
 
 class OptimizerSteps:
@@ -82,14 +85,10 @@ class OptimizerSteps:
             self._states[optimizer] = len(optimizer.state)
             steps.account.residents.next_census = 0
         if watch is not None:
-            steps.account.judge_optimizer(watch.stretches, type(optimizer).__name__)
+            steps.account.judge_optimizer(watch.stretches, watch.level(), type(optimizer).__name__)
 
 
-def largest_shape(tensors: list[Tensor]) -> tuple[int, ...]:
-    return tuple(max(tensors, key=Tensor.numel).shape) if tensors else ()
-
-
-def _growth(shapes: list[torch.Size], seen: list[torch.Size]) -> float:
+def _growth(shapes: list[tuple[int, ...]], seen: list[tuple[int, ...]]) -> float:
     """Return the most that any input has grown. A side that has shrunk earns no credit."""
     ratios = (
         (max(1, a / max(b, 1)) for a, b in zip(*pair, strict=True)) for pair in zip(shapes, seen, strict=True)

@@ -29,7 +29,8 @@ class BudgetSpec(NamedTuple):
             return cls()
         try:
             if not text.endswith("%"):
-                if size := parse_bytes(budget):
+                is_a_few_bytes = re.fullmatch(r"\d{,3}\.\d+", text)  # 1.5 has lost its unit
+                if (size := parse_bytes(budget)) and not is_a_few_bytes:
                     return cls(size=size)
             elif 0 < (percent := float(text[:-1])) <= 100:
                 return cls(share=percent / 100)

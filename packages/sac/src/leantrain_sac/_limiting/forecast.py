@@ -4,13 +4,15 @@ This assumes only that memory does not grow when every dimension of the batch is
 observation that is at least as large in each is a *basis* for a batch.
 """
 
+import functools
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from torch import Tensor
-
 from .._policy.policy import Policy
+from .inputs import Inputs
 
 PLAIN, CHEAP, FLOOR = range(3)
 RECOMPUTE_ALL = Policy()
@@ -24,6 +26,13 @@ _MOST_REMEMBERED = 4096
 _MOST_OBSERVATIONS = 64  # of one family
 
 Rungs = tuple[int, ...]
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@functools.lru_cache(1024)
+def all_covered(shapes: Shapes, by: Shapes) -> bool:
+    """Tell whether each shape is within one of the others, on every side."""
+    return all(any(len(a) == len(b) and all(map(int.__le__, a, b)) for b in by) for a in shapes)
 
 
 class Batch(NamedTuple):
@@ -34,10 +43,9 @@ class Batch(NamedTuple):
     elements: int
 
     @classmethod
-    def of(cls, inputs: list[Tensor], modes: Hashable, has_gradients: bool) -> "Batch":
-        family = modes, *[(tensor.ndim, tensor.dtype) for tensor in inputs]
-        sizes = *[size for tensor in inputs for size in tensor.shape], int(has_gradients)
-        return cls(family, sizes, sum(map(Tensor.numel, inputs)))
+    def of(cls, inputs: Inputs, modes: Hashable, has_gradients: bool) -> "Batch":
+        sizes = *itertools.chain(*inputs.shapes), int(has_gradients)
+        return cls((modes, *inputs.flags), sizes, inputs.elements)
 
     def covers(self, other: "Batch") -> bool:
         return all(map(int.__ge__, self.sizes, other.sizes))
@@ -47,7 +55,7 @@ class ObservedCall(NamedTuple):
     """Holds bytes. A peak is above the residents, and without what the calls before it keep."""
 
     block: int
-    input_bytes: int
+    inputs: Shapes
     kept: tuple[int, ...]  # on each rung; a bound for those that have not been measured
     peak_before: int  # since the call before
     peak: int  # in its forward or its backward
@@ -75,6 +83,10 @@ class Observation(NamedTuple):
             peak = max(peak, max(peaks) + (_FOLLOWER - 1) * max(peaks[-2:]))
         return self._replace(reserve=self.held + held + peak if later else _FOLLOWER * self.last_peak)
 
+    @property
+    def first_inputs(self) -> Shapes:
+        return self.calls[0].inputs if self.calls else ()
+
     def is_near(self, batch: Batch) -> bool:
         return self.batch.elements <= _NEAR * batch.elements and self.batch.sizes[-1] == batch.sizes[-1]
 
@@ -100,15 +112,15 @@ class Experience:
 
     def __init__(self) -> None:
         self._families: dict[Hashable, list[Observation]] = {}
-        self._bases: dict[tuple[Batch, int], Observation | None] = {}
+        self._bases: dict[tuple[Batch, Shapes], Observation | None] = {}
         self._choices: dict[tuple[int, int], Choice] = {}
         self._shortfalls: defaultdict[Batch, float] = defaultdict(float)
         self._checked: set[tuple[Batch, int]] = set()
 
     def add(self, new: Observation) -> None:
         family = self._families.setdefault(new.batch.family, [])
-        same = new.batch, new.calls[0].input_bytes
-        others = [old for old in family if (old.batch, old.calls[0].input_bytes) != same]
+        same = new.batch, new.first_inputs
+        others = [old for old in family if (old.batch, old.first_inputs) != same]
         family[:] = [new, *others][:_MOST_OBSERVATIONS]
         self._forget_the_choices()
 
@@ -116,15 +128,15 @@ class Experience:
         self._families.clear()
         self._forget_the_choices()
 
-    def choose(self, batch: Batch, first_input_bytes: int, room: int) -> Choice | None:
+    def choose(self, batch: Batch, first_inputs: Shapes, room: int) -> Choice | None:
         """Return the rungs that recompute least within `room`, or None for a batch unlike any seen."""
         if len(self._bases) + len(self._choices) + len(self._checked) > _MOST_REMEMBERED:
             self._forget_the_choices()
             self._checked.clear()
         try:
-            basis = self._bases[batch, first_input_bytes]
+            basis = self._bases[batch, first_inputs]
         except KeyError:
-            basis = self._bases[batch, first_input_bytes] = self._basis(batch, first_input_bytes)
+            basis = self._bases[batch, first_inputs] = self._basis(batch, first_inputs)
         if basis is None:
             return None
         if (key := (id(basis), room)) not in self._choices:
@@ -153,18 +165,20 @@ class Experience:
         self._bases.clear()
         self._choices.clear()
 
-    def _basis(self, batch: Batch, first_input_bytes: int) -> Observation | None:
+    def _basis(self, batch: Batch, first_inputs: Shapes) -> Observation | None:
         family = self._families.get(batch.family, [])
-        bases = [o for o in family if o.batch.covers(batch) and o.calls[0].input_bytes >= first_input_bytes]
+        bases = [o for o in family if o.batch.covers(batch) and all_covered(first_inputs, o.first_inputs)]
         return min(
-            bases, key=lambda o: (o.batch.elements, o.batch.sizes[-1], o.calls[0].input_bytes), default=None
+            bases,
+            key=lambda o: (o.batch.elements, o.batch.sizes[-1], sum(map(math.prod, o.first_inputs))),
+            default=None,
         )
 
     def _choice(self, basis: Observation, room: int) -> Choice:
         reserved = max(basis.last_peak, *(other.reserve for other in self._families[basis.batch.family]))
         rungs = [FLOOR] * len(basis.calls)
         for rung in (CHEAP, PLAIN):
-            if max(rungs) == rung + 1:
+            if max(rungs, default=PLAIN) == rung + 1:
                 _climb(basis, reserved, rungs, rung, room / _MARGIN)
         peak = max(_peaks(basis, basis.last_peak, rungs))
         return Choice(tuple(rungs), peak, basis.held + basis.kept(rungs), basis)

@@ -125,4 +125,6 @@ def memory_report(model: nn.Module) -> MemoryReport:
     if governor.run is None:
         raise ValueError("The model has not run under its limit yet. Ask for the report after a step.")
     governor.run.steps.settle()
+    if (gauge := governor.run.account.residents.gauge).is_exact:
+        governor.run.steps.lookout.check_the_peak(gauge.read())
     return governor.run.account.report()

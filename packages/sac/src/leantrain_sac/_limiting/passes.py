@@ -11,7 +11,7 @@ import torch
 from .. import _compat
 from .._policy.operators import tensors_in
 from .._watching.gauge import Reading
-from .forecast import FLOOR, Batch, Choice
+from .forecast import FLOOR, Batch, Choice, Shapes, all_covered
 from .recording import Recording
 
 _in_graphs: dict[int, "weakref.ref[Pass]"] = {}  # of all limits, since models share a device
@@ -34,12 +34,12 @@ class Pass:
         self.has_ended = self.had_backward = False
         self._hook: Callable[[], object] | None = None  # returns None once the graph has gone
 
-    def next_rung(self, block: int, input_bytes: int) -> int | None:
+    def next_rung(self, block: int, inputs: Shapes) -> int | None:
         """Return the rung of the next call, or None if the choice's basis had no such call."""
         if self.choice is None:
             return FLOOR
         index, calls = len(self.rungs), self.choice.basis.calls
-        if index < len(calls) and calls[index].block == block and input_bytes <= calls[index].input_bytes:
+        if index < len(calls) and calls[index].block == block and all_covered(inputs, calls[index].inputs):
             return self.choice.rungs[index]
         return None
 
@@ -48,7 +48,7 @@ class Pass:
         return self.has_ended or self.had_backward or block == self.first_block
 
     def follow_the_graph(self, outputs: Any, when_gone: Callable[..., None]) -> None:
-        """Hook into the graph, at the first call that has one."""
+        """Hook into the graph, at the first call that has one, or else at the output."""
         if self._hook is None:
             node = next((each.grad_fn for each in tensors_in(outputs) if each.grad_fn is not None), None)
             if node is not None:

@@ -14,7 +14,8 @@ from .._eager.call_log import CallLog
 from .._planning.frontier import usage_under
 from .._policy.operators import last_nodes, tensors_in
 from .._watching.watch import Stretch, Watch
-from .forecast import FLOOR, LADDER, RECOMPUTE_ALL, Batch, Observation, ObservedCall
+from .._weak import weakly
+from .forecast import FLOOR, LADDER, RECOMPUTE_ALL, Batch, Observation, ObservedCall, Shapes
 
 # A compiled block shows only the buffers that it passes to torch's operators, and not what other rungs keep.
 _UNSEEN_SHARE, _KEPT_FOR_WORKING = 0.5, 1.5
@@ -24,7 +25,7 @@ _UNSEEN_SHARE, _KEPT_FOR_WORKING = 0.5, 1.5
 class _Call:
     block: int
     kind: Hashable  # calls of one kind keep the same
-    input_bytes: int
+    inputs: Shapes
     rung: int
     forward: int  # the number of its stretch
     is_compiled: bool
@@ -38,19 +39,19 @@ class Recording:
     def __init__(self, watch: Watch, batch: Batch, residents: int) -> None:
         self.watch, self.batch, self.residents = watch, batch, residents
         self.calls: list[_Call] = []
-        self.is_followed = self.has_collectives = self._is_retained = False
+        self.is_followed = self.has_collectives = self._is_retained = self._has_turned_back = False
         self._labels = {watch.mark(): 0}
         self._backwards: dict[int, int] = {}
         self._turn: int | None = None
-        self._overhead = 0
+        self._overhead, self._level = 0, watch.level()
 
     def begin_call(
-        self, block: nn.Module, inputs: list[Tensor], size: int, rung: int, *, is_compiled: bool
+        self, block: nn.Module, inputs: list[Tensor], shapes: Shapes, rung: int, *, is_compiled: bool
     ) -> Attachment | None:
         """Return an attachment with a log, if one is needed to tell what the other rungs would keep."""
         tensors = [*inputs, *block.parameters()]
         kind = type(block), block.training, *((t.shape, t.dtype, t.requires_grad) for t in tensors)
-        self.calls.append(call := _Call(id(block), kind, size, rung, self.watch.mark(), is_compiled))
+        self.calls.append(call := _Call(id(block), kind, shapes, rung, self.watch.mark(), is_compiled))
         self._labels[call.forward] = 2 * len(self.calls) - 1
         self._collectives = self.watch.functional_collectives
         self.watch.sees_compiled_code |= is_compiled
@@ -73,12 +74,17 @@ class Recording:
 
     @property
     def had_backward(self) -> bool:
-        return bool(self._backwards)
+        return bool(self._backwards) or self._has_turned_back
 
-    def end_pass(self, growth: int) -> None:
+    def end_pass(self, outputs: Any, growth: int) -> None:
         """Mark the end of the forward, in which the gauge has risen by `growth`."""
         self._turn = self.watch.mark()
-        self._overhead = max(0, growth - (self.watch.level() - self.watch.stretches[min(self._labels)].start))
+        self._overhead = max(0, growth - (self.watch.level() - self._level))
+        for node in last_nodes((), outputs):  # the blocks may be frozen
+            node.register_prehook(weakly(self._turn_back))
+
+    def _turn_back(self, _: Any) -> None:
+        self._has_turned_back = True
 
     def last_own_stretch(self) -> int | None:
         """Return the number of the stretch in which its backward may give way to an earlier pass's."""
@@ -108,7 +114,7 @@ class Recording:
             unseen = int(_UNSEEN_SHARE * self._working(index, stretches)) if call.is_compiled else 0
             transient = max(s.bound for s in stretches[call.forward : call.end]) - stretches[call.end].start
             before, own = peaks[2 * index] - kept, peaks[2 * index + 1] - kept + unseen
-            calls.append(ObservedCall(call.block, call.input_bytes, keeps, before, own, transient))
+            calls.append(ObservedCall(call.block, call.inputs, keeps, before, own, transient))
             kept += keeps[call.rung]
         held = stretches[self._turn or self.calls[-1].end].start - self.residents - kept
         generation = basis.generation + 1 if basis is not None and basis.is_near(self.batch) else 0

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from .._policy.operators import tensors_in
 from .._watching.watch import Watch
 from .._weak import weakly
 from .account import Account
-from .between_steps import Evaluations, OptimizerSteps, largest_shape
+from .between_steps import Evaluations, OptimizerSteps
 from .budget import BudgetSpec
-from .forecast import FLOOR, MOST_GENERATIONS, Batch, Choice, Experience
+from .forecast import FLOOR, MOST_GENERATIONS, Batch, Choice, Experience, Shapes, all_covered
+from .inputs import Inputs
 from .passes import Pass, waiting_on
 from .retry import Buffers, Undo
 from .steps import Steps
@@ -37,14 +38,14 @@ class Run:
         self._optimizers.remove()
         self.steps.stop_watching()
 
-    def is_up_to_date(self, inputs: list[Tensor], *, trains: bool) -> bool:
+    def is_up_to_date(self, inputs: Inputs, *, trains: bool) -> bool:
         """End what is over before another pass, and tell whether the last census still holds."""
         steps, residents = self.steps, self.account.residents
         self._optimizers.interrupt()
         # A loop that keeps each graph until the next exists would otherwise be one endless step.
         steps.settle(now=trains and not all(map(Pass.waits, steps.passes)))
         residents.catch_up()
-        residents.note_batch(inputs)
+        residents.note_batch(inputs.tensors)
         is_recent = time.monotonic() < residents.next_census and (self._is_ready_to_train or not trains)
         return bool(steps.passes) or (is_recent and residents.is_unchanged())
 
@@ -55,23 +56,31 @@ class Run:
         levels = [each.level for each in self._of_other_models(waiting_on(self.device))]
         residents.take_census(model, min(levels, default=None))
         self.account.after_a_census(trains=trains)
-        in_vain = on_suspicion and residents.level() < before + residents.gauge.noise
+        in_vain = on_suspicion and abs(residents.level() - before) < residents.gauge.noise
         self.steps.lookout.after_a_census(residents.level(), was_in_vain=in_vain)
         alone = not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
         self._buffers = Buffers(model) if alone and residents.gauge.is_exact else None
         self._is_ready_to_train = trains
 
-    def evaluate(self, forward: Callable[[], Any], inputs: list[Tensor]) -> Any:
+    def evaluate(self, forward: Callable[[], Any], inputs: Inputs, model: Callable[[], nn.Module]) -> Any:
         if self.steps.passes:  # as DPO's reference, which is a part of the step
             return forward()
-        return self._evaluations.run(forward, inputs)
+        peak = self._evaluations.forecast(inputs)
+        if not Watch.current and self.steps.lookout.suspects_a_change(peak, self.account.residents.level()):
+            self.take_census(model(), trains=False, on_suspicion=True)
+            peak = self._evaluations.forecast(inputs)
+        return (
+            forward()
+            if Watch.current or peak <= self.account.budget
+            else self._evaluations.watch(forward, inputs)
+        )
 
-    def begin(self, inputs: list[Tensor], modes: Hashable, model: Callable[[], nn.Module]) -> Pass:
+    def begin(self, inputs: Inputs, modes: Hashable, model: Callable[[], nn.Module]) -> Pass:
         account, steps, waiting = self.account, self.steps, waiting_on(self.device)
         gradients, gauge = account.residents.gradients_now(), account.residents.gauge
         place = sum(map(Pass.waits, steps.passes))
         family = modes, place, torch.is_autocast_enabled(self.device.type), account.residents.trained
-        current = Pass(Batch.of(inputs, family, gradients > 0), largest_shape(inputs), self.device)
+        current = Pass(Batch.of(inputs, family, gradients > 0), inputs.shape, self.device)
         current.is_alone = not (steps.passes or Watch.current or self._of_other_models(waiting))
         current.reading = gauge.read() if gauge.is_exact else None
         self._prepare(current, waiting, gradients)
@@ -102,7 +111,7 @@ class Run:
                 others = [each.level for each in self._of_other_models(waiting)]
                 current.level = min(others, default=current.level) + sum(map(Pass.held, waiting))
         current.residents = current.level - gradients
-        current.choice = self._choose(current, 0)
+        current.choice = self._choose(current, ())
 
     def forward(self, current: Pass, forward: Callable[[], Any]) -> Any:
         self.steps.in_forward = True
@@ -113,40 +122,41 @@ class Run:
             raise
         else:
             self.account.residents.note_batch(tensors_in(outputs))
-            self.steps.lookout.after_forward(current)
+            current.follow_the_graph(outputs, self.after_a_graph_has_gone)
+            self.steps.lookout.after_forward(current, outputs)
         finally:
             self.steps.in_forward, current.has_ended = False, True
             self.steps.settle()
         return outputs
 
-    def next_rung(self, current: Pass, block: int, input_bytes: int) -> int:
+    def next_rung(self, current: Pass, block: int, inputs: Shapes) -> int:
         if not current.rungs:
             current.first_block = block
             # Only now is it known whether the blocks get more than the shapes showed, such as a mask.
-            if current.choice is not None and input_bytes > current.choice.basis.calls[0].input_bytes:
-                current.choice = self._choose(current, input_bytes)
+            if current.choice is not None and not all_covered(inputs, current.choice.basis.first_inputs):
+                current.choice = self._choose(current, inputs)
                 if current.choice is None and current.recording is None:
                     self.account.watch_next(MOST_GENERATIONS)
             is_roomy = current.choice is not None and 2 * current.choice.peak < self._room(current)
             current.checks_calls = current.recording is not None or not is_roomy
-        rung = current.next_rung(block, input_bytes)
+        rung = current.next_rung(block, inputs)
         if rung is None:
             rung, current.choice = FLOOR, None
             self.account.watch_next()
         current.rungs.append(rung)
         return rung
 
-    def undo_for(self, current: Pass, arguments: list[Any]) -> Undo | None:
+    def undo_for(self, current: Pass, arguments: list[Any], inputs: Inputs) -> Undo | None:
         """Return what lets the pass run again, if a safer choice exists and no other rank would wait."""
         if self._buffers is None or current.choice is None:
             return None
-        return Undo(self._buffers, self.device, arguments)
+        return Undo(self._buffers, self.device, arguments, inputs.tensors)
 
     def _room(self, current: Pass) -> int:
         return 0 if self.steps.in_lockstep else self.account.room(current.residents)
 
-    def _choose(self, current: Pass, first_input_bytes: int) -> Choice | None:
-        return self._experience.choose(current.batch, first_input_bytes, self._room(current))
+    def _choose(self, current: Pass, first_inputs: Shapes) -> Choice | None:
+        return self._experience.choose(current.batch, first_inputs, self._room(current))
 
     def _is_worth_watching(self, current: Pass) -> bool:
         if current.choice is None or self.account.watches_due:

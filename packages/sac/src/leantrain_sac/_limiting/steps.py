@@ -76,7 +76,7 @@ class Steps:
         watch, self.passes = self._watch, []
         self.stop_watching()
         recordings = [each.recording for each in passes if each.recording is not None]
-        if watch is None or self._watch is not None or not any(each.calls for each in recordings):
+        if watch is None or self._watch is not None or not recordings:
             for each in passes:
                 self.account.count(each.shape, each.rungs, None)
             return
@@ -94,7 +94,7 @@ class Steps:
             account.count(each.shape, each.rungs, max(stretch.peak for stretch in stretches))
         was_safest = is_whole and all(rung == FLOOR for each in passes for rung in each.rungs)
         shape = max(passes, key=lambda each: each.batch.elements).shape
-        account.judge_training(stretches, shape, was_safest=was_safest)
+        account.judge_training(stretches, watch.level() if is_whole else None, shape, was_safest=was_safest)
         if passes[0].recording is None:
             account.watch_next()
 

@@ -1,12 +1,18 @@
-"""Take over the checkpointing that a trainer switches on, so that no block is recomputed twice."""
+"""Take over the checkpointing that a trainer switches on, so that no block is recomputed twice.
+
+A trainer may also replace the model's forward, as TRL does, and that has to go through the limit too.
+"""
 
 import weakref
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
+import torch
 from torch import nn
 
-from .._compat import CHECKPOINT_FUNCTIONS
+from .._blocks.block import PolicyBlock, governor_of
+from .._compat import CHECKPOINT_FUNCTIONS, is_compiled
 
 
 class _CallDirectly:
@@ -17,6 +23,25 @@ class _CallDirectly:
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
+
+
+class _GovernedForward:
+    """Stands in for a forward that was set on the model itself."""
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        self.model, self.__wrapped__ = model, forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (governor := governor_of(self.model)) is None:
+            return self.__wrapped__(*args, **kwargs)
+        return governor.run_model(self.model, self.__wrapped__, args, kwargs)
+
+
+def govern_a_replaced_forward(model: nn.Module | None) -> None:
+    if model is None or type(vars(model).get("forward")) in (NoneType, _GovernedForward):
+        return
+    if not (is_compiled(model) or isinstance(model, PolicyBlock)):
+        vars(model)["forward"] = _GovernedForward(model, vars(model)["forward"])
 
 
 def modules_around(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
@@ -35,6 +60,8 @@ def take_over(modules: list["weakref.ref[nn.Module]"]) -> None:
 
 def give_back(modules: list[nn.Module]) -> None:
     for attributes in map(vars, modules):
+        if type(attributes.get("forward")) is _GovernedForward:
+            attributes["forward"] = attributes["forward"].__wrapped__
         for name in CHECKPOINT_FUNCTIONS:
             if type(attributes.get(name)) is _CallDirectly:
                 attributes[name] = attributes[name].replaced

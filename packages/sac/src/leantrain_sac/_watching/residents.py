@@ -47,7 +47,6 @@ class Residents:
         if not self._parameters:
             gc.collect()  # what was built before training. Later garbage counts while it takes memory.
         start, found = time.monotonic(), _instances_of(Tensor, torch.optim.Optimizer, nn.Module)
-        tensors = [item for item in found if isinstance(item, Tensor) and not is_left_by_tracing(item)]
         if any(type(item).__name__ == "DeepSpeedEngine" and model in item.modules() for item in found):
             raise RuntimeError(NO_DEEPSPEED)
         self._parameters = list(model.parameters())
@@ -60,9 +59,7 @@ class Residents:
         self.gradients = _bytes_here(trained, self.device)
         optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer)]
         self.optimizer = needs_of(optimizers, self._parameters, self.device)
-        others = [tensor.grad for tensor in tensors if isinstance(tensor, nn.Parameter)]
-        self._ledger.note(self._ledger.storages([*tensors, *self._parameters, *tensors_in(others)]))
-        self._ledger.refresh()
+        self._note_all([*found, *self._parameters])
         # DDP's buckets have no Python object.
         wrappers = [item for item in found if isinstance(item, nn.parallel.DistributedDataParallel)]
         self._unseen = sum(_bytes_here(ddp.parameters(), self.device) for ddp in wrappers)
@@ -72,6 +69,21 @@ class Residents:
             excess = max(0, self.level() - known_level)
             self._lasting, self.counted = self._lasting - excess, self.counted - excess
         self.next_census = start + (time.monotonic() - start) / _CENSUS_SHARE
+
+    def discount_what_has_gone(self, level: int) -> int:
+        """Return by how much `level` is too high, because residents were freed since the last census."""
+        if self.gauge.is_exact:
+            return 0
+        self._note_all(_instances_of(Tensor))
+        gone = max(0, level - self._ledger.total - self._unseen)
+        self._lasting, self.counted = self._lasting - gone, self.counted - gone
+        return gone
+
+    def _note_all(self, objects: list[Any]) -> None:
+        tensors = [item for item in objects if isinstance(item, Tensor) and not is_left_by_tracing(item)]
+        gradients = [tensor.grad for tensor in tensors if isinstance(tensor, nn.Parameter)]
+        self._ledger.note(self._ledger.storages([*tensors, *tensors_in(gradients)]))
+        self._ledger.refresh()
 
     def is_unchanged(self) -> bool:
         """Tell whether the parameters are where they were, and no more of them train. Fewer need less."""
@@ -110,12 +122,12 @@ class Residents:
     def new_watch(self, level: int) -> Watch:
         """Return a watch that begins with `level` bytes in all tensors."""
         ledger, gauge = self._ledger, self.gauge
+        gradients = list(ledger.storages(tensors_in([*map(_GRAD, self._parameters)])))
         if gauge.is_exact:
-            return Watch(ledger, lambda: gauge.read().allocated, lambda: gauge.read().highest)
-        ledger.note(ledger.storages(tensors_in([*map(_GRAD, self._parameters)])))
-        ledger.note(self._batches)
+            return Watch(ledger, lambda: gauge.read().allocated, lambda: gauge.read().highest, gradients)
+        ledger.note([*gradients, *self._batches])
         offset = level - ledger.total
-        return Watch(ledger, lambda: ledger.total + offset)
+        return Watch(ledger, lambda: ledger.total + offset, own=gradients)
 
 
 def _instances_of(*kinds: type) -> list[Any]:

@@ -6,12 +6,12 @@ can come and go without disturbing their nesting.
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .. import _compat
 from .._policy.operators import tensors_in
@@ -22,7 +22,11 @@ _PACKING, _MOST_PACKED = 2**16, 2**21
 
 
 class Stretch(NamedTuple):
-    """Holds the bytes between two marks."""
+    """Holds the bytes between two marks.
+
+    `start` and `bound` are for forecasts, so they take no credit for older tensors that happened to be freed,
+    such as the last step's logits.
+    """
 
     start: int
     peak: int
@@ -33,11 +37,18 @@ class Watch(_compat.ObservingMode):
     """Notes each operator's results in a ledger.
 
     `level` reads the bytes of all tensors, and `highest` the most that there have ever been, if it is known.
+    The step's `own` storages, its gradients, count as if it had made them.
     """
 
     current: ClassVar["Watch | None"] = None
 
-    def __init__(self, ledger: Ledger, level: Callable[[], int], highest: Callable[[], int] = int) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        level: Callable[[], int],
+        highest: Callable[[], int] = int,
+        own: Iterable[UntypedStorage] = (),
+    ) -> None:
         super().__init__()
         self.ledger, self.level, self.device = ledger, level, ledger.device
         self._highest, self._record = highest, highest()
@@ -47,6 +58,9 @@ class Watch(_compat.ObservingMode):
         self.functional_collectives = 0
         self.sees_compiled_code = self._has_stopped = False
         self._start = self._peak = self._bound = level()
+        self._made = Ledger(ledger.device)
+        self._made.note(own)
+        self._older = self._start - self._made.total
         self._thread, self._contexts = threading.current_thread(), ExitStack()
 
     def start(self, after_backward: Callable[[bool], None]) -> None:
@@ -74,10 +88,12 @@ class Watch(_compat.ObservingMode):
     def mark(self) -> int:
         """End a stretch, and return the number of the one that begins."""
         self.ledger.refresh()
+        self._made.refresh()
         level, record, self._record = self.level(), self._record, self._highest()
         peak = max(self._peak, level, self._record if self._record > record else 0)
         self.stretches.append(Stretch(self._start, peak, max(self._bound, peak)))
-        self._start = self._peak = self._bound = level
+        self._peak = level
+        self._start = self._bound = max(level, self._older + self._made.total)
         return len(self.stretches)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,9 +108,11 @@ class Watch(_compat.ObservingMode):
             ledger.note(before)
         self.functional_collectives += getattr(op, "namespace", "") == _compat.FUNCTIONAL_COLLECTIVES
         result = _compat.call_observing_inside(self, op, ledger.device, args, kwargs)
-        ledger.note(storage for storage in ledger.storages(tensors_in(result)) if storage not in before)
-        level = self.level()
-        self._peak, self._bound = max(self._peak, level), max(self._bound, level + _scratch(op, inputs))
+        made = [storage for storage in ledger.storages(tensors_in(result)) if storage not in before]
+        ledger.note(made)
+        self._made.note(made)
+        self._peak = max(self._peak, level := self.level())
+        self._bound = max(self._bound, max(level, self._older + self._made.total) + _scratch(op, inputs))
         if level > self._ceiling:
             self._ceiling = math.inf
             raise self._error()
