@@ -76,6 +76,18 @@ else:
         return "tf32" if on_gpu and level != "highest" else "bf16" if level == "medium" else "ieee"
 
 
+def allows_split_k(dtype: torch.dtype) -> bool:
+    """Read torch's switch, from 2.10, by which a result's bits stay the same at any batch size."""
+    name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
+    switch = f"allow_{name}_reduced_precision_reduction_split_k"
+    return name is None or bool(getattr(torch.backends.cuda.matmul, switch, True))
+
+
+def tunableop_has_solutions() -> bool:
+    """Tell whether TunableOp knows other kernels than the default, which on CUDA it does from torch 2.14."""
+    return bool(torch.version.hip) or tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
+
+
 def is_frozen_weight(tensor: Tensor) -> bool:
     base = tensor if tensor._base is None else tensor._base
     return isinstance(base, torch.nn.Parameter) and not base.requires_grad
@@ -103,18 +115,19 @@ def openmp_parallel() -> Any:
 
 
 @contextmanager
-def blas_workspace(nbytes: int) -> Iterator[None]:
+def blas_workspace(nbytes: int, *, may_shrink: bool) -> Iterator[None]:
     """Set the workspace of cuBLASLt and hipBLASLt for a while, unless the user's variable sets it."""
     resize = getattr(torch.backends.cuda, "cublaslt_workspace_size", None)
-    variable = "HIPBLASLT_WORKSPACE_SIZE" if torch.version.hip else "CUBLASLT_WORKSPACE_SIZE"
-    if variable in os.environ:
+    variables = ["CUBLASLT_WORKSPACE_SIZE", *["HIPBLASLT_WORKSPACE_SIZE"] * bool(torch.version.hip)]
+    own = resize() if resize is not None else (76 if torch.version.hip else 1) * 2**20
+    if not os.environ.keys().isdisjoint(variables) or (nbytes < own and not may_shrink):
         yield
         return
     if resize is None:  # older releases read the variable, once
-        os.environ[variable] = str(nbytes // 1024)
-        restore: Callable[[], object] = functools.partial(os.environ.pop, variable, None)
+        os.environ[variables[0]] = str(nbytes // 1024)
+        restore: Callable[[], object] = functools.partial(os.environ.pop, variables[0], None)
     else:
-        restore = functools.partial(resize, resize())
+        restore = functools.partial(resize, own)
         resize(nbytes)
     try:
         yield

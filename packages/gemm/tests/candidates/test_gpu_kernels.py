@@ -108,6 +108,8 @@ class FakeTunableOp:
         self.enabled, self.searching, self.filename, self.rows, self.used = False, True, "own.csv", {}, []
         self.is_enabled, self.tuning_is_enabled = lambda: self.enabled, lambda: self.searching
         self.get_filename, self.get_validators = lambda: self.filename, lambda: (("PT_VERSION", "2.13.0"),)
+        self.get_max_tuning_duration, self.get_max_tuning_iterations = lambda: 30, lambda: 100
+        self.set_max_tuning_duration = self.set_max_tuning_iterations = int
         for setter, name in (
             ("enable", "enabled"),
             ("tuning_enable", "searching"),
@@ -131,6 +133,7 @@ class FakeTunableOp:
 
 def test_a_solution_of_tunableop_is_stored_restored_and_exported(clock, monkeypatch):
     monkeypatch.setattr(registry, "_built_in", lambda device: vendor.candidates()[-1:])
+    monkeypatch.setattr(vendor, "tunableop_has_solutions", lambda: True)
     for _ in range(2):
         restart()
         monkeypatch.setattr(vendor, "tunable", fake := FakeTunableOp())
@@ -157,7 +160,8 @@ def test_on_a_gpu_every_family_competes_and_none_is_wrong(dtype):
     assert_accurate(y, x.double() @ layer.weight.double().T + layer.bias)
     assert_accurate(x.grad, y.double() @ layer.weight.double())
     for timings in (row["milliseconds"] for row in rows_of()):
-        assert all(family in timings for family in ("blas=", "blaslt=", "tunableop=", "triton.tiled"))
+        assert all(family in timings for family in ("blas=", "blaslt=", "triton.tiled"))
+        assert ("tunableop=" in timings) == vendor.tunableop_has_solutions()
         assert "wrong" not in timings
     assert (len(rows_of()), torch.backends.cuda.preferred_blas_library()) == (3, library)
 

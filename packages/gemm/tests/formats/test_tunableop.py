@@ -20,7 +20,7 @@ def test_reading_and_writing_lose_nothing():
         "float32 nt 8x48x32 bias",
         "bfloat16 tn 3x5x6x4",
         "float32 nn 5x6x4 tf32",
-        "float8_e4m3fn:float8_e5m2:bfloat16 nt 16x32x64 rowwise",
+        "float8_e5m2:float8_e4m3fn:bfloat16 nt 16x32x64 rowwise",
         None,
         None,
     ]

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from .._compat import float32_precision
+from .._compat import allows_split_k, float32_precision
 from .._gemm import Gemm
 from .._kernels.flush import flush_instruction_cache_kernel
 from .._kernels.gemm import gemm_kernel
@@ -132,6 +132,8 @@ def _suits(gpu: Gpu, config: Config, problem: Problem) -> bool:
     if (config.rows == 16 and problem.m > 64) or (config.columns == 16 and problem.n > 64):
         return False
     if config.splits > 1:
+        if not allows_split_k(problem.dtypes[0]):
+            return False
         partial_bytes = 4 * config.splits * (problem.batch or 1) * problem.m * problem.n
         is_deep = problem.k * problem.dtypes[0].itemsize >= 2 * config.splits * config.depth_bytes
         return tiles < 2 * gpu.processors and is_deep and partial_bytes <= settings.workspace_mib * MIB

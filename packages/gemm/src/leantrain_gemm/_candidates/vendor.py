@@ -2,23 +2,27 @@
 
 import functools
 import itertools
+import math
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch.cuda import tunable
 
-from .._compat import float32_precision
+from .._compat import allows_split_k, float32_precision, tunableop_has_solutions
 from .._formats.tunableop import TunableOpEntry, TunableOpFile, entry_for
 from .._gemm import Gemm, run_default
 from .._problem import Problem, problem_of
+from .._settings import settings
 from .candidate import Candidate
 
 TUNABLEOP = "tunableop"
+_switches = threading.RLock()  # torch's are for the whole process, and each thread must restore the user's
 
 
 def candidates() -> list[Candidate]:
@@ -29,34 +33,37 @@ def candidates() -> list[Candidate]:
     ]
     return [
         *libraries,
-        Candidate(TUNABLEOP, _run_solution, _tunableop_is_free, _search, _restore, needs_exact_shape=True),
+        Candidate(TUNABLEOP, _run_solution, _tunableop_competes, _search, _restore, needs_exact_shape=True),
     ]
 
 
 def _run_with(library: str, gemm: Gemm) -> None:
-    before = torch.backends.cuda.preferred_blas_library()
-    torch.backends.cuda.preferred_blas_library(library)
-    try:
-        run_default(gemm)
-    finally:
-        torch.backends.cuda.preferred_blas_library(before)
+    with _switches:
+        before = torch.backends.cuda.preferred_blas_library()
+        torch.backends.cuda.preferred_blas_library(library)
+        try:
+            run_default(gemm)
+        finally:
+            torch.backends.cuda.preferred_blas_library(before)
 
 
-def _tunableop_is_free(problem: Problem) -> bool:
-    """Tell whether TunableOp may compete. If the user has enabled it, it is part of the default."""
-    return not tunable.is_enabled()
+def _tunableop_competes(problem: Problem) -> bool:
+    """If the user has enabled TunableOp, it is part of the default. Its solutions may split K."""
+    with _switches:
+        return tunableop_has_solutions() and allows_split_k(problem.dtypes[0]) and not tunable.is_enabled()
 
 
 @contextmanager
 def _tunableop(*, searching: bool) -> Iterator[None]:
-    was_searching = tunable.tuning_is_enabled()
-    tunable.tuning_enable(searching)
-    tunable.enable(True)
-    try:
-        yield
-    finally:
-        tunable.enable(False)
-        tunable.tuning_enable(was_searching)
+    with _switches:
+        was_searching = tunable.tuning_is_enabled()
+        tunable.tuning_enable(searching)
+        tunable.enable(True)
+        try:
+            yield
+        finally:
+            tunable.enable(False)
+            tunable.tuning_enable(was_searching)
 
 
 def _run_solution(gemm: Gemm) -> None:
@@ -66,13 +73,22 @@ def _run_solution(gemm: Gemm) -> None:
 
 def _search(gemm: Gemm) -> str:
     """Let TunableOp choose among the vendor's solutions. The note is the row that it would write."""
-    filename = tunable.get_filename()
-    tunable.set_filename(os.devnull)
-    try:
+    with _switches, ExitStack() as stack:
+        tunable.get_results()  # its first use settles the name of the user's file, and reads that
+        stack.callback(tunable.set_filename, tunable.get_filename())
+        tunable.set_filename(os.devnull)
+        for read, write, ours in (
+            (tunable.get_max_tuning_duration, tunable.set_max_tuning_duration, settings.max_tuning_ms),
+            (
+                tunable.get_max_tuning_iterations,
+                tunable.set_max_tuning_iterations,
+                settings.max_tuning_iterations,
+            ),
+        ):
+            stack.callback(write, theirs := read())
+            write(min(filter(None, (theirs, math.ceil(ours))), default=0))  # 0 is no limit
         with _tunableop(searching=True):
             run_default(gemm)
-    finally:
-        tunable.set_filename(filename)
     problem = problem_of(gemm, float32_precision(True) if gemm.a.dtype == torch.float32 else "")
     assert problem is not None
     wanted, rows = entry_for(problem).problem, cast(list[Any], tunable.get_results())

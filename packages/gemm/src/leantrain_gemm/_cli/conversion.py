@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from .._candidates import vendor
 from .._formats.machine import Machine
 from .._formats.results import Result, ResultsFile, is_results_file, parse_results
@@ -75,5 +73,10 @@ def _as_entry(result: Result) -> TunableOpEntry:
 
 
 def _validators(machine: Machine) -> dict[str, str]:
-    here = vendor.validators() if torch.cuda.is_available() else {}  # ROCm's name its libraries too
-    return here | {"PT_VERSION": ".".join(machine.keys().get("torch", "").partition("+")[0].split(".")[:3])}
+    version = ".".join(machine.keys().get("torch", "").partition("+")[0].split(".")[:3])
+    if machine.keys().get("hip") and not machine.validators():
+        raise ValueError(
+            "These results do not name the versions of ROCm's libraries, which TunableOp checks. Tune their "
+            "shapes into a new file, or export them with --untuned."
+        )
+    return machine.validators() | {"PT_VERSION": version}

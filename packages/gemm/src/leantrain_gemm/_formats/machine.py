@@ -13,6 +13,15 @@ class Machine(NamedTuple):
         versions = dict(item.partition("=")[::2] for item in self.libraries.split())
         return {"device": self.device, **versions, "threads": str(self.threads)}
 
+    def validators(self) -> dict[str, str]:
+        """Return TunableOp's keys: on ROCm, the architecture and the BLAS libraries' versions."""
+        return {key: value for key, value in self.keys().items() if key.isupper()}
+
+
+def has_the_validators(stored: Machine, here: Machine) -> bool:
+    """Tell whether a row names all that the number of a vendor's solution depends on here."""
+    return here.validators().keys() <= stored.validators().keys()
+
 
 @functools.lru_cache(256)
 def difference(stored: Machine, here: Machine) -> str | None:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import errno
 import io
 import os
 import re
@@ -85,7 +86,11 @@ def locked(path: Path) -> Iterator[None]:
 
     while True:
         with path.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:  # as on Lustre without its `flock` option. Writing stays atomic.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else its holder has replaced it
                 yield
                 return

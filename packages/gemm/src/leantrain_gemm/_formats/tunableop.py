@@ -1,7 +1,8 @@
 """Read and write the files of PyTorch's TunableOp.
 
 An *entry* is a product with the vendor's *solution* for it, and *validators* name the versions that it holds
-for. Their sizes are column-major, so their m is our n.
+for. Their sizes are column-major, so their m is our n. The types of a scaled product are in the order of
+torch's operands.
 """
 
 import re
@@ -38,7 +39,7 @@ class TunableOpEntry(NamedTuple):
         if op[1] == "ScaledGemm":
             flags["rowwise" if "_rw_1" in suffix else "tensorwise"] = True
             flags["bias"] = "_bias_" in suffix and "_bias_None" not in suffix
-        dtype = ":".join(_TYPES.get(name, "float32") for name in (*types[1::-1], *types[2:]))
+        dtype = ":".join(_TYPES.get(name, "float32") for name in types)
         sizes = int(batch or 0), int(m), int(n), int(k)
         problem = Problem(dtype, left + right, *sizes, in_order([flag for flag in flags if flags[flag]]))
         return problem if is_valid(problem) else None
@@ -61,7 +62,7 @@ def entry_for(
     if problem.is_scaled:
         kind = "ScaledGemm"
         params += f"_rw_{int('rowwise' in problem.flags)}_bias_{types[2] if bias else None}"
-    op = "_".join((f"{kind}TunableOp", *types[1::-1], *types[2:], (right + left).upper()))
+    op = "_".join((f"{kind}TunableOp", *types, (right + left).upper()))
     return TunableOpEntry(op, params, solution, milliseconds)
 
 

@@ -3,8 +3,6 @@
 A *route* is the kernel for one exact set of shapes, strides and dtypes. A *router* holds those of one file.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -35,24 +33,12 @@ class Router:
     """
 
     def __init__(self, tuner: Tuner) -> None:
-        self.tuner = tuner
+        self.tuner, self.calls = tuner, 0
         self.forget()
 
     def forget(self) -> None:
         self._routes: dict[object, _Route] = {}
         self._may_pack = settings.packed_mib > 0
-
-    @functools.cached_property
-    def kernels(self) -> dict[str, Callable[..., Any]]:
-        """Map the name of each operator to the kernel that intercepts it."""
-        intercepts: dict[str, Callable[..., Tensor | None]] = {}
-        for rank, plain, adding in ((2, "mm", "addmm"), (3, "bmm", "baddbmm")):
-            intercepts[plain] = intercepts[f"{plain}.out"] = functools.partial(self._route, rank)
-            intercepts[adding] = intercepts[f"{adding}.out"] = functools.partial(self._add, rank)
-            intercepts[f"{adding}_"] = functools.partial(self._add_in_place, rank)
-        if _compat.has_scaled_mm():
-            intercepts[SCALED_MM] = intercepts[f"{SCALED_MM}.out"] = self._scale
-        return {name: _compat.dispatcher_kernel(name, intercept) for name, intercept in intercepts.items()}
 
     def _add(
         self,
@@ -108,6 +94,7 @@ class Router:
     ) -> Tensor | None:
         if thread.in_kernel or (out is not None and (_share_memory(out, a) or _share_memory(out, b))):
             return None
+        self.calls += 1
         if out is not None and scales is None and _is_transposed(out, rank, a, b):
             return self._route_transposed(rank, a, b, out, addend, alpha, beta)
         dtype, shape, other = a.dtype, a.shape, b.shape
@@ -198,6 +185,18 @@ class Router:
                 "It will not be used for such shapes again: repeat the step."
             )
         return False
+
+
+def intercepts() -> dict[str, tuple[Any, ...]]:
+    """Map the name of each operator to the router's method for it, and that method's first arguments."""
+    found: dict[str, tuple[Any, ...]] = {}
+    for rank, plain, adding in ((2, "mm", "addmm"), (3, "bmm", "baddbmm")):
+        found[plain] = found[f"{plain}.out"] = Router._route, rank
+        found[adding] = found[f"{adding}.out"] = Router._add, rank
+        found[f"{adding}_"] = Router._add_in_place, rank
+    if _compat.has_scaled_mm():
+        found[SCALED_MM] = found[f"{SCALED_MM}.out"] = (Router._scale,)
+    return found
 
 
 def _is_transposed(out: Tensor, rank: int, a: Tensor, b: Tensor) -> bool:

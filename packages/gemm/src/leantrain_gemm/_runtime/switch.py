@@ -4,9 +4,11 @@ Each `tuning` or `enable` is a *request* for one file's router. The latest reque
 """
 
 import logging
+import math
 import os
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,17 +19,19 @@ import torch
 from .. import _compat
 from .._candidates import packed_weights
 from .._formats.rows import PathLike
-from .._settings import MIB, GemmWarning, listeners, logger, settings
+from .._settings import MIB, GemmWarning, Settings, listeners, logger, settings
 from .._tuning.report import TuningReport
 from .._tuning.tuner import Tuner
+from .interception import Interception
 from .routing import Router
+from .withdrawal import Withdrawal
 
 _MOST_FILES = 16  # that stay loaded
 
 _lock = threading.RLock()
 _routers: dict[Path, Router] = {}  # the one that was used last comes last
 _requests: dict[object, Router] = {}  # the last one holds
-_installed = ExitStack()
+_interception, _withdrawal, _installed = Interception(), Withdrawal(), ExitStack()
 _settings_seen = ""
 _ENABLE = "enable"
 
@@ -45,7 +49,7 @@ def tuning(path: PathLike | None = None) -> Iterator[None]:
     try:
         yield
     finally:
-        _withdraw(request)
+        _end_request(request)
 
 
 def enable(path: PathLike | None = None) -> None:
@@ -55,19 +59,25 @@ def enable(path: PathLike | None = None) -> None:
 
 def disable() -> None:
     """Undo `enable`, and free the packed weights."""
-    _withdraw(_ENABLE)
+    _end_request(_ENABLE)
     packed_weights.release()
 
 
-def tune_pending() -> None:
+def tune_pending(*, seconds: float = math.inf) -> None:
     """Tune the shapes that ran while ``settings.tune`` was off.
 
     Between two steps the activations are free, so tuning there does not add to a step's peak.
+
+    Args:
+        seconds: begin no further shape after so long. The rest wait for the next call, and meanwhile other
+            ranks do not run into their time-out.
     """
+    deadline = time.monotonic() + seconds
     with _lock:
         for router in () if os.getenv("LEANTRAIN_GEMM_TUNE") and not settings.tune else _routers.values():
-            if router.tuner.tune_pending():
+            if router.tuner.tune_pending(deadline):
                 router.forget()
+        _review()
 
 
 def tuning_report() -> TuningReport:
@@ -80,20 +90,36 @@ def _request(request: object, path: PathLike | None) -> None:
     with _lock:
         if _forget_routes not in listeners:
             listeners.extend((_forget_routes, _install))
-        if repr(settings) != _settings_seen:  # a variable may have changed; a bad one raises here
+        if _all_settings() != _settings_seen:  # a variable may have changed; a bad one raises here
             _forget_routes()
         if not settings.enabled:
             return
-        if not _requests and _compat.is_intercepted():
+        if not _interception.is_registered() and _compat.is_intercepted():
             message = "Another copy of this package is tuning. It is paused until this one stops."
             warnings.warn(message, GemmWarning, stacklevel=3)
         router = _router_for(settings.file if path is None or os.getenv("LEANTRAIN_GEMM_FILE") else path)
         _requests.pop(request, None)
         _requests[request] = router
+        _review()
         _install()
 
 
-def _withdraw(request: object) -> None:
+def _review() -> None:
+    if _requests and settings.withdraw:
+        _withdrawal.review([*_requests.values()][-1])
+    _intercept()
+
+
+def _intercept() -> None:
+    is_resting = _withdrawal.is_resting() and settings.withdraw
+    _interception.send_to([*_requests.values()][-1] if _requests and not is_resting else None)
+
+
+def _all_settings() -> str:
+    return f"{settings!r} {[_compat.allows_split_k(dtype) for dtype in (torch.float16, torch.bfloat16)]}"
+
+
+def _end_request(request: object) -> None:
     with _lock:
         if _requests.pop(request, None) is not None:
             _install()
@@ -115,11 +141,14 @@ def _router_for(name: PathLike) -> Router:
 
 def _install() -> None:
     _installed.close()
+    _intercept()
     if not _requests:
         return
-    _installed.enter_context(_compat.kernels_registered([*_requests.values()][-1].kernels))
     if torch.cuda.is_available():
-        _installed.enter_context(_compat.blas_workspace(int(settings.workspace_mib * MIB)))
+        is_chosen = settings.workspace_mib != Settings.workspace_mib
+        _installed.enter_context(
+            _compat.blas_workspace(int(settings.workspace_mib * MIB), may_shrink=is_chosen)
+        )
     _installed.enter_context(log_shown())
 
 
@@ -140,7 +169,7 @@ def log_shown() -> Iterator[None]:
 
 def _forget_routes() -> None:
     global _settings_seen
-    _settings_seen = repr(settings)
+    _settings_seen = _all_settings()
     for router in (*_routers.values(), *_requests.values()):
         router.forget()
     packed_weights.trim()

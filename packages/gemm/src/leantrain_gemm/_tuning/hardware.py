@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .._candidates import openblas
+from .._candidates import openblas, vendor
 from .._formats.machine import Machine
 from .._settings import MIB
 
@@ -28,6 +28,9 @@ def _described(device: torch.device) -> tuple[str, str]:
         name = torch.cuda.get_device_name(device)
         triton = next((found.version for found in metadata.distributions(name="triton")), None)
         versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "triton": triton}
+        with torch.cuda.device(device):
+            checked = vendor.validators()
+        versions |= {key: "".join(value.split()) for key, value in checked.items() if key != "PT_VERSION"}
     libraries = [f"{key}={value}" for key, value in {"torch": torch.__version__, **versions}.items() if value]
     return " ".join((device.type, *name.split())), " ".join(libraries)
 

@@ -12,7 +12,8 @@ import torch
 
 from .._candidates.candidate import Candidate
 from .._candidates.registry import candidates_for
-from .._formats.machine import Machine, difference
+from .._candidates.vendor import TUNABLEOP
+from .._formats.machine import Machine, difference, has_the_validators
 from .._formats.results import WRONG, Result, ResultsFile
 from .._formats.rows import PathLike
 from .._gemm import DEFAULT
@@ -27,6 +28,12 @@ class ResultUsage:
 
     def __init__(self, result: Result, calls: int = 0) -> None:
         self.result, self.calls, self.tuning_seconds = result, calls, 0.0
+
+    def seconds_saved_by_a_call(self) -> float:
+        result = self.result
+        return (
+            (result.milliseconds(DEFAULT) - result.milliseconds(result.choice)) / 1000 if result.choice else 0
+        )
 
 
 class Tuner:
@@ -69,13 +76,16 @@ class Tuner:
             candidate.restore(result.note)
         return candidate, usage
 
-    def tune_pending(self) -> bool:
-        """Tune the problems that were put off, and tell whether there were any."""
+    def tune_pending(self, deadline: float) -> bool:
+        """Tune the problems that were put off, at least one, and tell whether there were any."""
         with self._lock:
-            pending, self._pending = self._pending, {}
+            pending = list(self._pending)
             for problem, device in pending:
+                del self._pending[problem, device]
                 self.usages.pop((machine_of(device), problem), None)  # its calls so far saved nothing
                 self.choose(problem, device, tune=True)
+                if time.monotonic() >= deadline:
+                    break
             return bool(pending)
 
     def _result_for(self, problem: Problem, device: torch.device, tune: bool) -> tuple[Result, float]:
@@ -117,6 +127,9 @@ class Tuner:
     def _find(self, problem: Problem, machine: Machine) -> Result | None:
         """Find the exact shape before a near one, and else the oldest, so that later runs choose alike."""
         found = [result for result in self._near(problem) if difference(result.machine, machine) is None]
+        found = [
+            each for each in found if each.choice != TUNABLEOP or has_the_validators(each.machine, machine)
+        ]
         return min(found, key=lambda result: (not result.choice, result.problem != problem), default=None)
 
     def _near(self, problem: Problem) -> list[Result]:
@@ -130,9 +143,10 @@ class Tuner:
     def _explain_miss(self, problem: Problem, machine: Machine) -> None:
         for result in self._near(problem):
             if result.choice:
-                self._warn(
-                    f"Results in {self.file.path} are not used: {difference(result.machine, machine)}."
+                reason = (
+                    difference(result.machine, machine) or "they do not name the BLAS libraries' versions"
                 )
+                self._warn(f"Results in {self.file.path} are not used: {reason}.")
                 return
 
     def _store(self, result: Result) -> Result:
