@@ -1,6 +1,7 @@
 """Every task of the project. `nox --list` names them; arguments after `--` go to the task's command."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import nox
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "fsdp": "packages/fsdp/benchmarks/two_ranks.py",
     "gemm": "packages/gemm/benchmarks/shapes.py",
     "head": "packages/head/benchmarks/losses.py",
+    "host": "integration-tests/benchmarks/host.py",
     "limit": "packages/sac/benchmarks/ragged.py",
     "sac": "packages/sac/benchmarks/budgets.py",
 }
@@ -37,6 +39,14 @@ def group(*names: str) -> tuple[str, ...]:
 
 def install(session: nox.Session, *requirements: str) -> None:
     session.install(*requirements, "--editable", ".")
+
+
+def install_for_this_gpu(session: nox.Session, *requirements: str) -> None:
+    """Install the default torch in a build that can use the GPU. PyPI's can only with NVIDIA on Linux."""
+    if shutil.which("rocm-smi") or (sys.platform == "win32" and shutil.which("nvidia-smi")):
+        uv = [sys.executable, "-m", "uv", "pip", "install", "--torch-backend=auto"]
+        session.run_install(*uv, DEFAULT_TORCH, external=True)
+    install(session, DEFAULT_TORCH, *requirements)
 
 
 def install_for_version(session: nox.Session, version: str) -> None:
@@ -55,7 +65,7 @@ def pytest(session: nox.Session, *arguments: str) -> None:
 @nox.session
 def finetune(session: nox.Session) -> None:
     """Fine-tune a model with the recipe."""
-    install(session, DEFAULT_TORCH, *group("recipe"))
+    install_for_this_gpu(session, *group("recipe"))
     session.run("python", "integration-tests/finetune", *session.posargs)
 
 
@@ -139,7 +149,7 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session, name: str) -> None:
     """Measure one package, or all together, beside the peers. Run nothing else meanwhile."""
     gpu_peers = group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()
-    install(session, DEFAULT_TORCH, *group("recipe"), *gpu_peers)
+    install_for_this_gpu(session, *group("recipe"), *gpu_peers)
     session.run("python", BENCHMARKS[name], *session.posargs)
 
 

@@ -9,7 +9,7 @@ from private_names import lacking, own_words_in, words_in
 from repository import SOURCES, modules_of
 
 NOT_TORCHS = {
-    *("_asdict", "_fields", "_getframe", "_replace"),  # Python's
+    *("_asdict", "_current_frames", "_fields", "_getframe", "_replace"),  # Python's
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
     "_gradient_checkpointing_func",  # transformers' and diffusers'
     "_old_forward",  # accelerate's

@@ -109,6 +109,14 @@ def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs
     torch.testing.assert_close(weights(lean), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
 
 
+def test_a_file_named_stop_ends_a_run_with_a_checkpoint(model_folder, padded_pairs, tmp_path):
+    (tmp_path / "stop").touch()
+    run = finetune(model_folder, tmp_path, padded_pairs, "--no-compile", "--no-tune", "--steps=5")
+    assert_plain_message(run, "Stopped after step 1")
+    assert (tmp_path / "checkpoint").is_dir()
+    assert not (tmp_path / "stop").exists()
+
+
 def test_a_budget_is_planned_for_once_and_ctrl_c_resumes(model_folder, padded_pairs, tmp_path):
     common = padded_pairs, "--batch-size=8", "--qlora", "--no-compile", "--no-chunk"
     refused = finetune(model_folder, lean := tmp_path / "lean", *common, "--memory-budget=0.5MiB")

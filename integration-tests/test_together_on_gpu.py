@@ -69,6 +69,15 @@ def test_blocks_that_share_cuda_graphs_keep_what_each_saved(policy):
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
+def test_the_results_of_blocks_that_share_cuda_graphs_outlast_an_evaluation():
+    stock, ids = llama().cuda().eval(), torch.randint(CLASSES, (2, 96), device="cuda")
+    model = compile_model(copy.deepcopy(stock), whole_model=False, strict=True, mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(4):
+            ours, plain = (each(ids, use_cache=False, output_hidden_states=True) for each in (model, stock))
+            torch.testing.assert_close(ours.hidden_states, plain.hidden_states, rtol=1e-3, atol=1e-3)
+
+
 def test_tuning_under_the_others(tmp_path, monkeypatch):
     monkeypatch.setenv("LEANTRAIN_GEMM_EXCLUDE", "triton.*x128*")  # each costs a compilation
     stock = llama().cuda()

@@ -8,8 +8,10 @@ import copy
 import functools
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ import transformers
 from torch import nn
 from torch.utils import checkpoint
 
+import leantrain_gemm
 from leantrain_compile import compile_model
 from leantrain_sac import Policy, apply_policy
 
@@ -98,13 +101,34 @@ def eager_steps() -> Iterator[Race]:
             yield Race(f"A step of {name} under {label}", peer, ours, theirs, target, len(blocks))
 
 
+def tuned_steps() -> Iterator[Race]:
+    """Steps of products too small to gain from tuning. Each side takes 200, so that a second look counts."""
+    _, blocks, run = llama()
+    path = Path(tempfile.mkdtemp(), "results.csv")
+
+    def steps(after_each: Work) -> None:
+        for _ in range(200):
+            step(run, blocks)
+            after_each()
+
+    def tuned(withdraws: bool) -> None:
+        leantrain_gemm.settings.withdraw = withdraws
+        with leantrain_gemm.tuning(path):
+            steps(leantrain_gemm.tune_pending)
+
+    for name, withdraws in (("A step under `tuning`", False), ("The same with `withdraw`", True)):
+        yield Race(
+            name, "no tuner", functools.partial(tuned, withdraws), lambda: steps(int), 1.01 * withdraws, 200
+        )
+
+
 def step(run: Callable[[nn.Module], torch.Tensor], blocks: nn.Module) -> None:
     run(blocks).sum().backward()
 
 
 def side_by_side(race: Race, seconds: float) -> tuple[list[float], list[float]]:
     """Alternate at random, so that drift reaches both alike. The device's own time is left out."""
-    for _ in range(10):
+    for _ in range(max(1, 80 // race.calls)):
         race.ours(), race.theirs()
     times, shuffler, end = ([], []), random.Random(0), time.perf_counter() + seconds
     while time.perf_counter() < end or len(times[0]) < 4:
@@ -117,7 +141,7 @@ def side_by_side(race: Race, seconds: float) -> tuple[list[float], list[float]]:
     return times
 
 
-PARTS = {"compile": compiled_calls, "sac": eager_steps}
+PARTS = {"compile": compiled_calls, "sac": eager_steps, "gemm": tuned_steps}
 
 
 def main() -> None:
@@ -131,9 +155,10 @@ def main() -> None:
         for race in PARTS[part]():
             ours, theirs = side_by_side(race, options.seconds)
             low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
+            target = race.target or ""
             print(
                 f"| {race.name} | {statistics.median(ours):,.0f} | {race.peer} | "
-                f"{statistics.median(theirs):,.0f} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {race.target} |",
+                f"{statistics.median(theirs):,.0f} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {target} |",
                 flush=True,
             )
 

@@ -52,6 +52,7 @@ def prepare_model(options: Options) -> torch.nn.Module:
             sys.exit(f"{error}\nThis recipe also runs without one: pass --no-compile.")
     if not options.no_tune:
         leantrain_gemm.settings.tune = False  # `train` tunes between steps, when the activations are free
+        leantrain_gemm.settings.withdraw = True
         try:
             leantrain_gemm.enable(options.output / "gemm.csv")
         except ValueError as error:
@@ -96,7 +97,7 @@ def train(model: torch.nn.Module, examples: list[Example], options: Options) -> 
     optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
     checkpoints, interruption = (
         Checkpoints(model, optimizer, options),
-        None if options.stock else Interruption(),
+        None if options.stock else Interruption(options.output / "stop"),
     )
     history, done, batches_read = checkpoints.load() if options.resume else checkpoints.start_anew()
     stream = itertools.islice(batches(examples, options.batch_size, options.seed), batches_read, None)
@@ -131,7 +132,7 @@ def train(model: torch.nn.Module, examples: list[Example], options: Options) -> 
             if not options.no_tune and step < options.steps:
                 from leantrain_gemm import tune_pending
 
-                tune_pending()
+                tune_pending(seconds=60)  # the other ranks wait in their next collective
             if options.save_every and step % options.save_every == 0 and step < options.steps:
                 checkpoints.save(step, batches_read)
     if options.save_every or options.resume:  # so that no checkpoint is older than the saved model

@@ -55,20 +55,30 @@ class Checkpoints:
 
 
 class Interruption:
-    """Ctrl-C lets the step finish, so that weights and optimizer agree. A second one stops at once."""
+    """Ctrl-C lets the step finish, so that weights and optimizer agree. A second one stops at once.
 
-    def __init__(self) -> None:
-        self.seen = False
+    torchrun kills its ranks 30 s after Ctrl-C. Creating `request` stops them too, and has no such limit.
+    """
+
+    def __init__(self, request: Path) -> None:
+        self.seen, self._request = False, request
         signal.signal(signal.SIGINT, self._note)
 
     def _note(self, *_: object) -> None:
         self.seen = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        hurry = f" torchrun allows 30 s for that; to stop without a limit, create {self._request}." * (
+            RANKS > 1
+        )
         print(
-            "\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.", file=sys.stderr
+            f"\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.{hurry}",
+            file=sys.stderr,
         )
 
     def on_any_rank(self, device: torch.device) -> bool:
+        if self._request.is_file():
+            self._request.unlink(missing_ok=True)
+            self.seen = True
         if RANKS == 1:
             return self.seen
         dist.all_reduce(count := torch.tensor(int(self.seen), device=device))

@@ -70,6 +70,18 @@ def resolve_backend(
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
 
 
+def uses_cuda_graphs(backend: Any) -> bool:
+    return bool(getattr(backend, "config", {}).get("triton.cudagraphs")) or (
+        getattr(backend, "compiler_name", None) == "cudagraphs"
+    )
+
+
+def with_copies_of_tensors(tree: Any) -> Any:
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(torch.Tensor, torch.Tensor.clone, tree)
+
+
 def with_graph_pass(inductor: Any, change: Callable[[torch.fx.Graph], None], fingerprint: str) -> Any:
     """Return the inductor backend, with `change` run on each forward and backward graph.
 

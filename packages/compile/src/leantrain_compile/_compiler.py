@@ -24,6 +24,7 @@ from ._compat import (
     reads_weights,
     resolve_backend,
     tracing_settings,
+    uses_cuda_graphs,
 )
 from ._report import BlockRuns, Event, explain_graph_break, explain_recompile
 
@@ -78,6 +79,7 @@ class Compiler:
         self._graph_runs, self._weighted_runs, self._has_run = 0, 0, False
         self._failed_guards: list[str] = []
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
+        self.replays_cuda_graphs = shared and uses_cuda_graphs(self._backend)
         self._settings = {
             rungs: tracing_settings(rungs * (1 + options.max_recompiles) + _SPARE_GRAPHS, shared=shared)
             for rungs in (1, _RUNGS)

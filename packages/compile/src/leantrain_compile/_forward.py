@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import is_in_func_transform, is_view, remove_pre_hooks, write_count
+from ._compat import is_in_func_transform, is_view, remove_pre_hooks, with_copies_of_tensors, write_count
 from ._compiler import Compiler
 from ._kv_cache import holds_cache
 from ._output_capture import OutputCapture
@@ -98,7 +98,10 @@ class CompiledForward:
     def _run_compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         capture = self._capture = self._capture or OutputCapture(module)
         function, owner = (type(module).forward, module) if self.replaced is None else (self.replaced, None)
-        return capture.call(self.compiler.run, self.name, self.runs, function, owner, args, kwargs)
+        result = capture.call(self.compiler.run, self.name, self.runs, function, owner, args, kwargs)
+        # torch takes each compiled call for a new step unless a backward is due, and then reuses the memory
+        # of earlier results: of the block before in an evaluation, and of all in a checkpoint's second pass.
+        return with_copies_of_tensors(result) if self.compiler.replays_cuda_graphs else result
 
 
 class _RefuseShallowCopies:

@@ -4,6 +4,7 @@ The *layout* is the mode, the mesh of ranks and the precision. `shard` leaves it
 """
 
 import math
+import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -69,10 +70,12 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
                 f"A mesh of shape {tuple(shape)} does not fit {ranks} ranks. Give (shards,) or "
                 f"(replicas, shards), with a product of {ranks}."
             )
-        on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend()
-        kind = min(kinds - {"cpu"} or kinds, default="cuda" if on_gpu else "cpu")
+        kind = min(kinds - {"cpu"}, default="cuda" if _prefers_gpus() else "cpu")
+        own = _own_gpu(model) if kind == "cuda" and torch.cuda.is_available() else -1
+        torch.cuda.set_device(own)  # which does nothing for -1
         with _compat.with_real_tensors():  # in a dry run too
             mesh = init_device_mesh(kind, tuple(shape), mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        torch.cuda.set_device(own)  # older meshes choose by the global rank
     if mesh.ndim > 2 or (mesh.ndim == 2 and mesh.mesh_dim_names is None):
         raise ValueError("A mesh has one dimension, or two with mesh_dim_names: replicas, then shards.")
     if mesh.get_coordinate() is None:
@@ -81,6 +84,22 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
         raise ValueError(f"The model is on {', '.join(kinds)}, and the mesh on {mesh.device_type}. Move one.")
     fitting: DeviceMesh = mesh
     return fitting
+
+
+def _prefers_gpus() -> bool:
+    """Tell whether the process group has NCCL. After a bare `init_process_group()` it may have no other."""
+    return torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+
+
+def _own_gpu(model: nn.Module) -> int:
+    """Return the GPU that the model is on, or that the user has chosen, or else that of this local rank."""
+    indices = {parameter.device.index for parameter in model.parameters() if parameter.device.type == "cuda"}
+    if len(indices) > 1:
+        raise ValueError(
+            f"The model is on the GPUs {sorted(indices)}, and a rank has one. Load it without a device_map."
+        )
+    local = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count()
+    return indices.pop() if indices else torch.cuda.current_device() or local
 
 
 def replace_tensors(model: nn.Module, replacements: dict[torch.Tensor, torch.Tensor]) -> None:

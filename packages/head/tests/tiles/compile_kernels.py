@@ -54,16 +54,15 @@ def spilled(compiled):
 
 def main(architecture):
     rocm = architecture.startswith("gfx")
-    target = GPUTarget("hip", architecture, 64) if rocm else GPUTarget("cuda", int(architecture[3:]), 32)
+    lanes = 32 if architecture.startswith("gfx1") else 64
+    target = GPUTarget("hip", architecture, lanes) if rocm else GPUTarget("cuda", int(architecture[3:]), 32)
     results = {}
     for name, dtype, everything in (
         ("bf16", torch.bfloat16, False),
         ("fp16", torch.float16, True),
         ("fp32", torch.float32, False),
     ):
-        projection = tiles.projection_config(
-            dtype, extras=everything, rocm=rocm, hopper=architecture == "sm_90"
-        )
+        projection = tiles.projection_config(dtype, extras=everything, architecture=architecture)
         for kernel, config in (
             (tiles.tile_summary_kernel, tiles.summary_config(extras=everything)),
             (tiles.logits_gradient_kernel, tiles.GRADIENT_CONFIG),

@@ -190,6 +190,8 @@ def test_the_torch_path_takes_over_from_faulty_kernels(monkeypatch, fault):
         ("sm_90", "wgmma", 227 << 10),
         ("gfx90a", "mfma", 64 << 10),
         ("gfx942", "mfma", 64 << 10),
+        ("gfx1100", "wmma", 64 << 10),
+        ("gfx1201", "wmma", 64 << 10),
     ],
 )
 def test_the_kernels_compile_ahead_of_time(target, matrix_instruction, shared_bytes, tmp_path):

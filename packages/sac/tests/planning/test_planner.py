@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from leantrain_sac import BudgetError, Policy, PolicyWarning, apply_policy, measure_peak, plan, remove_policy
+from leantrain_sac._blocks.block import attachment_of
 from sac_models import Lambda, Residual, Router, backward_ops, outcome, stack, step_of
 
 
@@ -288,3 +289,15 @@ def test_a_plan_warns_of_another_split_and_of_accumulation(from_a_file, tmp_path
         model(x)
     plan(model, model, lambda: [step_of(model, x)() for _ in range(2)], 2**30).apply(model)
     model(x)
+
+
+def test_a_trial_that_runs_out_of_memory_gives_a_smaller_plan():
+    def step():
+        if sum(attachment_of(block) is None for block in model) > 4:  # which keep everything
+            raise torch.cuda.OutOfMemoryError
+        step_of(model, x)()
+
+    model, x = stack(8), torch.randn(256, 16)
+    found = plan(model, model, step, 2**30)
+    assert sum(entry.policy is None for entry in found.blocks) <= 4
+    assert any(entry.policy != Policy() for entry in found.blocks)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from leantrain_sac import Policy, PolicyWarning, Rule, apply_policy
+from leantrain_sac._policy.operators import traits_of, why_never_repeated
 from sac_models import Lambda, Residual, aten, replayed_ops, stack
 
 pytestmark = pytest.mark.version_sensitive
@@ -81,3 +82,8 @@ def test_rules_that_disagree_on_an_operation_raise(x):
 def test_a_rule_that_matches_nothing_is_reported(x):
     with pytest.warns(PolicyWarning, match=r"aten.linear.*matched nothing"):
         apply_policy(stack(1), Policy(must_save=["aten.linear"]))(x)
+
+
+@pytest.mark.parametrize("name", ["_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state"])
+def test_a_vendors_rnn_never_runs_twice(name):
+    assert "dropout" in why_never_repeated(traits_of(getattr(aten, name).default), [], [])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import is_traced
+from .._precision import accumulation_dtype
 
 
 def why_not_row_wise(
@@ -36,7 +37,7 @@ def why_not_row_wise(
             return None
         if not all(_identical(layer.get_buffer(key), saved) for key, (_, saved) in buffers.items()):
             return f"{name} updates its buffers on every call"
-    first, second = (values.nan_to_num(0, 0, 0).double() for values in same_token)
+    first, second = (values.nan_to_num(0, 0, 0).to(accumulation_dtype(values.dtype)) for values in same_token)
     if (first - second).abs().max() > 16 * torch.finfo(together.dtype).eps * first.abs().max():
         return f"{name} is random, or mixes tokens with each other"
     return None

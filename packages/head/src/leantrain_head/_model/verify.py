@@ -144,12 +144,13 @@ def _step(model: nn.Module, batch: Mapping[str, Any]) -> _StepResult:
 
 
 def _relative_errors(gradients: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
-    norms = {name: gradient.double().norm().item() for name, gradient in expected.items()}
+    # On the host, since not every device has fp64.
+    norms = {name: gradient.cpu().double().norm().item() for name, gradient in expected.items()}
     # A gradient that is zero in exact arithmetic, like that of a key bias, holds only rounding noise.
     floor = max(1e-3 * max(norms.values(), default=0.0), 1e-30)
     zero = torch.zeros(())
     differences = {
-        name: (gradients.get(name, zero).double() - expected.get(name, zero).double()).norm()
+        name: (gradients.get(name, zero).cpu().double() - expected.get(name, zero).cpu().double()).norm()
         for name in expected | gradients
     }
     return {

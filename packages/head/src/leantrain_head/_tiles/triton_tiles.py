@@ -24,14 +24,17 @@ def summary_config(*, extras: bool) -> dict[str, int]:
     return {"BLOCK_COLUMNS": SUMMARY_COLUMNS, "num_warps": 8 if extras else 4}
 
 
-def projection_config(dtype: torch.dtype, *, extras: bool, rocm: bool, hopper: bool) -> dict[str, int]:
+def projection_config(dtype: torch.dtype, *, extras: bool, architecture: str) -> dict[str, int]:
     """Size blocks for each family's least shared memory: 227 KiB on Hopper, 99 on sm_86, 64 on CDNA.
 
     Entropy, prediction and smoothing are `extras`; they spill registers unless the block is narrower.
+    So does everything on RDNA, which has fewer.
     """
+    rocm, hopper = architecture.startswith("gfx"), architecture.startswith("sm_9")
+    is_wide = dtype.itemsize == 2 and not extras and not architecture.startswith("gfx1")
     return {
         "BLOCK_ROWS": 128 if dtype.itemsize == 2 else 64,
-        "BLOCK_COLUMNS": (256 if hopper else 128) if dtype.itemsize == 2 and not extras else 64,
+        "BLOCK_COLUMNS": (256 if hopper else 128) if is_wide else 64,
         "BLOCK_WIDTH": 64 if dtype.itemsize == 2 else 32,
         "num_warps": 8,
         "num_stages": 2 if rocm else 3,
@@ -84,11 +87,8 @@ def project_and_summarize(
     settings: Settings,
 ) -> Tensor:
     (rows, width), columns = hidden.shape, len(weight)
-    rocm = torch.version.hip is not None
-    hopper = hidden.is_cuda and not rocm and torch.cuda.get_device_capability(hidden.device)[0] == 9
-    config = projection_config(
-        hidden.dtype, extras=_has_extras(settings, smoothing), rocm=rocm, hopper=hopper
-    )
+    extras, architecture = _has_extras(settings, smoothing), _architecture_of(hidden.device)
+    config = projection_config(hidden.dtype, extras=extras, architecture=architecture)
     row_blocks = triton.cdiv(rows, config["BLOCK_ROWS"])
     column_blocks = triton.cdiv(columns, config["BLOCK_COLUMNS"])
     blocks_per_part = triton.cdiv(column_blocks, triton.cdiv(_TARGET_PROGRAMS, row_blocks))
@@ -120,6 +120,13 @@ def narrow(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
             gradient, result, factor, size, **NARROW_CONFIG
         )
     return result
+
+
+def _architecture_of(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "interpreter"
+    gpu = torch.cuda.get_device_properties(device)
+    return str(gpu.gcnArchName) if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
 def _has_extras(settings: Settings, smoothing: Tensor | None) -> bool:

@@ -130,14 +130,14 @@ def _start_clock(device: torch.device) -> Callable[[], Callable[[], float]]:
         start = time.perf_counter()
         return lambda: (time.perf_counter() - start).__float__
     first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    first.record()
+    first.record(stream := torch.cuda.current_stream(device))
 
     def read() -> float:
         last.synchronize()
         return float(first.elapsed_time(last) / 1000)
 
     def stop() -> Callable[[], float]:
-        last.record()
+        last.record(stream)
         return read
 
     return stop

@@ -111,6 +111,7 @@ class _Planner:
         owned = [*(parameter for block in blocks for parameter in block.parameters()), *model.parameters()]
         self.device = owned[0].device if owned else torch.device("cpu")
         self.kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in blocks]
+        self.has_other_ranks = len(self.gather(None)) > 1
         self.floor: Assignment = (FLOOR,) * len(blocks)
         self.measured: dict[Assignment, int] = {}
 
@@ -135,17 +136,20 @@ class _Planner:
             self.model.add_options_below_the_floor()
         error = self._learn_from(self.floor) if self.model.compiled else 0
         predicted = {self.floor: self.model.peak(self.floor) + error}
-        trials, margin = _MOST_TRIALS + self.model.compiled * _CLOSING_TRIALS, 0
+        trials, margin, lost = _MOST_TRIALS + self.model.compiled * _CLOSING_TRIALS, 0, 0
         for trial in range(trials + 1):
             fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
-            room = budget - error - margin
+            room = budget - error - margin - lost
             choice = self._solve(room, explores=trial < _MOST_TRIALS) if trial < trials else None
             if choice is None and not fitting:
                 choice = self._solve(self.model.least_peak())
             if choice is None or choice in self.measured:
                 break
             predicted[choice] = self.model.peak(choice) + error
-            miss = self._measure(choice) - predicted[choice]
+            if not self._survives(choice):
+                lost = budget - (predicted[choice] + predicted[self.floor]) // 2  # halfway to the floor
+                continue
+            miss = self.measured[choice] - predicted[choice]
             if self.measured[choice] <= budget and miss >= -_CLOSE_ENOUGH * budget:
                 break
             error, margin = self._learn_from(choice), (self.measured[choice] > budget) * trial * budget // 100
@@ -197,6 +201,16 @@ class _Planner:
         self.last_run: MeasuredRun = max(self.gather(run))
         self.measured[choice] = self.last_run.peak
         return self.measured[choice]
+
+    def _survives(self, choice: Assignment) -> bool:
+        """Measure a trial, and tell whether the device had the memory. With other ranks, that must raise."""
+        try:
+            self._measure(choice)
+        except torch.cuda.OutOfMemoryError:
+            if self.has_other_ranks:
+                raise
+            return False
+        return True
 
     def _run(self) -> MeasuredRun:
         self.reset()

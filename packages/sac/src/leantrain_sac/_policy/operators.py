@@ -26,6 +26,7 @@ class OpTraits:
     overwrites: bool  # without reading what was there
     is_seeded: bool
     is_collective: bool
+    has_hidden_state: bool
     is_uninitialised: bool
     makes_buffer: bool  # of the kind that a hand-written kernel then fills
     may_route: bool
@@ -63,6 +64,7 @@ def _read_traits(op: OpOverload) -> OpTraits:
         overwrites=name in _OVERWRITERS.split() or writes == ["out"],
         is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
         is_collective="c10d" in namespace,
+        has_hidden_state=name.endswith(("cudnn_rnn", "miopen_rnn", "init_dropout_state")),
         is_uninitialised="empty" in name or name.startswith("resize"),
         makes_buffer=name == "clone" or any(word in name for word in ("zeros", "ones", "full")),
         may_route=not any(word in name for word in ("pool", "attention", "norm", "_like", "new_", "_copy")),
@@ -84,6 +86,8 @@ def why_never_repeated(traits: OpTraits, inputs: Sequence[Tensor], outputs: Sequ
     """Say why an operation is saved under any policy, or return None."""
     if traits.is_collective:
         return "a collective runs once"
+    if traits.has_hidden_state:
+        return "it keeps its dropout's state outside the generator"
     # Indices made from real numbers: on a tie, or after one differently rounded bit, they would change.
     for output in outputs:
         if output.dtype in _INDICES and traits.may_route and any(t.is_floating_point() for t in inputs):
