@@ -35,6 +35,8 @@ _Writes = Sequence[tuple[Tensor, Value]]  # each with its value from before
 _NOT_DENSE = "it is not a dense tensor"
 _NO_KWARGS: dict[str, Any] = {}
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+# They hear of each random state that a tape keeps: a tensor that no operator has made.
+state_listeners: list[Callable[[Tensor], None]] = []
 _call_numbers = itertools.count()
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
 _handed_on: "WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = WeakKeyDictionary()
@@ -279,4 +281,7 @@ def _random_state(traits: OpTraits, args: Any, kwargs: Any) -> RandomState:
     if generator is None:
         devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args)), "cpu"]
         generator = _compat.default_generator(torch.device(next(filter(None, devices))))
-    return RandomState(generator, generator.get_state())
+    state = generator.get_state()
+    for listener in state_listeners:
+        listener(state)
+    return RandomState(generator, state)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from .. import _compat
+from .._eager.tape import state_listeners
 from .._policy.operators import tensors_in
 from .ledger import Ledger
 
@@ -66,7 +67,13 @@ class Watch(_compat.ObservingMode):
     def start(self, after_backward: Callable[[bool], None]) -> None:
         self._contexts.enter_context(_compat.after_each_backward(after_backward))
         self._contexts.enter_context(_compat.beneath_all_modes(self))
+        state_listeners.append(self._note_made)
+        self._contexts.callback(state_listeners.remove, self._note_made)
         Watch.current = self
+
+    def _note_made(self, tensor: Tensor) -> None:
+        for ledger in (self.ledger, self._made):
+            ledger.note(ledger.storages([tensor]))
 
     def stop_above(self, ceiling: float, error: Callable[[], Exception]) -> None:
         """Raise `error` from the first operator that leaves more than `ceiling` bytes."""
