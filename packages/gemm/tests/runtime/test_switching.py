@@ -46,6 +46,17 @@ def test_a_thread_that_waits_does_not_keep_the_tuner_in_the_dispatcher():
     assert not _compat.is_intercepted()
 
 
+def test_nor_does_the_thread_of_a_library_that_knows_nothing_of_torch():
+    (lock := threading.Lock()).acquire()
+    logger = eval("lambda: lock.acquire()", {"__name__": "a_logger", "lock": lock})
+    (thread := threading.Thread(target=logger)).start()
+    with tuning("results.csv"):
+        torch.ones(64, 64) @ torch.ones(64, 64)
+    lock.release()
+    thread.join()
+    assert not _compat.is_intercepted()
+
+
 def intercepted_steps(count, size=64):
     seen = []
     for _ in range(count):

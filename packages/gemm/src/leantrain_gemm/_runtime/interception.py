@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +28,7 @@ class Interception:
     def __init__(self) -> None:
         self.router: Router | None = None
         self._registration: ExitStack | None = None
+        self._multipliers: set[int] = set()  # the threads that have come through the kernels
 
     def is_registered(self) -> bool:
         return self._registration is not None
@@ -36,27 +38,34 @@ class Interception:
         if router is not None and self._registration is None:
             self._registration = ExitStack()
             self._registration.enter_context(_compat.kernels_registered(self._kernels))
-        elif router is None and self._registration is not None and _other_threads_wait():
+        elif router is None and self._registration is not None and not self._another_thread_may_multiply():
             self._registration.close()
             self._registration = None
 
     @functools.cached_property
     def _kernels(self) -> dict[str, Callable[..., Any]]:
         def through(method: Callable[..., Tensor | None], *first: Any) -> Callable[..., Tensor | None]:
-            return lambda *args, **kwargs: (
-                None if (router := self.router) is None else method(router, *first, *args, **kwargs)
-            )
+            def kernel(*args: Any, **kwargs: Any) -> Tensor | None:
+                self._multipliers.add(threading.get_ident())
+                return None if (router := self.router) is None else method(router, *first, *args, **kwargs)
+
+            return kernel
 
         return {name: _compat.dispatcher_kernel(name, through(*how)) for name, how in intercepts().items()}
 
+    def _another_thread_may_multiply(self) -> bool:
+        """One that waits in Python's own library does not. Nor does a logger's or a notebook's thread."""
+        for thread, frame in sys._current_frames().items():
+            is_waiting = frame.f_globals.get("__name__", "").partition(".")[0] in _WAITING
+            if is_waiting:
+                may_multiply = frame.f_code.co_name == "run"  # whose target may be a function of torch
+            else:
+                may_multiply = thread in self._multipliers or _imports_torch(frame)
+            if may_multiply and thread != threading.get_ident():
+                return True
+        return False
 
-def _other_threads_wait() -> bool:
-    """Tell whether each other thread is inside Python's own library, as in a queue, and so in no product."""
-    return all(
-        thread == threading.get_ident()
-        or (
-            frame.f_globals.get("__name__", "").partition(".")[0] in _WAITING
-            and frame.f_code.co_name != "run"
-        )
-        for thread, frame in sys._current_frames().items()
-    )
+
+def _imports_torch(frame: FrameType) -> bool:
+    modules = [value for value in list(frame.f_globals.values()) if type(value) is ModuleType]
+    return any(module.__name__.startswith("torch") for module in modules)
