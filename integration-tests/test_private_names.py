@@ -16,6 +16,7 @@ NOT_TORCHS = {
     *("_compiled_forward", "_governor", "_layout", "_leantrain_joined", "_policy_key", "_wrapper"),  # our own
     # Pieces of other names
     *("_B_", "_bias_", "_bias_None", "_constant", "_copy", "_hooks", "_ld_", "_like", "_rw_", "_rw_1"),
+    "_reduced_precision_reduction_split_k",
 }
 # Users may copy this file alone.
 OUTSIDE_COMPAT = {"_versions.py": {"_dynamo_marked_constant"}}

@@ -40,7 +40,7 @@ class Plan:
     predicted_peak: int | None = None
     measured_peak: int | None = None
     _model: "StepModel | None" = field(default=None, compare=False, repr=False)
-    _measured: tuple[Measured | None, ...] = field(default=(), compare=False, repr=False)
+    _measured: tuple[Measured | None, ...] = field(default=(), compare=False, repr=False, kw_only=True)
 
     def apply(self, blocks: _Blocks) -> _Blocks:
         """Give each block its policy, in place. Blocks that the plan does not fit are refused, unchanged."""

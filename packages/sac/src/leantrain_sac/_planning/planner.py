@@ -226,7 +226,8 @@ class _Planner:
             )
             shapes = frozenset(call.input_shape for call in calls if call.input_shape)
             measures.append(Measured(shapes, any(call.found_gradients for call in calls)) if shapes else None)
-        return Plan(tuple(entries), budget, predicted, self.measured[choice], self.model, tuple(measures))
+        peak = self.measured[choice]
+        return Plan(tuple(entries), budget, predicted, peak, self.model, _measured=tuple(measures))
 
     def _budget_error(self, budget: int) -> BudgetError:
         choice, smallest = min(self.measured.items(), key=lambda item: item[1])
