@@ -49,6 +49,10 @@ def install_for_this_gpu(session: nox.Session, *requirements: str) -> None:
     install(session, DEFAULT_TORCH, *requirements)
 
 
+def gpu_peers() -> tuple[str, ...]:
+    return group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()
+
+
 def install_for_version(session: nox.Session, version: str) -> None:
     libraries = LIBRARIES_BEFORE_2_7 if version in ("2.4", "2.5", "2.6") else group("recipe")
     install(session, f"torch=={version}.*", *libraries, NUMPY_FOR_OLDER_TRITON, *group("test"))
@@ -67,6 +71,13 @@ def finetune(session: nox.Session) -> None:
     """Fine-tune a model with the recipe."""
     install_for_this_gpu(session, *group("recipe"))
     session.run("python", "integration-tests/finetune", *session.posargs)
+
+
+@nox.session
+def hardware(session: nox.Session) -> None:
+    """Check and measure everything on this machine's GPU, and write a report."""
+    install_for_this_gpu(session, *group("test", "recipe"), *gpu_peers())
+    session.run("python", "integration-tests/hardware", *session.posargs)
 
 
 @nox.session
@@ -148,8 +159,7 @@ def docs(session: nox.Session) -> None:
 @nox.parametrize("name", list(BENCHMARKS), ids=list(BENCHMARKS))
 def bench(session: nox.Session, name: str) -> None:
     """Measure one package, or all together, beside the peers. Run nothing else meanwhile."""
-    gpu_peers = group("gpu-peers") if shutil.which("nvidia-smi") or shutil.which("rocm-smi") else ()
-    install_for_this_gpu(session, *group("recipe"), *gpu_peers)
+    install_for_this_gpu(session, *group("recipe"), *gpu_peers())
     session.run("python", BENCHMARKS[name], *session.posargs)
 
 

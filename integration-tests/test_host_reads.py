@@ -1,5 +1,10 @@
-"""A steady step reads no value of the device, and makes no pass over the head's weight beside its GEMMs."""
+"""A steady step reads no value of the device, and makes no pass over the head's weight beside its GEMMs.
 
+On a GPU, torch's own check also counts every call that waits for the device.
+"""
+
+import contextlib
+import warnings
 from collections import Counter
 from unittest import mock
 
@@ -15,6 +20,8 @@ from leantrain_sac import Policy, apply_policy, limit_memory
 from processes import on_ranks
 from small_llama import CLASSES, llama
 
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 WAITS = ("_local_scalar_dense", "is_nonzero", "nonzero", "equal", "allclose", "masked_select", "unique")
 # The labels' count, for which a GPU is not left idle. packages/head/tests/model shows the order.
 THE_COUNT = {"tolist": 1}
@@ -41,6 +48,18 @@ class Operators(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def synchronisations():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("ignore")
+        warnings.filterwarnings("always", "called a synchronizing")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield caught
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
 def count_reads(step):
     def tolist(tensor):
         operators.reads["tolist"] += 1
@@ -51,12 +70,14 @@ def count_reads(step):
     operators, original = Operators(CLASSES * 16), torch.Tensor.tolist
     with operators, mock.patch.object(torch.Tensor, "tolist", tolist):
         step()
-    return operators.reads
+    with synchronisations() if ON_GPU else contextlib.nullcontext([]) as caught:
+        step()
+    return operators.reads + Counter(synchronisations=len(caught))
 
 
 def more_reads(transform):
     """Those of a step with labels, beyond what transformers' own code reads."""
-    ids = torch.randint(CLASSES, (2, 33))
+    ids = torch.randint(CLASSES, (2, 33), device=DEVICE)
 
     def reads(model):
         def step():
@@ -65,11 +86,16 @@ def more_reads(transform):
 
         return count_reads(step)
 
-    return reads(transform(llama().train())) - reads(llama().train())
+    return reads(transform(llama().to(DEVICE).train())) - reads(llama().to(DEVICE).train())
 
 
 def chunked(model):
     return chunk_head(model, chunk_bytes=2**16)
+
+
+def test_the_count_sees_a_read():
+    one = torch.ones((), device=DEVICE)
+    assert count_reads(one.item) == Counter(_local_scalar_dense=1, synchronisations=int(ON_GPU))
 
 
 def limited(model):
@@ -92,11 +118,11 @@ def test_each_package(transform):
 
 def test_the_tuner(tmp_path):
     with leantrain_gemm.tuning(tmp_path / "results.csv"):
-        a = torch.ones(128, 128)
+        a = torch.ones(128, 128, device=DEVICE)
         assert count_reads(lambda: a @ a) == {}
 
 
-@on_ranks()
+@(on_ranks(torch.cuda.device_count(), "nccl") if ON_GPU else on_ranks())
 def test_sharding_and_all_together():
     def sharded(model):
         return shard(model, model.model.layers)
@@ -108,6 +134,8 @@ def test_sharding_and_all_together():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("loss", [linear_cross_entropy, token_logprobs])
 def test_a_bare_loss_reads_only_the_count_also_in_backward_and_in_fp16(loss, dtype):
-    hidden, weight = (torch.randn(rows, 16, dtype=dtype, requires_grad=True) for rows in (99, CLASSES))
-    target = torch.randint(CLASSES, (99,))
+    hidden, weight = (
+        torch.randn(rows, 16, dtype=dtype, device=DEVICE, requires_grad=True) for rows in (99, CLASSES)
+    )
+    target = torch.randint(CLASSES, (99,), device=DEVICE)
     assert count_reads(lambda: loss(hidden, weight, target, chunk_bytes=2**16).sum().backward()) == THE_COUNT

@@ -99,6 +99,7 @@ def test_lora_with_accumulation_follows_one_large_stock_batch(model_folder, padd
     assert changed == {name for name in before if name.endswith("_proj.weight")}
 
 
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs, tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     common, lean = (padded_pairs, "--no-compile", "--save-every=2"), tmp_path / "lean"

@@ -1,6 +1,11 @@
-"""What only a GPU can show of the packages together: half precision, CUDA graphs and NCCL."""
+"""What only a GPU can show of the packages together: half precision, CUDA graphs, a full device and NCCL.
 
+With `--thorough` a CPU rehearses what it can, on gloo and without inductor.
+"""
+
+import contextlib
 import copy
+import gc
 
 import pytest
 import torch
@@ -12,63 +17,115 @@ from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import clip_grad_norm_, load_checkpoint, save_checkpoint, shard
 from leantrain_gemm import tuning, tuning_report
 from leantrain_head import chunk_head
-from leantrain_sac import Policy, apply_policy
+from leantrain_sac import Policy, apply_policy, limit_memory, memory_report, policy_report
 from processes import on_ranks
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-on_all_gpus = on_ranks(torch.cuda.device_count(), "nccl")
+ON_GPU = torch.cuda.is_available()
+DEVICE, BACKEND = ("cuda", "inductor") if ON_GPU else ("cpu", "aot_eager")
+pytestmark = [] if ON_GPU else [pytest.mark.repeat]
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+on_all_gpus = on_ranks(torch.cuda.device_count(), "nccl") if ON_GPU else on_ranks()
 CLASSES = 4099
 
 
-def llama():
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=CLASSES, **sizes))
+def llama(layers=3):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=CLASSES, num_hidden_layers=layers, **sizes)
+    return transformers.LlamaForCausalLM(config)
 
 
-def lean(model, compiled=False, **options):
+def compile_blocks(model, **options):
+    return compile_model(model, backend=BACKEND, whole_model=False, strict=True, **options)
+
+
+def lean(model, compiled=False):
     apply_policy(chunk_head(model, chunk_bytes=2**20).model.layers, Policy.save_gemms())
-    return compile_model(model, whole_model=False, strict=True, **options) if compiled else model
+    return compile_blocks(model) if compiled else model
 
 
-def gradient_of(model, ids, dtype=None):
-    """As one vector. fp16 runs under a loss scaler."""
+def loss_and_gradient(model, ids, dtype=None):
+    """The gradient is one vector. fp16 runs under a loss scaler."""
     torch.compiler.cudagraph_mark_step_begin()
     model.zero_grad()
-    scaler = torch.amp.GradScaler(enabled=dtype == torch.float16, init_scale=2**12)
-    with torch.autocast("cuda", dtype, enabled=dtype is not None):
+    scaler = torch.amp.GradScaler(DEVICE, enabled=dtype == torch.float16, init_scale=2**12)
+    with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     scaler.scale(loss).backward()
     scaler.unscale_(torch.optim.SGD(model.parameters()))
-    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
-def assert_as_accurate_as_stock(model, stock, dtype, lengths):
+def assert_as_accurate_as_stock(model, stock, dtype, lengths, context=contextlib.nullcontext):
     exact = copy.deepcopy(stock).double()
     for length in lengths:
-        ids = torch.randint(CLASSES, (2, length), device="cuda")
-        wanted = gradient_of(exact, ids)
-        ours, plain = ((gradient_of(each, ids, dtype) - wanted).norm() for each in (model, stock))
-        assert ours < 1.5 * plain, length
+        ids = torch.randint(CLASSES, (2, length), device=DEVICE)
+        (wanted_loss, wanted), (_, plain) = (
+            loss_and_gradient(exact, ids),
+            loss_and_gradient(stock, ids, dtype),
+        )
+        with context():
+            loss, ours = loss_and_gradient(model, ids, dtype)
+        assert loss == pytest.approx(wanted_loss, abs=torch.finfo(dtype).eps), length
+        assert (ours - wanted).norm() < 1.5 * (plain - wanted).norm(), length
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("compiled", [False, True])
-def test_half_precision(compiled, dtype):
-    stock = llama().cuda()
-    model = lean(copy.deepcopy(stock), compiled)
-    assert_as_accurate_as_stock(model, stock, dtype, (96, 200, 131))
-    assert not compiled or len(compile_report(model).compiled_blocks) == 3
+def assert_cuda_graphs_were_recorded():
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("packages", "mode"),
+    [
+        pytest.param(packages, mode, marks=[needs_gpu] * (mode == "cuda_graphs"))
+        for packages in ("head", "policy", "limit", "gemm", "nothing_else", "head+limit+gemm")
+        for mode in ("eager", "compiled", "cuda_graphs")
+        if (packages, mode) != ("nothing_else", "eager")
+    ],
+)
+def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
+    monkeypatch.setenv("LEANTRAIN_GEMM_EXCLUDE", "triton.*x128*")  # each costs a compilation
+    monkeypatch.setenv("LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS", "5")
+    stock = llama().to(DEVICE)
+    model = copy.deepcopy(stock)
+    if "head" in packages:
+        chunk_head(model, chunk_bytes=2**20)
+    if "policy" in packages:
+        apply_policy(model.model.layers, Policy.save_gemms())
+    if mode != "eager":
+        compile_blocks(model, mode="reduce-overhead" if mode == "cuda_graphs" else None)
+    if "limit" in packages:
+        limit_memory(model, model.model.layers)
+    context = (lambda: tuning(tmp_path / "gemm.csv")) if "gemm" in packages else contextlib.nullcontext
+    # A CUDA graph is recorded on the second call of a shape. Each new shape would be tuned.
+    lengths = (96, 96, 96, 96) if "gemm" in packages else (96, 96, 96, 96, 200, 131)
+    assert_as_accurate_as_stock(model, stock, dtype, lengths, context)
+
+    if "policy" in packages:
+        ids = torch.randint(CLASSES, (2, 96), device=DEVICE)
+        report = policy_report(model, model.model.layers, lambda: loss_and_gradient(model, ids, dtype))
+        assert {decision.saved for decision in report.blocks[0]} == {True, False}
+    if "limit" in packages:
+        assert {row.recomputed for row in memory_report(model).rows} == {0, 3}
+    if "gemm" in packages:
+        assert str(dtype)[6:] in {line.problem.dtype for line in tuning_report().lines if line.choice}
+    if mode != "eager":
+        assert len(compile_report(model).compiled_blocks) == 3
+    if mode == "cuda_graphs":
+        assert_cuda_graphs_were_recorded()
+
+
+@needs_gpu
 @pytest.mark.parametrize("policy", [False, True])
 def test_blocks_that_share_cuda_graphs_keep_what_each_saved(policy):
     stock = llama().cuda()
     model = lean(copy.deepcopy(stock)) if policy else copy.deepcopy(stock)
     compile_model(model, whole_model=False, strict=True, mode="reduce-overhead")
     assert_as_accurate_as_stock(model, stock, torch.bfloat16, (96, 96, 96, 96, 128, 96, 128, 128))
-    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+    assert_cuda_graphs_were_recorded()
 
 
+@needs_gpu
 def test_the_results_of_blocks_that_share_cuda_graphs_outlast_an_evaluation():
     stock, ids = llama().cuda().eval(), torch.randint(CLASSES, (2, 96), device="cuda")
     model = compile_model(copy.deepcopy(stock), whole_model=False, strict=True, mode="reduce-overhead")
@@ -78,16 +135,43 @@ def test_the_results_of_blocks_that_share_cuda_graphs_outlast_an_evaluation():
             torch.testing.assert_close(ours.hidden_states, plain.hidden_states, rtol=1e-3, atol=1e-3)
 
 
-def test_tuning_under_the_others(tmp_path, monkeypatch):
-    monkeypatch.setenv("LEANTRAIN_GEMM_EXCLUDE", "triton.*x128*")  # each costs a compilation
-    stock = llama().cuda()
-    model = lean(copy.deepcopy(stock), compiled=True)
-    ids = torch.randint(CLASSES, (2, 96), device="cuda")
-    wanted = gradient_of(stock, ids, torch.bfloat16)
-    with tuning(tmp_path / "gemm.csv"):
-        for _ in range(2):
-            assert (gradient_of(model, ids, torch.bfloat16) - wanted).norm() < 0.02 * wanted.norm()
-    assert {line.problem.dtype for line in tuning_report().lines if line.choice} >= {"bfloat16"}
+@contextlib.contextmanager
+def allocator_capped_at(size):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@needs_gpu
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch does not tell the allocator's cap")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_limit_fits_a_capped_allocator_where_stock_runs_out(compiled):
+    def train(transform):
+        torch.manual_seed(0)
+        model, losses = transform(llama(layers=32).cuda()), []
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+        for length in (500, 512, 100, 512, 400, 1536, 512, 1536, 1536, 64):
+            ids = torch.randint(CLASSES, (16, length)).cuda()
+            (loss := model(input_ids=ids, labels=ids, use_cache=False).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    def limited(model):
+        chunk_head(model, chunk_bytes=2**25)
+        return limit_memory(compile_blocks(model) if compiled else model, model.model.layers)
+
+    with allocator_capped_at(2 * 2**30):
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            train(lambda model: model)
+        gc.collect()
+        losses = train(limited)
+    assert losses == pytest.approx(train(lambda model: model), rel=1e-3)
 
 
 def loss_of(model, ids):
@@ -95,22 +179,22 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
-@pytest.mark.parametrize("built_on", ["cuda", "cpu"])
+@pytest.mark.parametrize("built_on", dict.fromkeys([DEVICE, "cpu"]))
 @each_mode
 @on_all_gpus
-def test_sharding_over_nccl(mode, built_on):
+def test_sharding_on_all_ranks(mode, built_on):
     reference = llama()
-    model = lean(copy.deepcopy(reference).to(built_on), compiled=built_on == "cuda")
+    model = lean(copy.deepcopy(reference).to(built_on), compiled=built_on == DEVICE)
     model = shard(model, model.model.layers, mode=mode)
-    assert {parameter.device.type for parameter in model.parameters()} == {"cuda"}
+    assert {parameter.device.type for parameter in model.parameters()} == {DEVICE}
     assert_trains_alike(model, reference, loss=loss_of)
 
 
 @each_mode
 @on_all_gpus
-def test_resuming_over_nccl(mode, tmp_path):
+def test_resuming_on_all_ranks(mode, tmp_path):
     def build():
-        model = llama().cuda()
+        model = llama().to(DEVICE)
         model = shard(model, model.model.layers, mode=mode, param_dtype=torch.bfloat16)
         return model, torch.optim.AdamW(model.parameters(), 1e-3)
 

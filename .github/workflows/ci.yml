@@ -29,6 +29,17 @@ jobs:
         env:
           PIP_NO_CACHE_DIR: "1"  # a runner's disk does not hold torch's CUDA libraries twice
 
+  rehearsal:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install "nox[uv]"
+      - run: nox -s hardware -- --device cpu
+
   weekly:
     name: ${{ matrix.session }}
     if: github.event_name == 'schedule'

@@ -17,20 +17,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import peft
 import torch
-import torch.nn.functional as F
 import transformers
-from torch._functorch import config as functorch_config
-from torch.utils.checkpoint import checkpoint
 
 from leantrain_compile import compile_model, find_blocks
 from leantrain_gemm import tuning
 from leantrain_head import chunk_head
 from leantrain_sac import BudgetError, Plan, measure_peak, plan, remove_policy
+from setups import DEVICE, LLAMA_1B, ON_GPU, Trainee, as_it_is, by_hand, checkpointed, with_lora
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 CASES = ["lora:1024", "full:1024", "lora:4096", "full:4096"]
 FAMILIES = {"transformers": "o", "torch by hand": "s", "leantrain": "D"}  # with their markers
 
@@ -51,27 +46,12 @@ class Row(NamedTuple):
 
 
 def stock_model(lora: bool) -> torch.nn.Module:
-    torch.manual_seed(0)
     if ON_GPU:
-        sizes = {
-            "hidden_size": 2048,
-            "intermediate_size": 8192,
-            "num_hidden_layers": 16,
-            "vocab_size": 128256,
-        }
-        config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, tie_word_embeddings=True)
-        with DEVICE:
-            model = transformers.LlamaForCausalLM(config).bfloat16()
+        model = LLAMA_1B.build()
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            "HuggingFaceTB/SmolLM2-135M", dtype="float32"
-        )
-    if lora:
-        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:  # at zero, half of the gradients would be zero too
-                torch.nn.init.normal_(parameter, std=0.002)
-    return model.train()
+        name = "HuggingFaceTB/SmolLM2-135M"
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").train()
+    return with_lora(model, 8) if lora else model
 
 
 def twin(model: torch.nn.Module) -> torch.nn.Module:
@@ -79,65 +59,26 @@ def twin(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def step_of(model: torch.nn.Module, ids: torch.Tensor) -> Callable[[], None]:
-    return lambda: model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-
-
-def by_hand(name: str, model: torch.nn.Module, ids: torch.Tensor, ratio: float, recompute: bool) -> Setup:
-    """Each layer compiled, and torch's chunked loss at the chunk size that suits it."""
-
-    def forward(layer: torch.nn.Module, *args: object, **kwargs: object) -> object:
-        if recompute:
-            return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, **kwargs)
-        return type(layer).forward(layer, *args, **kwargs)
-
-    forward.__code__ = forward.__code__.replace(co_name=f"forward_{id(model)}")  # Dynamo keeps graphs by code
-    compiled, decoder, head = torch.compile(forward, dynamic=False), model.get_decoder(), model.lm_head
-    for layer in decoder.layers:
-        layer.forward = functools.partial(compiled, layer)
-    if hasattr(F, "linear_cross_entropy"):
-        options = torch.nn.LinearCrossEntropyOptions(
-            batch_chunk_size=2048 if ON_GPU else 256, chunking_method=None
-        )
-        loss = functools.partial(F.linear_cross_entropy, options=options)
-    else:
-        loss = torch.compile(
-            lambda hidden, weight, target: F.cross_entropy((hidden @ weight.T).float(), target)
-        )
-
-    def step() -> None:
-        hidden = decoder.embed_tokens(ids)
-        hidden = decoder(inputs_embeds=hidden.requires_grad_(), use_cache=False).last_hidden_state
-        loss(hidden[0, :-1], head.weight, ids[0, 1:]).backward()
-
-    @contextlib.contextmanager
-    def context() -> Iterator[None]:
-        # Without the second, a checkpoint around a transformers layer runs eagerly.
-        dynamo = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-        with functorch_config.patch(activation_memory_budget=ratio), dynamo:
-            yield
-
-    return Setup("torch by hand", name, model, step, context)
+def setup_of(family: str, name: str, trainee: Trainee, ids: torch.Tensor) -> Setup:
+    return Setup(family, name, trainee.model, lambda: trainee.loss(ids).backward(), trainee.context)
 
 
 def peers(stock: torch.nn.Module, ids: torch.Tensor) -> Iterator[Setup]:
-    yield Setup("transformers", "stock", stock, step_of(stock, ids))
-    model = twin(stock)
-    # Older releases of transformers have only the second name.
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(
-        {"use_reentrant": False}
-    )
-    yield Setup("transformers", "its gradient checkpointing", model, step_of(model, ids))
-    yield by_hand("chunked loss, compiled layers", twin(stock), ids, 1.0, recompute=False)
-    yield by_hand("+ `activation_memory_budget` 0.7", twin(stock), ids, 0.7, recompute=False)
-    yield by_hand("+ checkpoints instead", twin(stock), ids, 1.0, recompute=True)
+    yield setup_of("transformers", "stock", as_it_is(stock), ids)
+    yield setup_of("transformers", "its gradient checkpointing", checkpointed(twin(stock)), ids)
+    for name, options in {
+        "chunked loss, compiled layers": {},
+        "+ `activation_memory_budget` 0.7": {"ratio": 0.7},
+        "+ checkpoints instead": {"recompute": True},
+    }.items():
+        yield setup_of("torch by hand", name, by_hand(twin(stock), chunked=True, **options), ids)
 
 
 def ours(stock: torch.nn.Module, ids: torch.Tensor, stock_peak: int, results: Path) -> Iterator[Setup]:
-    yield Setup("leantrain", "`chunk_head`", model := chunk_head(twin(stock)), step_of(model, ids))
+    yield setup_of("leantrain", "`chunk_head`", as_it_is(chunk_head(twin(stock))), ids)
     model = compile_model(chunk_head(twin(stock)), max_recompiles=15, strict=True)
-    step, blocks = step_of(model, ids), find_blocks(model)
-    yield Setup("leantrain", "+ `compile_model`", model, step)
+    yield (compiled := setup_of("leantrain", "+ `compile_model`", as_it_is(model), ids))
+    step, blocks = compiled.step, find_blocks(model)
     yield Setup("leantrain", "+ `tuning`", model, step, functools.partial(tuning, results))
 
     @contextlib.contextmanager

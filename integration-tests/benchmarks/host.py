@@ -68,13 +68,13 @@ def llama() -> tuple[nn.Module, nn.Module, Callable[[nn.Module], torch.Tensor]]:
 SUBJECTS = {"an MLP": residuals, "a Llama layer": llama}
 
 
-def compiled_calls() -> Iterator[Race]:
+def compiled_calls(backend: str) -> Iterator[Race]:
     for name, make in SUBJECTS.items():
         model, blocks, run = make()
         others = copy.deepcopy(blocks)
-        compile_model(model, list(blocks))
+        compile_model(model, list(blocks), backend=backend)
         for block in others:
-            block.compile()
+            block.compile(backend=backend)
         ours, theirs = functools.partial(run, blocks), functools.partial(run, others)
         yield Race(f"Calling {name}, compiled", "`block.compile()`", ours, theirs, 1.25, len(blocks))
         ours, theirs = torch.no_grad()(ours), torch.no_grad()(theirs)
@@ -141,18 +141,17 @@ def side_by_side(race: Race, seconds: float) -> tuple[list[float], list[float]]:
     return times
 
 
-PARTS = {"compile": compiled_calls, "sac": eager_steps, "gemm": tuned_steps}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--only", nargs="+", choices=(names := ["compile", "sac", "gemm"]), default=names)
+    parser.add_argument("--backend", default="inductor")
     parser.add_argument("--seconds", type=float, default=4, help="for each row")
     options = parser.parse_args()
     torch.set_num_threads(1)
     print("| | leantrain, µs | Peer | µs | Ratio (quartiles) | Target |\n" + "| --- " * 6 + "|")
-    for part in options.parts or PARTS:
-        for race in PARTS[part]():
+    parts = {"compile": compiled_calls(options.backend), "sac": eager_steps(), "gemm": tuned_steps()}
+    for part in options.only:
+        for race in parts[part]:
             ours, theirs = side_by_side(race, options.seconds)
             low, ratio, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
             target = race.target or ""

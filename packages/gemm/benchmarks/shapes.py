@@ -121,28 +121,36 @@ def compare(pairs: list[tuple], path: Path, seconds: float) -> dict[str, float]:
     )
 
 
-def shapes(folder: Path, seconds: float, details: bool) -> None:
-    for index, (name, dtype) in enumerate(itertools.product(MODELS, (torch.float32, torch.bfloat16))):
-        layers, *tokens = MODELS[name]
-        rows = []
+def shapes(folder: Path, options: argparse.Namespace) -> None:
+    end, is_first = time.perf_counter() + 60 * options.minutes, True
+    for name, dtype in itertools.product(options.models, options.dtypes):
+        (layers, *tokens), rows = MODELS[name], []
         for pairs in itertools.chain.from_iterable(
-            operands(tokens[ON_GPU], *layer, dtype) for layer in layers
+            operands(options.tokens or tokens[ON_GPU], *layer, getattr(torch, dtype)) for layer in layers
         ):
-            rows.append(compare(pairs, folder / "shapes.csv", seconds))
-            if details:
-                print(
-                    tuning_report().lines[-1][:2], {key: round(value, 2) for key, value in rows[-1].items()}
-                )
-        if not index:
-            print("\n| | shapes |", " | ".join(rows[0]), "|\n" + "| --- " * (2 + len(rows[0])) + "|")
-        columns = {column: [row[column] for row in rows] for column in rows[0]}
-        cells = [
-            f"{sum(values):.0f}"
-            if "tune" in column.split()
-            else f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-            for column, values in columns.items()
-        ]
-        print(f"| {name}, {str(dtype)[6:]} | {len(rows)} |", " | ".join(cells), "|", flush=True)
+            rows.append(compare(pairs, folder / "shapes.csv", options.seconds))
+            if is_first:
+                print("\n| | shapes |", " | ".join(rows[0]), "|\n" + "| --- " * (2 + len(rows[0])) + "|")
+                is_first = False
+            if options.details:
+                (a, b), choice = pairs[0], tuning_report().lines[-1].choice
+                print_summary(f"{len(a)} x {len(b)} x {b.shape[1]}, {choice}", rows[-1:])
+            if time.perf_counter() > end:
+                print_summary(f"{name}, {dtype}, until the time was up", rows)
+                return
+        print_summary(f"{name}, {dtype}", rows)
+
+
+def print_summary(label: str, rows: list[dict[str, float]]) -> None:
+    def cell(column: str) -> str:
+        values = [row[column] for row in rows]
+        if "tune" in column.split():
+            return f"{sum(values):.0f}"
+        return f"{statistics.median(values):.2f}" + f" ({min(values):.2f} to {max(values):.2f})" * (
+            len(rows) > 1
+        )
+
+    print(f"| {label} | {len(rows)} |", " | ".join(map(cell, rows[0])), "|", flush=True)
 
 
 def steps(folder: Path) -> None:
@@ -192,11 +200,15 @@ def main() -> None:
         "--seconds", type=float, default=0.5 if ON_GPU else 4, help="of timing for each shape"
     )
     parser.add_argument("--details", action="store_true", help="a line for each shape")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--tokens", type=int)
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="after which no shape is begun")
     options = parser.parse_args()
     print(", ".join(f"{key} {value}" for key, value in machine_of(DEVICE).keys().items()))
     with tempfile.TemporaryDirectory() as folder:
         if "shapes" in options.only:
-            shapes(Path(folder), options.seconds, options.details)
+            shapes(Path(folder), options)
         if "steps" in options.only:
             steps(Path(folder))
         if "overhead" in options.only:

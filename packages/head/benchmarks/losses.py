@@ -67,9 +67,9 @@ def print_table(*rows: tuple[object, ...]) -> None:
     print(flush=True)
 
 
-def peers(rounds: int) -> None:
+def peers(size: Size, rounds: int) -> None:
     losses = {"**leantrain**": linear_cross_entropy, **installed_peers(DEVICE)}
-    full, half = Problem(SIZE), Problem(SIZE, masked=0.5)
+    full, half = Problem(size), Problem(size, masked=0.5)
     times, half_times = (
         time_side_by_side({name: problem.step(loss) for name, loss in losses.items()}, rounds, DEVICE)
         for problem in (full, half)
@@ -81,31 +81,31 @@ def peers(rounds: int) -> None:
     print_table(("", "ms", "ms, half masked", "MiB above the gradients", "weight gradient's error"), *rows)
 
 
-def scaling(rounds: int) -> None:
+def scaling(size: Size, rounds: int) -> None:
     # Narrow, so that the gradients are small beside any scratch that grows.
-    base = SIZE._replace(width=64)
+    base = size._replace(width=64)
     sizes = base, base._replace(tokens=10 * base.tokens), base._replace(classes=10 * base.classes)
     losses = linear_cross_entropy, mean_logprob
-    rows = [(size, *(f"{Problem(size).scratch_mib(loss):,.0f}" for loss in losses)) for size in sizes]
+    rows = [(each, *(f"{Problem(each).scratch_mib(loss):,.0f}" for loss in losses)) for each in sizes]
     print_table(("MiB above the gradients", "`linear_cross_entropy`", "`token_logprobs`"), *rows)
 
 
-def logprobs(rounds: int) -> None:
-    problem = Problem(SIZE)
+def logprobs(size: Size, rounds: int) -> None:
+    problem = Problem(size)
     losses = {"`linear_cross_entropy`": linear_cross_entropy, "`token_logprobs`": mean_logprob}
     compare({name: problem.step(loss) for name, loss in losses.items()}, rounds)
 
 
-def model(rounds: int) -> None:
+def model(size: Size, rounds: int) -> None:
     import transformers
 
     # No layers, so that nothing dilutes the overhead.
     config = transformers.LlamaConfig(
-        vocab_size=SIZE.classes, hidden_size=SIZE.width, num_hidden_layers=0, num_attention_heads=1
+        vocab_size=size.classes, hidden_size=size.width, num_hidden_layers=0, num_attention_heads=1
     )
     with DEVICE:
-        llama = chunk_head(transformers.AutoModelForCausalLM.from_config(config, dtype=SIZE.dtype))
-        ids = torch.randint(SIZE.classes, (1, SIZE.tokens))
+        llama = chunk_head(transformers.AutoModelForCausalLM.from_config(config, dtype=size.dtype))
+        ids = torch.randint(size.classes, (1, size.tokens))
 
     def direct() -> torch.Tensor:
         hidden = llama.model(ids, use_cache=False).last_hidden_state
@@ -131,10 +131,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=15 if DEVICE.type == "cuda" else 5)
+    parser.add_argument("--size", nargs=3, type=int, default=SIZE[:3], help="tokens, width and classes")
     arguments = parser.parse_args()
-    print(f"{SIZE}, {SIZE.dtype}; {hardware(DEVICE)}. Medians and quartiles.\n")
+    size = Size(*arguments.size, SIZE.dtype)
+    print(f"{size}, {size.dtype}; {hardware(DEVICE)}. Medians and quartiles.\n")
     for name in arguments.only:
-        sections[name](arguments.rounds)
+        sections[name](size, arguments.rounds)
 
 
 if __name__ == "__main__":

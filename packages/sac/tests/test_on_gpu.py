@@ -10,7 +10,9 @@ from torch import nn
 from leantrain_sac import Policy, apply_policy, limit_memory, measure_peak, memory_report, plan
 from sac_models import Lambda, assert_exact, outcome, stack, step_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.repeat] * (DEVICE == "cpu")  # which rehearses what it can
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 
 def peak_of(model, step):
@@ -24,14 +26,17 @@ def attend(x, weight):
 
 
 @pytest.mark.parametrize(
-    "policy", [Policy(), Policy.save_gemms(), Policy(default="must_save", offload=True)], ids=repr
+    "policy",
+    [Policy(), Policy.save_gemms(), pytest.param(Policy(default="must_save", offload=True), marks=needs_gpu)],
+    ids=repr,
 )
 def test_dropout_attention_and_autocast(policy):
-    model = nn.Sequential(*stack(2, 64, dropout=0.2), Lambda(attend, 64)).cuda()
-    x = torch.randn(64, 64, device="cuda", requires_grad=True)
-    assert_exact(model, x, policy, torch.autocast("cuda", torch.bfloat16), steps=2)
+    model = nn.Sequential(*stack(2, 64, dropout=0.2), Lambda(attend, 64)).to(DEVICE)
+    x = torch.randn(64, 64, device=DEVICE, requires_grad=True)
+    assert_exact(model, x, policy, torch.autocast(DEVICE, torch.bfloat16), steps=2)
 
 
+@needs_gpu
 @pytest.mark.parametrize("share", [0.7, 0.3])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_plan_fits(share, compiled):
@@ -47,6 +52,7 @@ def test_a_plan_fits(share, compiled):
     torch.testing.assert_close(outcome(model, x), expected, rtol=1e-3, atol=1e-4)
 
 
+@needs_gpu
 def test_offloading_goes_below_what_recomputation_can():
     blocks = (Lambda(lambda x, weight: x + (x @ weight).tanh(), 64) for _ in range(36))
     model, x = nn.Sequential(*blocks).cuda(), torch.randn(65536, 64, device="cuda")
@@ -58,6 +64,7 @@ def test_offloading_goes_below_what_recomputation_can():
     torch.testing.assert_close(outcome(model, x), expected, rtol=0, atol=0)
 
 
+@needs_gpu
 def test_planning_works_where_the_plain_step_runs_out_of_memory():
     model, x = stack(24, 256).cuda(), torch.randn(32768, 256, device="cuda")
     torch.cuda.empty_cache()
@@ -72,6 +79,7 @@ def test_planning_works_where_the_plain_step_runs_out_of_memory():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@needs_gpu
 def test_compiled_dropout_masks_are_those_of_the_same_call():
     block = nn.Sequential(nn.Tanh(), nn.Dropout(0.3), nn.Tanh(), nn.Dropout(0.3))
     apply_policy([block], Policy(default="must_recompute"))
@@ -81,6 +89,7 @@ def test_compiled_dropout_masks_are_those_of_the_same_call():
     assert x.grad.bool().equal(output.bool())
 
 
+@needs_gpu
 def test_a_limit_holds_by_the_allocators_peak_and_leaves_that_alone():
     def run(transform):
         torch.manual_seed(0)
