@@ -55,7 +55,9 @@ class Interception:
 
     def _another_thread_may_multiply(self) -> bool:
         """One that waits in Python's own library does not. Nor does a logger's or a notebook's thread."""
-        for thread, frame in sys._current_frames().items():
+        frames = sys._current_frames()
+        self._multipliers.intersection_update(frames)  # a later thread may get the number of a dead one
+        for thread, frame in frames.items():
             is_waiting = frame.f_globals.get("__name__", "").partition(".")[0] in _WAITING
             if is_waiting:
                 may_multiply = frame.f_code.co_name == "run"  # whose target may be a function of torch
