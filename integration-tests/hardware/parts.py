@@ -54,7 +54,9 @@ PARTS = [
     ),
     Part(
         "correct", "memory", "`limit_memory` under a capped allocator, and the memory of CUDA graphs",
-        [*TOGETHER, "not half_precision and not ranks"], [], MODELS,
+        [*TOGETHER, "not half_precision and not ranks"],
+        ["packages/sac/tests/limiting/test_surprises.py", "-k", "capped or less_than_the_budget"],
+        MODELS,
     ),
     Part(
         "correct", "waits", "No synchronisation in a steady step",
