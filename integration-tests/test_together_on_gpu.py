@@ -16,6 +16,8 @@ from fsdp_models import assert_trains_alike, each_mode
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import clip_grad_norm_, load_checkpoint, save_checkpoint, shard
 from leantrain_gemm import tuning, tuning_report
+from leantrain_gemm._gemm import run_default
+from leantrain_gemm._tuning import trial
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report, policy_report
 from processes import on_ranks
@@ -84,8 +86,13 @@ def assert_cuda_graphs_were_recorded():
     ],
 )
 def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
-    monkeypatch.setenv("LEANTRAIN_GEMM_EXCLUDE", "triton.*x128*")  # each costs a compilation
-    monkeypatch.setenv("LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS", "5")
+    # One Triton kernel stays, since each costs a compilation. On a GPU it wins against a slowed default.
+    monkeypatch.setenv(
+        "LEANTRAIN_GEMM_EXCLUDE", "triton.*.128x*,triton.*.256x*,triton.*.64x128x*,*blas*,tunableop"
+    )
+    monkeypatch.setenv("LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS", "100" if DEVICE == "cuda" else "5")
+    if DEVICE == "cuda":
+        monkeypatch.setattr(trial, "run_default", lambda gemm: (torch.cuda._sleep(10**6), run_default(gemm)))
     stock = llama().to(DEVICE)
     model = copy.deepcopy(stock)
     if "head" in packages:
@@ -109,6 +116,7 @@ def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
         assert {row.recomputed for row in memory_report(model).rows} == {0, 3}
     if "gemm" in packages:
         assert str(dtype)[6:] in {line.problem.dtype for line in tuning_report().lines if line.choice}
+        assert DEVICE == "cpu" or any(line.choice.startswith("triton") for line in tuning_report().lines)
     if mode != "eager":
         assert len(compile_report(model).compiled_blocks) == 3
     if mode == "cuda_graphs":

@@ -87,17 +87,19 @@ def main() -> None:
         f"**Extrapolated** from {DEPTHS[0]} and {DEPTHS[1]} layers: no whole model ran."
     )
     print_header("Setup", "tokens, extrapolated", "KiB a token", "measured up to")
+    outcomes = {}
     for setup in (name for name in SETUPS if name not in ("torch by hand", "Liger")):
-        if isinstance(outcome := growth_of(setup), Absence):
+        outcomes[setup] = outcome = growth_of(setup)
+        if isinstance(outcome, Absence):
             print_row(setup, outcome.reason, "", "")
         else:
             a_token = outcome.peak(LLAMA.layers, 1) - outcome.peak(LLAMA.layers, 0)
             print_row(
                 setup, f"{outcome.longest(memory):,}", f"{a_token / 2**10:,.1f}", f"{outcome.lengths[1]:,}"
             )
-    if isinstance(outcome, Growth) and (length := outcome.longest(memory)) > 8:  # ours is the last
-        outcome = confirm(outcome, length)
-    exit_on_faults([outcome])
+    if isinstance(ours := outcomes[OURS], Growth) and (length := ours.longest(memory)) > 8:
+        ours = confirm(ours, length)
+    exit_on_faults([ours._replace(is_fault=True)] if isinstance(ours, Absence) else [])
 
 
 if __name__ == "__main__":

@@ -114,12 +114,13 @@ def by_hand(
     compiled, decoder = torch.compile(forward, dynamic=False, backend=backend), model.get_decoder()
     for layer in decoder.layers:
         layer.forward = functools.partial(compiled, layer)
+    rows = 2048 if ON_GPU else 256
     if chunked and hasattr(F, "linear_cross_entropy"):
-        rows = 2048 if ON_GPU else 256
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
         head = functools.partial(F.linear_cross_entropy, options=options)
     else:
         head = torch.compile(whole_loss, dynamic=False, backend=backend)
+        head = functools.partial(in_checkpointed_chunks, head, rows) if chunked else head
 
     def loss(ids: Tensor) -> Tensor:
         hidden = decoder.embed_tokens(ids)
@@ -134,6 +135,16 @@ def by_hand(
             yield
 
     return Trainee(model, loss, context)
+
+
+def in_checkpointed_chunks(
+    mean_loss: Callable[..., Tensor], rows: int, hidden: Tensor, weight: Tensor, target: Tensor
+) -> Tensor:
+    """How one chunks a loss by hand before torch 2.13."""
+    chunks = zip(hidden.split(rows), target.split(rows), strict=True)
+    return sum(len(t) * checkpoint(mean_loss, h, weight, t, use_reentrant=False) for h, t in chunks) / len(
+        target
+    )
 
 
 def with_liger(llama: Llama) -> nn.Module:

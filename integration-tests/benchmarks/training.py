@@ -32,7 +32,7 @@ class Case(NamedTuple):
 class Figures(NamedTuple):
     seconds: list[float]
     peak: int
-    gradient: list[float]  # a sample of each parameter's, in the first step
+    gradient: list[float]  # a sample of each parameter's, before the first update
     kernels: dict[str, float]  # seconds in a step
 
     @property
@@ -52,10 +52,10 @@ WARM_UP, ROUNDS, STEPS = (6, 7, 3) if ON_GPU else (3, 2, 1)
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "MI300X": 1307, "MI325X": 1307}
 KINDS = {
+    "inductor's kernels": r"^triton_",  # first, since each is named after all operators that went into it
     "attention": r"flash|fmha|sdpa|attention|attn",
     "matrix products": r"gemm|nvjet|cutlass|cublas|Cijk_|::(add|b)?mm",
     "the optimizer": r"(?i)adam|multi_tensor",
-    "inductor's kernels": r"^triton_",
     "copies": r"(?i)memcpy|memset|copy",
     "other kernels": "",
 }
@@ -75,7 +75,9 @@ def train(setup: str, case: Case, budget: int | str) -> Figures:
         return (time.perf_counter() - start) / STEPS
 
     with run.trainee.context():
-        run.backward(ids)
+        for _ in range(WARM_UP):  # until `limit_memory` has settled on the graphs that are timed
+            run.optimizer.zero_grad()
+            run.backward(ids)
         gradient = torch.cat([each.grad.flatten()[:1024].float() for each in run.trained]).tolist()
         run.update()
         for _ in range(WARM_UP):
@@ -131,7 +133,7 @@ class Comparison:
     def add(self, setup: str, name: str, budget: int | str = "auto") -> None:
         outcome = attempt(train, setup, self.case, budget)
         if isinstance(outcome, Absence):
-            self.absent[name] = outcome
+            self.absent[name] = outcome._replace(is_fault=outcome.is_fault or name == OURS)
             return print_row(name, outcome.reason, *[""] * 4)
         self.rows[name], (batch, length) = outcome, self.case.shape
         low, speed, high = statistics.quantiles(

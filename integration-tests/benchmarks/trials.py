@@ -21,9 +21,10 @@ from setups import DEVICE, ON_GPU, Llama, Trainee
 Result = TypeVar("Result")
 BACKEND, HEAD_OPTIONS = ("inductor", {}) if ON_GPU else ("aot_eager", {"chunk_bytes": 2**16})
 OURS = "leantrain"
-# Each takes the model's sizes, the longest sequence, and a budget.
+# Each takes the model's sizes, the longest sequence, and a budget. Ours is early, for a time-out to spare it.
 SETUPS: dict[str, Callable[[Llama, int, int | str], Trainee]] = {
     "stock": lambda llama, *_: setups.as_it_is(llama.build()),
+    OURS: lambda llama, _, budget: setups.lean(llama.build(), budget, BACKEND, **HEAD_OPTIONS),
     "stock, checkpointed": lambda llama, *_: setups.checkpointed(llama.build()),
     "torch by hand": lambda llama, *_: setups.by_hand(llama.build(), chunked=False, backend=BACKEND),
     "torch by hand, checkpointed": lambda llama, *_: setups.by_hand(
@@ -32,7 +33,6 @@ SETUPS: dict[str, Callable[[Llama, int, int | str], Trainee]] = {
     "Liger": lambda llama, *_: setups.as_it_is(setups.with_liger(llama)),
     "Liger, checkpointed": lambda llama, *_: setups.checkpointed(setups.with_liger(llama)),
     "Unsloth": lambda llama, length, _: setups.as_it_is(setups.with_unsloth(llama, length)),
-    OURS: lambda llama, _, budget: setups.lean(llama.build(), budget, BACKEND, **HEAD_OPTIONS),
 }
 LIBRARIES = {"Liger": "liger_kernel", "Unsloth": "unsloth"}
 OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, BudgetError)
@@ -103,7 +103,8 @@ def _unless_out_of_memory(trial: Callable[..., Result], *arguments: object) -> R
     sys.stdout = sys.stderr  # the peers print banners
     try:
         return trial(*arguments)
-    except OUT_OF_MEMORY:
+    except OUT_OF_MEMORY as error:
+        print(error)
         return Absence("does not fit")
 
 

@@ -72,7 +72,9 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"Cannot write the report: {error}. Pass another --output.")
     print(f"{report.title}. The report grows in {report.page}", flush=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, signal.default_int_handler)
     run(parts, report, 60 * options.minutes)
     statuses = {part.name: report.outcomes[part.name]["status"] for part in parts}
     if failed := [name for name, status in statuses.items() if status not in ("passed", "skipped")]:

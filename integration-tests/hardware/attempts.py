@@ -62,6 +62,7 @@ def command_of(part: Part, machine: Machine) -> list[str]:
     if not part.is_tests:
         return arguments
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-p", "hardware.tally"]
+    options += ["-o", "faulthandler_timeout=200"]  # so that the log shows where a test hangs
     if machine["gpus"] and part.shares_the_gpu and importlib.util.find_spec("xdist"):
         workers = min(8, (os.cpu_count() or 1) // 2, machine["gpus"][0]["bytes"] // _BYTES_FOR_A_WORKER)
         options += [f"--numprocesses={workers}", "--dist=worksteal"] * (workers > 1)
@@ -108,6 +109,8 @@ class Attempt:
             "summary": ", ".join(f"{counts[each]} {each}" for each in sorted(counts)),
             "command": ["python", *self._arguments],
         }
+        if status == "timed out":
+            outcome["summary"] = f"stopped after {self._seconds / 60:g} minutes. {outcome['summary']}".strip()
         if outcome["status"] == "skipped":
             outcome["summary"] = "; ".join(sorted({test["detail"] for test in tests}))
         outcome |= {"tests": tests} if self.part.is_tests else {"text": printed, "tables": tables_in(printed)}

@@ -44,7 +44,8 @@ class Report:
             pass
         stem = f"report-{time.strftime('%Y%m%d-%H%M%S')}"
         for file in filter(Path.exists, (self._data, self.page)):
-            print(f"{file} is not of this machine and code. It is now {file.rename(file.with_stem(stem))}")
+            moved = file.rename(file.with_stem(stem))
+            print(f"{file} is damaged, or not of this machine and code. It is now {moved}")
         return {}
 
     def _write(self) -> None:
