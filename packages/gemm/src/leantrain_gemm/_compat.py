@@ -143,3 +143,7 @@ def float32_precision_set(precision: str) -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+# Inductor keeps a thread here that waits for its compiling processes.
+COMPILE_WORKERS = "torch._inductor.compile_worker"

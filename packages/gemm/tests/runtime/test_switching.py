@@ -46,9 +46,12 @@ def test_a_thread_that_waits_does_not_keep_the_tuner_in_the_dispatcher():
     assert not _compat.is_intercepted()
 
 
-def test_nor_does_the_thread_of_a_library_that_knows_nothing_of_torch():
+@pytest.mark.parametrize(
+    "names", [{"__name__": "a_logger"}, {"__name__": "torch._inductor.compile_worker.pool", "torch": torch}]
+)
+def test_nor_does_the_thread_of_a_library_that_never_multiplies(names):
     (lock := threading.Lock()).acquire()
-    logger = eval("lambda: lock.acquire()", {"__name__": "a_logger", "lock": lock})
+    logger = eval("lambda: lock.acquire()", names | {"lock": lock})
     (thread := threading.Thread(target=logger)).start()
     with tuning("results.csv"):
         torch.ones(64, 64) @ torch.ones(64, 64)

@@ -58,8 +58,8 @@ class Interception:
         frames = sys._current_frames()
         self._multipliers.intersection_update(frames)  # a later thread may get the number of a dead one
         for thread, frame in frames.items():
-            is_waiting = frame.f_globals.get("__name__", "").partition(".")[0] in _WAITING
-            if is_waiting:
+            home = frame.f_globals.get("__name__", "")
+            if home.partition(".")[0] in _WAITING or home.startswith(_compat.COMPILE_WORKERS):
                 may_multiply = frame.f_code.co_name == "run"  # whose target may be a function of torch
             else:
                 may_multiply = thread in self._multipliers or _imports_torch(frame)
