@@ -5,7 +5,10 @@ FSDP, DTensor and the compiler are imported inside the functions, because import
 
 import functools
 import importlib
+import itertools
 import sys
+import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,6 +34,40 @@ def patched(owner: Any, name: str, value: Any) -> Any:
     from unittest.mock import patch
 
     return patch.object(owner, name, value)
+
+
+# Tensors and autograd
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    from torch.utils._pytree import tree_leaves
+
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor._base
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_values(tensor: Tensor) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return not isinstance(tensor, FakeTensor)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def before_optimizer_steps(hook: Callable[..., Any]) -> None:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    register_optimizer_step_pre_hook(hook)
 
 
 # Modules
@@ -117,22 +154,154 @@ def is_fsdp2_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")  # `FSDPModule` itself is slow to import
 
 
-def before_each_reduction(unit: Any, prepare: Callable[[list[Tensor]], None]) -> None:
-    """Have FSDP2 call `prepare` with the whole parameters that hold no gradient from earlier passes."""
-
-    def post_backward(group: Any, original: Callable[[], None], *unused: Any) -> None:
-        parameters = group.fsdp_params if group.is_unsharded else ()
-        prepare([each.unsharded_param for each in parameters if each.unsharded_accumulated_grad is None])
-        original()
-
+def fsdp2_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    for group in filter(None, groups):
-        group.post_backward = functools.partial(post_backward, group, group.post_backward)
+    return list(filter(None, groups))
+
+
+def call_before(owner: Any, method: str, prepare: Callable[[Any], None]) -> None:
+    """Have one object's method begin with ``prepare(owner)``."""
+    original = getattr(owner, method)
+
+    def prepared(*args: Any, **kwargs: Any) -> Any:
+        prepare(owner)
+        return original(*args, **kwargs)
+
+    setattr(owner, method, never_compiled(prepared))
+
+
+def refresh_fsdp2_dtypes(group: Any) -> None:
+    # Workaround (no fix up to torch 2.16): they are read once, from the parameters that are then trained,
+    # https://github.com/pytorch/pytorch/issues/186998.
+    group._init_mp_dtypes()
+
+
+def widen_fsdp2_backward_hooks(unit: Any, others: Callable[[Any], list[Tensor]]) -> None:
+    """Have a unit gather for backward at ``others(outputs)`` too."""
+    state = unit._get_fsdp_state()
+    original = state._register_pre_backward_hook
+
+    def register(outputs: Any) -> Any:
+        if not (more := others(outputs)):
+            return original(outputs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+            return original((outputs, more))[0]
+
+    state._register_pre_backward_hook = register
 
 
 def reduce_scatter(result: Tensor, whole: Tensor, op: Any, group: Any) -> None:
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(result, whole, op, group)
+
+
+# FSDP1
+
+
+def widen_fsdp1_backward_hooks(wrapper: Any, others: Callable[[Any], list[Tensor]]) -> None:
+    """Have a unit gather for backward at ``others(outputs)`` too."""
+    from torch.distributed.fsdp._runtime_utils import _register_pre_backward_hooks
+
+    def register(unit: Any, args: Any, outputs: Any) -> None:
+        if not is_in_backward() and (more := others(outputs)):
+            _register_pre_backward_hooks(unit, unit, more, unit._handle)
+
+    wrapper.register_forward_hook(never_compiled(register), prepend=True)
+
+
+class FlatUnit:
+    """Reaches the flat parameter of one of FSDP1's wrappers."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._handle = weakref.ref(wrapper), wrapper._handle
+        self._flat = self._handle.flat_param
+        self.parameters: list[nn.Parameter] = list(self._flat._params or [self._flat])
+        self._last_forward: tuple[Any, list[Tensor]] | None = None
+        call_before(self._handle, "_use_unsharded_grad_views", self._fold_reduced_gradient)
+
+    @classmethod
+    def of(cls, wrapper: Any) -> "list[FlatUnit]":
+        return [] if wrapper._handle is None else [cls(wrapper)]
+
+    def holds_whole_gradient(self) -> bool:
+        return self._flat.grad is not None and self._flat.grad.numel() > self._flat._sharded_size.numel()
+
+    def before_each_pass(self, callback: Callable[[], None]) -> None:
+        """Call back as the root begins a forward or a backward pass."""
+
+        def prepare(_: Any) -> None:
+            if is_in_backward():
+                self._prepare_another_backward()
+            callback()
+
+        call_before(self._handle, "_reset_flat_param_grad_info_if_needed", prepare)
+
+    def on_gradients(self, callback: Callable[[list[bool]], None]) -> None:
+        """Tell `callback`, in each backward, which of `parameters` got a gradient on this rank."""
+        original = self._handle._get_unflat_views
+
+        def views_of(*args: Any) -> Any:
+            views = list(original(*args))
+            if views[0].grad_fn is not None and not is_in_backward():
+                edges = [view.grad_fn.next_functions[0] for view in views]
+                split, outputs = edges[0][0], [output for _, output in edges]
+                self._last_forward = split.next_functions[0][0], views
+                if self._handle._use_orig_params:
+                    split.register_prehook(lambda found: callback([found[i] is not None for i in outputs]))
+            return views
+
+        self._handle._get_unflat_views = views_of
+
+    @torch.no_grad()
+    def zero_gradients(self, chosen: list[bool]) -> None:
+        if self._flat.grad is None or not self._handle._use_orig_params:
+            return
+        if all(parameter.grad is None for parameter in self.parameters):
+            return  # FSDP1 drops the whole
+        if not self.holds_whole_gradient():
+            for place in itertools.compress(self._flat._shard_param_infos, chosen):
+                if place.in_shard:
+                    self._flat.grad.narrow(0, place.offset_in_shard, place.numel_in_shard).zero_()
+            return
+        views = self._handle._get_unflat_views(self._flat.grad[: self._flat._unpadded_unsharded_size.numel()])
+        for parameter, view, is_chosen in zip(self.parameters, views, chosen, strict=True):
+            if is_chosen:
+                view.zero_()
+            if parameter.grad is None:  # for which FSDP1 would zero the place that it has in a shard
+                parameter.grad = torch.empty_like(parameter)
+                parameter.grad.data = view
+
+    def free_whole_weights(self) -> None:
+        whole = getattr(self._flat, "_full_param_padded", None)
+        if whole is not None and whole.untyped_storage().size() and not is_in_backward():
+            self._handle.reshard(True)
+            self._handle._prefetched = False
+
+    @torch.no_grad()
+    def _fold_reduced_gradient(self, _: Any) -> None:
+        """Put what earlier passes have reduced into the whole gradient, where `zero_grad` reaches it."""
+        if (
+            self.holds_whole_gradient()
+            and (part := vars(self._flat).pop("_saved_grad_shard", None)) is not None
+        ):
+            own = self._flat.grad[self._handle.rank * len(part) :][: len(part)]
+            own.add_(part[: len(own)], alpha=self._handle.world_size)
+
+    def _prepare_another_backward(self) -> None:
+        """Hook the last forward pass again, as for `retain_graph`."""
+        # Workaround (no fix up to torch 2.16): backward unhooks, and a second reads freed weights.
+        if self._last_forward is None or hasattr(self._flat, "_post_backward_hook_state"):
+            return
+        from torch.distributed.fsdp._runtime_utils import _post_backward_hook
+
+        self._handle._needs_pre_backward_unshard = True
+        accumulator, views = self._last_forward
+        if self._handle._use_orig_params:
+            self._flat._tensors[:] = views
+        if self._flat.requires_grad:
+            hook = functools.partial(_post_backward_hook, self._wrapper(), self._handle)
+            self._flat._post_backward_hook_state = accumulator, accumulator.register_hook(hook)
 
 
 # Traced sharding
@@ -338,6 +507,16 @@ def stands_for_memory(tensor: Any) -> bool:
 
 
 # Checkpoints
+
+
+def without_trial_steps() -> Any:
+    """Return a context in which torch's helpers for state dicts leave an optimizer without state alone."""
+    # Workaround (no fix up to torch 2.16): they take a step at a rate of 0, which Adam counts, LBFGS refuses
+    # and a relative step ignores, https://github.com/pytorch/pytorch/issues/164929.
+    from torch.distributed.checkpoint import state_dict
+
+    return patched(state_dict, "_init_optim_state", lambda optimizer: None)
+
 
 # By module, all that torch's pickled metadata refers to.
 METADATA_CLASSES = {

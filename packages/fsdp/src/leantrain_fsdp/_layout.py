@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     reshard_after_forward: bool
+    cast_inputs: bool = True
 
     @property
     def device(self) -> torch.device:
@@ -116,6 +117,20 @@ def wrapper_of(model: nn.Module) -> Any:
 
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """Return this rank's part of a tensor. It is the same object each time."""
+    with torch.no_grad():
+        part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return part
+
+
+def sharded_like(parameter: Any, local: Tensor) -> Tensor:
+    mesh, placements = parameter.device_mesh, parameter.placements
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
 
 def reshard(model: Any) -> None:

@@ -143,7 +143,7 @@ def test_a_save_that_is_killed_leaves_the_last_one_whole(tmp_path):
         ("failed", "died"),
     ]
     pool.close()
-    assert len(list(tmp_path.glob("shards-*"))) == 2
+    assert len(list(tmp_path.glob("shards-*"))) == 1
     original, model = Model(), Model()
     assert load_checkpoint(tmp_path, model) == "first"
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
@@ -155,6 +155,13 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, (self.path,)
+
+
+def set_a_trap(folder):
+    """In a checkpoint without checksums, as the first release wrote them."""
+    manifest = json.loads((path := folder / "checkpoint.json").read_text())
+    path.write_text(json.dumps({key: manifest[key] for key in manifest.keys() - {"files", "checksum"}}))
+    next(folder.glob("*/.metadata")).write_bytes(pickle.dumps(Trap(folder / "ran")))
 
 
 def edit_manifest(**changes):
@@ -173,10 +180,8 @@ def edit_manifest(**changes):
         (edit_manifest(version=2), "has version 2"),
         (edit_manifest(shards=".."), "which are missing"),
         (lambda folder: next(folder.glob("*/*.distcp")).write_bytes(b"short"), "cut short"),
-        (
-            lambda folder: next(folder.glob("*/.metadata")).write_bytes(pickle.dumps(Trap(folder / "ran"))),
-            "mkdir",
-        ),
+        (set_a_trap, "mkdir"),
+        (edit_manifest(extra=3), "was edited"),
         (lambda folder: save_checkpoint(folder, Model(width=16)), "has no embed.weight of shape"),
         (lambda folder: save_checkpoint(folder, Model(depth=5)), "The model has no blocks.4"),
     ],

@@ -102,6 +102,20 @@ class Unpack(torch.autograd.Function):
         return None, ctx.bucket.pack_gradients(gradients)
 
 
+class NoteUse(torch.autograd.Function):
+    """Gives an empty `marker` a gradient if a weight gets one, which shows outside a compiled graph too."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, marker: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        return gradient, None if gradient is None else gradient.new_empty(0, dtype=torch.float32)
+
+
 def _padded(tensor: Tensor, rows: int) -> Tensor:
     missing = rows - tensor.shape[0]
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing)) if missing else tensor

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 from .. import _compat
 from .._layout import Layout, find_layout, mesh_for, wrapper_of
 from .._storage.weights import Source, WeightLoader
-from .hooked import Fsdp1Sharder, Fsdp2Sharder, guard_the_order
+from .fsdp1 import Fsdp1Sharder
+from .fsdp2 import Fsdp2Sharder
+from .hooked import guard_the_order
+from .ledger import retire
 from .traced import TracedSharder
 from .units import Blocks, find_units
 
@@ -36,6 +39,7 @@ def shard(
     weights: Source | None = None,
     overlap: bool = False,
     use_orig_params: bool = True,
+    cast_inputs: bool = True,
 ) -> nn.Module:
     """Shard parameters, gradients and optimizer state over the ranks. Make the optimizer afterwards.
 
@@ -53,6 +57,8 @@ def shard(
         overlap: in "traced" mode, let inductor move collectives ahead of compute, in the whole process.
             All ranks must then have the same shapes. The other modes always prefetch.
         use_orig_params: as in FSDP1, and only for it. False cannot be compiled.
+        cast_inputs: False leaves the inputs of the model and its blocks as they are, whatever `param_dtype`
+            is. Use it where a block is given fp32 on purpose, such as a table of angles.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, got {type(model).__name__}.")
@@ -67,14 +73,14 @@ def shard(
     if (before := find_layout(model)) is not None:
         same_mesh = mesh is None or mesh == before.mesh or mesh == before.mesh.shape
         if not same_mesh or before != Layout(
-            mode, before.mesh, param_dtype, reduce_dtype, reshard_after_forward
+            mode, before.mesh, param_dtype, reduce_dtype, reshard_after_forward, cast_inputs
         ):
             raise ValueError(f"This model is already sharded, as {before}. Build it again to change that.")
         sharded: nn.Module = wrapper_of(model)
         return sharded
     root = _compat.uncompiled(model)
     units = find_units(root, blocks)
-    layout = Layout(mode, mesh_for(root, mesh), param_dtype, reduce_dtype, reshard_after_forward)
+    layout = Layout(mode, mesh_for(root, mesh), param_dtype, reduce_dtype, reshard_after_forward, cast_inputs)
     sharder = _MODES[mode](model, units, layout, use_orig_params)
     overlapping = _compat.overlap_settings(layout.device) if overlap and mode == "traced" else None
     loader = WeightLoader(root, weights, layout.device)
@@ -86,7 +92,7 @@ def shard(
         overlapping.compute_estimator = (
             "analytical"  # measuring is a collective, which a warm cache would skip
         )
-    if param_dtype is not None:
+    if param_dtype is not None and cast_inputs:
         # Workaround (no fix up to torch 2.16): FSDP1 skips its own cast when a checkpoint runs the block
         # again, which changes the gradients. So did FSDP2 before 2.13,
         # https://github.com/pytorch/pytorch/issues/159359.
@@ -94,6 +100,7 @@ def shard(
             _compat.hook_inputs(_compat.unwrapped(unit), _CastInputs(param_dtype))
     if mode != "traced":
         guard_the_order(units, can_compile=use_orig_params)
+    retire(parameter for parameter in root.parameters() if loader.replaces(parameter))
     for unit in units:
         loader.fill(unit)
         sharder.shard_block(unit)

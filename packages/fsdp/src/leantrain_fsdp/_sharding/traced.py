@@ -4,8 +4,11 @@ Parameters are DTensor *shards*. For the time of a unit's `forward`, gathered pl
 *places*.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,10 +17,13 @@ from torch import Tensor, nn
 from .. import _compat
 from .._joining import Mixin, join
 from .._layout import Layout, is_dtensor, replace_tensors
-from .gather import Bucket, Gather, Unpack, always_recomputed
+from .gather import Bucket, Gather, NoteUse, Unpack, always_recomputed
+from .ledger import Ledger, retire
+from .receipts import Receipts
 from .units import refuse_scalars
 
 _Place = tuple[str, str]  # a module's path in the unit, and a name in that module
+_Indices = tuple[int, ...]  # of a bucket's parameters among those of its unit
 
 
 class TracedSharder:
@@ -41,6 +47,7 @@ class TracedSharder:
 
     def shard_root(self) -> nn.Module:
         self._shard(self.root, False)  # its backward comes straight after its forward
+        ledger = _keep_a_ledger(self.root)
         layers = [
             part
             for part in self.root.modules()
@@ -48,7 +55,9 @@ class TracedSharder:
         ]
         for part in {inner for outer in (*layers, *self.units) for inner in outer.modules()}:
             if not isinstance(part, GatheringUnit) and (places := _places(part)):
-                hooks = _GatherOnRecompute(_GatherSettings(self.layout), places)
+                hooks = _GatherOnRecompute(
+                    _GatherSettings(self.layout), places, ledger.markers_of(_read(part, places))
+                )
                 _compat.hook_around(part, hooks.gather, hooks.restore)
         _compat.repair_random_replay()
         return self.model
@@ -57,12 +66,17 @@ class TracedSharder:
         places = _places(unit)
         whole = [_store(unit, path)[name] for (path, name), *_ in places]
         replace_tensors(unit, {parameter: self._shard_of(parameter) for parameter in whole})
+        retire(whole)
         join(unit, GatheringUnit)
         vars(unit).update(
             _gather_settings=_GatherSettings(self.layout),
             _places=places,
             _regathers=regathers,
             _unreduced=None,
+            _markers=[
+                torch.empty(0, dtype=torch.float32, device=self.layout.device, requires_grad=True)
+                for _ in places
+            ],
         )
 
     def _shard_of(self, parameter: Tensor) -> nn.Parameter:
@@ -105,44 +119,125 @@ class GatheringUnit(Mixin):
     _gather_settings: _GatherSettings
     _places: list[list[_Place]]  # of each parameter; several if it is tied
     _regathers: bool
-    _unreduced: dict[torch.dtype, Tensor] | None  # under no_sync: leaves whose gradients are the packed sums
+    _unreduced: dict[_Indices, Tensor] | None  # under no_sync: leaves whose gradients are the packed sums
+    _markers: list[Tensor]  # of each parameter; see `NoteUse`
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         shards = _read(self, self._places)
-        _write(self, self._places, _gathered(self._gather_settings, shards, self._unreduced, self._regathers))
+        whole = _gathered(self._gather_settings, shards, self._markers, self._unreduced, self._regathers)
+        _write(self, self._places, whole)
         try:
             return super().forward(*args, **kwargs)
         finally:
             _write(self, self._places, shards)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_unreduced": None})
+        if "_ledger" in state:
+            _keep_a_ledger(self)
 
-def hold_gradients_back(root: nn.Module, syncs: Callable[[], bool]) -> None:
-    """From now on, sum gradients locally. The first backward for which `syncs()` is true reduces them."""
-    units = [unit for unit in root.modules() if isinstance(unit, GatheringUnit) and unit._unreduced is None]
-    sums: list[tuple[Tensor, Bucket, list[Any]]] = []
 
-    # Not in each leaf's hook: after a compiled backward, those run in another order on each rank.
-    def reduce_all() -> None:
-        for leaf, bucket, parameters in sums:
+def _keep_a_ledger(root: nn.Module) -> "_TracedLedger":
+    units = [unit for unit in root.modules() if isinstance(unit, GatheringUnit)]
+    ledger = vars(root)["_ledger"] = _TracedLedger(vars(root)["_layout"], units)
+    return ledger
+
+
+class _TracedLedger(Ledger):
+    """Under `no_sync` the gradients of a bucket go to a *leaf* of their own, whole and packed."""
+
+    def __init__(self, layout: Layout, units: list[GatheringUnit]) -> None:
+        self._units = units
+        self._markers = {
+            shard: marker
+            for unit in units
+            for shard, marker in zip(_read(unit, unit._places), unit._markers, strict=True)
+        }
+        super().__init__(layout, self._markers)  # type: ignore[arg-type]
+        self._receipts = Receipts(self._drop)
+        self._leaves: dict[GatheringUnit, dict[_Indices, Tensor]] = {unit: {} for unit in units}
+        self._sums: list[tuple[Tensor, Bucket, list[Any]]] = []
+        self._is_holding = False
+        for parameter in filter(Tensor.is_floating_point, self.parameters):
+            trains = parameter.requires_grad
+            parameter.requires_grad_().register_hook(functools.partial(self._arrives, weakref.ref(parameter)))
+            parameter.requires_grad_(trains)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """Leave it to the copy of the root to make its own, once that has parameters."""
+
+    def markers_of(self, shards: list[Tensor]) -> list[Tensor]:
+        return [self._markers[shard] for shard in shards]
+
+    def no_sync(self) -> Any:
+        for unit, leaves in self._leaves.items():
+            shards = _read(unit, unit._places)
+            for (_, trains), indices in _groups(shards).items():
+                if trains and (key := tuple(indices)) not in leaves:
+                    leaves[key] = self._new_leaf(unit._gather_settings, [shards[index] for index in indices])
+            unit._unreduced = leaves
+        self._is_holding = True
+        return nullcontext()
+
+    def held_back(self) -> list[Tensor]:
+        return self._receipts.outstanding()
+
+    def _new_leaf(self, settings: _GatherSettings, parameters: list[Tensor]) -> Tensor:
+        bucket = settings.bucket(parameters)
+        zero = torch.zeros((), dtype=bucket.reduce_dtype, device=parameters[0].device)
+        leaf = zero.expand(bucket.shards * sum(bucket.sizes())).requires_grad_()
+
+        def arrives(_: Tensor) -> None:
+            self._receipts.review(parameters)
+            self._receipts.hand_out(parameters)
+            if self.syncs:
+                self._is_holding = True
+                _compat.after_backward(self._reduce_all)
+
+        leaf.register_hook(arrives)
+        self._sums.append((leaf, bucket, parameters))
+        return leaf
+
+    def _arrives(self, reference: "weakref.ref[Tensor]", _: Tensor) -> None:
+        parameter = reference()
+        assert parameter is not None
+        if self._is_holding:  # as when other parameters have been unfrozen since
+            self._receipts.take_back([parameter])
+            hand_out = functools.partial(self._receipts.hand_out, [parameter])
+            _compat.after_backward(self._reduce_all if self.syncs else hand_out)
+        if parameter.grad is None:
+            self.filled.add(parameter)
+        _compat.after_backward(functools.partial(self._note_use, parameter))
+
+    def _note_use(self, parameter: Tensor) -> None:
+        if (marker := self._markers[parameter]).grad is not None:
+            marker.grad = None
+            self.filled.discard(parameter)
+
+    def _reduce_all(self) -> None:
+        """Reduce after backward, since after a compiled one the leaves' hooks run in any order."""
+        if not self._is_holding:
+            return
+        self._receipts.take_back()
+        self._is_holding = False
+        for unit in self._units:
+            unit._unreduced = None
+        for leaf, bucket, parameters in self._sums:
             if leaf.grad is not None:
                 with torch.enable_grad():
                     local = [parameter.to_local() for parameter in parameters]
                 gradient, leaf.grad = leaf.grad, None
-                torch.autograd.backward(local, bucket.average(gradient, list(map(len, local))))
-        for unit in units:
-            unit._unreduced = None
+                pairs = zip(local, bucket.average(gradient, list(map(len, local))), strict=True)
+                if trained := [pair for pair in pairs if pair[0].requires_grad]:
+                    torch.autograd.backward(*zip(*trained, strict=True))
 
-    for unit in units:
-        shards, unit._unreduced = _read(unit, unit._places), {}
-        for (dtype, trains), indices in _groups(shards).items():
-            if trains:
-                bucket = unit._gather_settings.bucket(parameters := [shards[index] for index in indices])
-                zero = torch.zeros((), dtype=bucket.reduce_dtype, device=parameters[0].device)
-                leaf = unit._unreduced[dtype] = zero.expand(
-                    bucket.shards * sum(bucket.sizes())
-                ).requires_grad_()
-                leaf.register_hook(lambda _: _compat.after_backward(reduce_all) if syncs() else None)
-                sums.append((leaf, bucket, parameters))
+    def _drop(self, parameter: Tensor, to_none: bool) -> None:
+        if to_none:
+            self._markers[parameter].grad = None
+        for leaf, bucket, parameters in self._sums:
+            for index, each in enumerate(parameters if leaf.grad is not None else ()):
+                if each is parameter:
+                    leaf.grad.view(bucket.shards, -1).split(bucket.sizes(), 1)[index].zero_()  # type: ignore[union-attr]
 
 
 class _GatherOnRecompute:
@@ -151,8 +246,8 @@ class _GatherOnRecompute:
     A checkpoint inside a unit calls its part again in backward, when the unit holds only shards.
     """
 
-    def __init__(self, settings: _GatherSettings, places: list[list[_Place]]) -> None:
-        self.settings, self.places = settings, places
+    def __init__(self, settings: _GatherSettings, places: list[list[_Place]], markers: list[Tensor]) -> None:
+        self.settings, self.places, self.markers = settings, places, markers
         self.shards: list[list[Tensor] | None] = []
 
     def gather(self, module: nn.Module, args: Any) -> None:
@@ -161,7 +256,7 @@ class _GatherOnRecompute:
             shards = _read(module, self.places) if is_dtensor(_store(module, path)[name]) else None
             self.shards.append(shards)
             if shards is not None:
-                _write(module, self.places, _gathered(self.settings, shards, None, False))
+                _write(module, self.places, _gathered(self.settings, shards, self.markers, None, False))
 
     def restore(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self.shards and (shards := self.shards.pop()) is not None:
@@ -169,15 +264,19 @@ class _GatherOnRecompute:
 
 
 def _gathered(
-    settings: _GatherSettings, shards: list[Any], unreduced: dict[torch.dtype, Tensor] | None, regathers: bool
+    settings: _GatherSettings,
+    shards: list[Any],
+    markers: list[Tensor],
+    unreduced: dict[_Indices, Tensor] | None,
+    regathers: bool,
 ) -> list[Tensor]:
     whole = list(shards)
-    for (dtype, trains), indices in _groups(shards).items():
+    for (_, trains), indices in _groups(shards).items():
         parameters = [shards[index] for index in indices]
-        sums = unreduced[dtype] if trains and unreduced is not None else None
+        sums = unreduced.get(tuple(indices)) if trains and unreduced is not None else None
         tensors = _gather_bucket(settings.bucket(parameters), parameters, sums, regathers)
         for index, tensor in zip(indices, tensors, strict=True):
-            whole[index] = tensor
+            whole[index] = NoteUse.apply(tensor, markers[index]) if tensor.requires_grad else tensor
     return whole
 
 

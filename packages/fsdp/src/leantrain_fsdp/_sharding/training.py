@@ -2,42 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _compat
-from .._layout import is_dtensor, layout_of, reshard, wrapper_of
-from .traced import hold_gradients_back
-
-_held_back: list[nn.Module] = []
+from .._layout import layout_of, local_part, reshard, wrapper_of
+from .ledger import Ledger
 
 
 @contextmanager
 def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
     """Backward passes in here send no gradients: each rank keeps their whole sum. The next one outside
-    reduces it. Put the forward pass inside too."""
-    mode, root = layout_of(model).mode, wrapper_of(_compat.uncompiled(model))
-    if not enabled or root in _held_back:
+    reduces it, unless `zero_grad` drops it first. Put the forward pass inside too."""
+    ledger = _ledger_of(model)
+    if not enabled or not ledger.syncs:
         yield
         return
-    _held_back.append(root)
+    ledger.syncs = False
     try:
-        if mode == "fsdp1":
-            with root.no_sync():
-                yield
-            return
-        if mode == "fsdp2":
-            root.set_requires_gradient_sync(False)
-        else:
-            hold_gradients_back(root, syncs=lambda: root not in _held_back)
-        yield
+        with ledger.no_sync():
+            yield
     finally:
-        _held_back.remove(root)
-        if mode == "fsdp2":
-            root.set_requires_gradient_sync(True)
+        ledger.syncs = True
+
+
+def _ledger_of(model: nn.Module) -> Ledger:
+    layout_of(model)  # which refuses a model that is not sharded
+    return next(vars(part)["_ledger"] for part in model.modules() if "_ledger" in vars(part))
 
 
 def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
@@ -58,11 +50,11 @@ def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients to a 2-norm of at most `max_norm`. Returns the norm before, alike on all ranks."""
-    layout = layout_of(model)
+    layout, ledger = layout_of(model), _ledger_of(model)
     reshard(model)
-    parameters = wrapper_of(model).parameters()
-    gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    local = [gradient.to_local() if is_dtensor(gradient) else gradient for gradient in gradients]
+    parameters = list(wrapper_of(model).parameters())
+    ledger.refuse_if_held_back(parameters)
+    local = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
     wide = [torch.promote_types(part.dtype, torch.float32) for part in local]
     norms = [
         torch.linalg.vector_norm(part, dtype=dtype).float() for part, dtype in zip(local, wide, strict=True)

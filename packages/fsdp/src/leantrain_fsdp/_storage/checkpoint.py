@@ -1,17 +1,15 @@
 """Save and resume through torch.distributed.checkpoint, and export whole weights.
 
-A checkpoint's *manifest* names its folder of *shards*. Replacing the manifest is what commits a save.
+A checkpoint is a manifest and the folder of *shards* that it names.
 """
 
-import json
+import contextlib
 import os
-import re
 import shutil
 import uuid
 import warnings
-from collections import defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +19,12 @@ from torch import Tensor, nn
 
 from .._compat import COMPILED_CHILD
 from .._layout import layout_of, reshard, wrapper_of
+from . import manifest
+from .checksums import checksums_of
+from .ranks import on_each_rank, on_first_rank, rank_and_count
+from .values import as_json, loadable
 
-FORMAT, VERSION = "leantrain-fsdp-checkpoint", 1
-_MANIFEST, _MOST_MANIFEST_BYTES = "checkpoint.json", 16 * 2**20
-_SHARDS = re.compile(r"shards-[0-9a-f]{32}")
+_EXACT_EXTRA = "extra.pt"  # where JSON would change it, as it does tuples and numbers as keys
 
 Folder = str | os.PathLike[str]
 
@@ -37,77 +37,114 @@ def save_checkpoint(
     All ranks call this, on a folder that they share. Until it is done, the folder's last one stays whole.
 
     Args:
-        extra: anything that JSON holds, such as the step. `load_checkpoint` returns that of rank 0.
+        extra: such as the step, or a scheduler's `state_dict()`: tensors, what JSON holds, and Python's
+            containers of those. `load_checkpoint` returns that of rank 0.
     """
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    folder = Path(folder)
-    name = _on_first_rank(lambda: f"shards-{uuid.uuid4().hex}")
-    manifest = {"format": FORMAT, "version": VERSION, "shards": name, "optimizer": optimizer is not None}
-    text = _on_first_rank(lambda: _as_json(manifest | {"extra": extra}))
-    has_not_stepped, model = optimizer is not None and not optimizer.state, wrapper_of(model)
-    state = _stored_form(_model_state(model), model, optimizer)
-    if optimizer is not None and has_not_stepped:
-        # Workaround (no fix up to torch 2.16): torch has just taken an empty step, which Adam would count,
-        # https://github.com/pytorch/pytorch/issues/164929.
-        optimizer.state.clear()
-        state["optimizer"]["state"] = {}
-    with _in_one_process_too():
-        save(state, storage_writer=FileSystemWriter(folder / name))
+    from .optimizer_state import state_of
 
-    def commit() -> None:
-        with (folder / name / _MANIFEST).open("w", encoding="utf-8") as file:
-            file.write(text)
+    folder, model = Path(folder), wrapper_of(model)
+    state = {"model": _model_state(model)}
+    if optimizer is not None:
+        state["optimizer"] = state_of(model, optimizer)
+    state = {name: loadable(_renamed(part, _plain_name), name) for name, part in state.items()}
+    shards, readable = on_first_rank(lambda: _begin(folder, loadable(extra, "extra")))
+    try:
+        with _plain_errors():
+            save(state, storage_writer=FileSystemWriter(folder / shards))
+        files = checksums_of(folder / shards, _files_in(folder / shards))
+        fields = {"shards": shards, "optimizer": optimizer is not None, "extra": readable, "files": files}
+        on_first_rank(lambda: manifest.write(folder, fields))
+    finally:
+        if rank_and_count()[0] == 0:
+            _clear_leftovers(folder)
+    on_each_rank(lambda: None)  # whatever comes next finds the folder tidy
+
+
+def _begin(folder: Path, extra: Any) -> tuple[str, Any]:
+    """Make a folder of shards. Return its name, and `extra` as JSON has it."""
+    _clear_leftovers(folder)  # first, since they may be what fills the disk
+    (shards := folder / f"shards-{uuid.uuid4().hex}").mkdir(parents=True)
+    readable, is_exact = as_json(extra)
+    if not is_exact:
+        with (shards / _EXACT_EXTRA).open("wb") as file:
+            torch.save(extra, file)
             file.flush()
             os.fsync(file.fileno())
-        (folder / name / _MANIFEST).replace(folder / _MANIFEST)
-        for other in folder.iterdir():
-            if other.name != name and _SHARDS.fullmatch(other.name):
-                shutil.rmtree(other, ignore_errors=True)
+    return shards.name, readable
 
-    _on_first_rank(commit)
+
+def _clear_leftovers(folder: Path) -> None:
+    """Remove the shards that the manifest does not name. Those of a damaged one stay, for a rescue."""
+    with contextlib.suppress(ValueError, OSError):
+        current = manifest.read(folder)["shards"] if (folder / manifest.NAME).exists() else None
+        for other in folder.iterdir():
+            if other.name != current and manifest.SHARDS.fullmatch(other.name):
+                shutil.rmtree(other, ignore_errors=True)
 
 
 def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
     """Load in place, and return `extra`. The ranks and the mode may differ from those that saved.
 
-    The model may also be a plain one, in a process without a group.
+    The model may also be a plain one, in a process without a group. A checkpoint that is damaged, or does not
+    fit, raises before anything has changed.
     """
-    from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.state_dict import (
-        StateDictOptions,
-        set_model_state_dict,
-        set_optimizer_state_dict,
-    )
+    from torch.distributed.checkpoint.state_dict import set_model_state_dict
     from torch.distributed.checkpoint.state_dict_loader import load
 
+    from . import optimizer_state
     from .safe_reading import SafePlanner, SafeReader
 
-    manifest = _on_first_rank(lambda: _read_manifest(Path(folder)))
-    if optimizer is not None and not manifest.get("optimizer"):
+    fields = on_first_rank(lambda: manifest.read(Path(folder)))
+    if optimizer is not None and not fields.get("optimizer"):
         raise ValueError(f"{folder} was saved without an optimizer. Load only the model.")
-    reader, model = SafeReader(Path(folder) / manifest["shards"]), wrapper_of(model)
-    own_state = _model_state(model)
-    own_names = {_plain_name(name): name for name in own_state}
-    reader.check(_renamed(own_state, _plain_name))
-    with _without_training_state(optimizer):
-        state = _stored_form(own_state, model, optimizer)
-        if optimizer is not None:
-            reader.narrow_to_stored(state["optimizer"]["state"])
+    shards, files, model = Path(folder) / fields["shards"], fields.get("files", {}), wrapper_of(model)
+    _verify(shards, files)
+    reader, own_state = SafeReader(shards), _model_state(model)
+    own_names, weights = {_plain_name(name): name for name in own_state}, _renamed(own_state, _plain_name)
+    reader.check(weights)
+    extra = fields.get("extra")
+    if _EXACT_EXTRA in files:
+        extra = torch.load(shards / _EXACT_EXTRA, "cpu", weights_only=True)
+
+    def read(state: dict[str, Any]) -> dict[str, Any]:
         try:
-            with _in_one_process_too():
+            with _plain_errors():
                 load(state, storage_reader=reader, planner=SafePlanner())
-        except CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise ValueError(f"{folder} is damaged, or of another kind of optimizer: {cause}") from None
-        state = _renamed(state, lambda name: own_names.get(name, name))
-        set_model_state_dict(model, state["model"])
-        if optimizer is not None:
-            set_optimizer_state_dict(
-                model, optimizer, state["optimizer"], options=StateDictOptions(strict=False)
+        except Exception as error:
+            raise ValueError(f"{folder} cannot be read: {error}. Restore it from a copy.") from None
+        return state
+
+    def with_own_names(state: Any) -> Any:
+        return _renamed(state, lambda name: own_names.get(name, name))
+
+    if optimizer is not None:
+        places = optimizer_state.StoredOptimizer(reader.read_metadata(), weights)
+        stored = places.nested(read(places.flat))
+        own_groups = _renamed(optimizer_state.state_of(model, optimizer)["param_groups"], _plain_name)
+        optimizer_state.check_fit(stored, own_groups, optimizer)
+    set_model_state_dict(model, with_own_names(read({"model": weights})["model"]))
+    if optimizer is not None:
+        optimizer_state.restore(model, optimizer, with_own_names(stored))
+    return extra
+
+
+def _files_in(shards: Path) -> list[str]:
+    names: list[str] = on_first_rank(lambda: [path.name for path in shards.iterdir()])
+    return names
+
+
+def _verify(shards: Path, expected: dict[str, str]) -> None:
+    found = checksums_of(shards, expected.keys() & _files_in(shards) if expected else ())
+    for name, checksum in expected.items():
+        if found.get(name) != checksum:
+            is_short = int(found.get(name, "0").split()[0]) < int(checksum.split()[0])
+            fault = "is missing or cut short" if is_short else "differs from its checksum"
+            raise ValueError(
+                f"The checkpoint in {shards} is damaged: {name} {fault}. Restore it from a copy."
             )
-    return manifest.get("extra")
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -128,11 +165,17 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return _renamed(state, _plain_name) if dist.get_rank() == 0 else {}
 
 
-@contextmanager
-def _in_one_process_too() -> Iterator[None]:
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raise a rank's own error in place of torch's summary of them, which `except Exception` would miss."""
+    from torch.distributed.checkpoint.api import CheckpointException
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is .*unavailable or uninitialized")
-        yield
+        try:
+            yield
+        except CheckpointException as error:
+            raise next(iter(error.failures.values()))[0] from None
 
 
 def _model_state(model: nn.Module) -> dict[str, Any]:
@@ -142,38 +185,6 @@ def _model_state(model: nn.Module) -> dict[str, Any]:
     return get_model_state_dict(model)
 
 
-def _stored_form(weights: dict[str, Any], model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Any:
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
-    state = {"model": weights}
-    if optimizer is not None:
-        state["optimizer"] = get_optimizer_state_dict(model, optimizer)
-    return _renamed(state, _plain_name)
-
-
-@contextmanager
-def _without_training_state(optimizer: torch.optim.Optimizer | None) -> Iterator[None]:
-    """Hide the optimizer's state and the gradients, so that torch lays out a whole state to load into."""
-    # Workaround (no fix up to torch 2.16): torch lays it out only if it finds neither state nor gradients,
-    # https://github.com/pytorch/pytorch/issues/140898.
-    if optimizer is None:
-        yield
-        return
-    gradients = {
-        parameter: parameter.grad for group in optimizer.param_groups for parameter in group["params"]
-    }
-    state, optimizer.state = optimizer.state, defaultdict(dict)
-    optimizer.zero_grad()
-    try:
-        yield
-    except BaseException:
-        optimizer.state = state
-        raise
-    finally:
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-
-
 def _plain_name(name: str) -> str:
     """Drop what `torch.compile` adds to a name."""
     # Workaround (no fix up to torch 2.16): torch leaves it in under FSDP1.
@@ -181,54 +192,8 @@ def _plain_name(name: str) -> str:
 
 
 def _renamed(state: Any, rename: Callable[[str], str]) -> Any:
-    if isinstance(state, dict):
+    if type(state) in (dict, OrderedDict):
         return {_renamed(key, rename): _renamed(value, rename) for key, value in state.items()}
     if isinstance(state, list):
         return [_renamed(item, rename) for item in state]
     return rename(state) if isinstance(state, str) else state
-
-
-def _as_json(manifest: dict[str, Any]) -> str:
-    try:
-        text = json.dumps(manifest, indent=2) + "\n"
-    except TypeError as error:
-        raise TypeError(f"extra must hold only what JSON does: {error}.") from None
-    if len(text) > _MOST_MANIFEST_BYTES:
-        raise ValueError("extra takes more than 16 MiB as JSON. Store large things in a file of their own.")
-    return text
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / _MANIFEST
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} holds no finished checkpoint: {_MANIFEST} is missing.")
-    try:
-        with path.open("rb") as file:
-            manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON of up to 16 MiB ({error}). Restore it from a copy.") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{path} was not written by save_checkpoint. Pass the folder that was.")
-    if manifest.get("version") != VERSION:
-        raise ValueError(
-            f"{path} has version {manifest.get('version')!r}; this release reads {VERSION}. Upgrade."
-        )
-    if not _SHARDS.fullmatch(name := str(manifest.get("shards"))) or not (folder / name).is_dir():
-        raise ValueError(f"{path} names the shards {name!r}, which are missing. Copy the whole folder.")
-    return manifest
-
-
-def _on_first_rank(function: Callable[[], Any]) -> Any:
-    """Run `function` on rank 0, and give all ranks its result or its error."""
-    if not dist.is_initialized():
-        return function()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = function()
-        except Exception as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, 0)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]

@@ -63,17 +63,6 @@ class SafeReader(FileSystemReader):
         ]:
             raise ValueError(f"The model has no {extra[0]}, and the checkpoint does. Is it of this model?")
 
-    def narrow_to_stored(self, optimizer_state: dict[str, Any]) -> None:
-        """Drop the state that the checkpoint lacks, since a parameter that never had a gradient has none."""
-        keys = [key for key in self._stored.state_dict_metadata if key.startswith("optimizer.state.")]
-        stored = {key.removeprefix("optimizer.state.").rpartition(".")[0] for key in keys}
-        if extra := sorted(name for name in stored if not optimizer_state.get(name)):
-            raise ValueError(
-                f"This optimizer keeps no state for {extra[0]}, and the saved one did. Build the same."
-            )
-        for name in [name for name, fields in optimizer_state.items() if fields and name not in stored]:
-            del optimizer_state[name]
-
 
 class SafePlanner(DefaultLoadPlanner):
     def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:

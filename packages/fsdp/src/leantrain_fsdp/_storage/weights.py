@@ -75,10 +75,13 @@ class WeightLoader:
         made = {buffer: buffer for buffer in self.model.buffers()} | self.buffers | held
         replace_tensors(self.model, {old: new.to(self.device, old.dtype) for old, new in made.items()})
 
+    def replaces(self, parameter: Tensor) -> bool:
+        return parameter in self.found or parameter in self.adapters
+
     def fill(self, unit: nn.Module) -> None:
         made: dict[Tensor, Tensor] = {}
         for old in unit.parameters():
-            if old in self.found or old in self.adapters:
+            if self.replaces(old):
                 content = torch.empty(old.shape, dtype=old.dtype, device=self.device)
                 if old in self.found:
                     content.copy_(self.found.pop(old).read())

@@ -1,0 +1,127 @@
+"""Give the optimizer the gradients that one process would, or refuse its step.
+
+A rank sends *filler*, which is zeros, for a parameter that it did not use. A model's *ledger* knows whose
+gradient is only filler. If that holds on all ranks, the parameter gets no gradient, as in one process.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import _compat
+from .._layout import Layout, local_part
+
+_ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()  # alike on all ranks
+_numbers = itertools.count()
+_retired = WeakIdKeyDictionary()
+
+
+class Ledger:
+    """Each mode has a subclass, which keeps `filled` up to date and holds gradients back for `no_sync`."""
+
+    def __init__(self, layout: Layout, parameters: Iterable[nn.Parameter]) -> None:
+        self.layout, self.parameters = layout, list(parameters)
+        self.filled: set[Tensor] = set()
+        self.syncs = True
+        _ledgers[next(_numbers)] = self
+        _watch_optimizers()
+
+    def no_sync(self) -> Any:
+        """Return the mode's own context for `no_sync`."""
+        raise NotImplementedError
+
+    def held_back(self) -> Iterable[Tensor]:
+        """List the parameters with a gradient that the other ranks have not seen."""
+        raise NotImplementedError
+
+    def reshard(self) -> None:
+        """Free the whole weights that a forward pass without backward has left, and a step would outdate."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Do what the model's own would, which between forward and backward finds only stand-ins."""
+        nn.ParameterList(self.parameters).zero_grad(set_to_none)
+
+    def refuse_if_held_back(self, parameters: Iterable[Tensor]) -> None:
+        if (held := set(self.held_back())) and not held.isdisjoint(parameters):
+            raise RuntimeError(
+                "These gradients are still held back by no_sync, so each rank has only its own. Run the last "
+                "micro-batch outside no_sync and through every block, or drop them with zero_grad()."
+            )
+
+    @torch.no_grad()
+    def settle(self, stepping: set[int]) -> None:
+        """Take the gradient from those of `stepping` that no rank has used."""
+        parameters = [parameter for parameter in self.parameters if id(parameter) in stepping]
+        if not parameters:
+            return
+        self.refuse_if_held_back(parameters)
+        self.reshard()
+        filled = [parameter in self.filled for parameter in parameters] if self.filled else []
+        self.filled.difference_update(parameters if filled else ())
+        # A rank that has used everything knows the answer, and does not wait for the device.
+        votes = torch.zeros(len(parameters), dtype=torch.int32, device=self.layout.device)
+        if any(filled):
+            votes.copy_(torch.tensor(filled))
+        for group in self.layout.groups:
+            dist.all_reduce(votes, dist.ReduceOp.MIN, group)
+        if any(filled) and _compat.has_values(votes):
+            for parameter in itertools.compress(parameters, votes.tolist()):
+                if parameter.grad is not None and not local_part(parameter.grad).any():  # else it was edited
+                    parameter.grad = None
+
+
+def retire(parameters: Iterable[Tensor]) -> None:
+    """Have optimizers refuse tensors that are not the shards, and whose training would change nothing."""
+    _retired.update(dict.fromkeys(parameters, True))
+
+
+def retire_state_of(parameters: Iterable[Tensor]) -> None:
+    """Have optimizers refuse state of the shapes that these parameters had before they were flattened."""
+    _retired.update({parameter: parameter.shape for parameter in parameters})
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    _compat.before_optimizer_steps(_before_step)
+
+
+@_compat.never_compiled
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if not _ledgers:
+        return None
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if _checked.get(optimizer) != len(parameters):
+        _refuse_retired(optimizer, parameters)
+        _checked[optimizer] = len(parameters)
+
+    def settle(loss: Any = None) -> Any:
+        stepping = set(map(id, parameters))
+        for ledger in list(_ledgers.values()):
+            ledger.settle(stepping)
+        return loss
+
+    closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+    if not callable(closure):
+        return settle()
+    return args[:1], kwargs | {"closure": lambda: settle(closure())}
+
+
+_checked: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
+
+
+def _refuse_retired(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        before, state = _retired.get(parameter), optimizer.state.get(parameter, {}).values()
+        is_flattened = bool(before) and before != parameter.shape
+        if before is True or (is_flattened and any(getattr(each, "shape", None) == before for each in state)):
+            raise RuntimeError(
+                "This optimizer does not hold the model's shards, so its step would train nothing. Make the "
+                "optimizer after shard(), and before the first forward pass."
+            )

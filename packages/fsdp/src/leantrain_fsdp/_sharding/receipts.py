@@ -1,0 +1,71 @@
+"""Let `zero_grad` reach the gradients that `no_sync` holds back outside of the parameters.
+
+Meanwhile a parameter without a gradient of its own has a *receipt* in its place: one negative zero, in the
+parameter's shape. What happens to the receipt is done to the held-back gradient at the next backward.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._layout import local_part, sharded_like
+
+
+class _Watched(NamedTuple):
+    gradient: Tensor
+    writes: int
+    is_receipt: bool
+
+
+class Receipts:
+    def __init__(self, drop: Callable[[Tensor, bool], None]) -> None:
+        """`drop` gets a parameter, and whether its gradient was set to None rather than to zero."""
+        self._drop, self._watched = drop, dict[Tensor, _Watched]()
+
+    def hand_out(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and parameter not in self._watched:
+                if is_receipt := parameter.grad is None:
+                    local = local_part(parameter)
+                    parameter.grad = sharded_like(parameter, local.new_full((), -0.0).expand(local.shape))
+                assert parameter.grad is not None
+                self._watched[parameter] = _Watched(parameter.grad, _writes(parameter.grad), is_receipt)
+
+    def outstanding(self) -> list[Tensor]:
+        self.review(self._watched)
+        return list(self._watched)
+
+    def take_back(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Review the receipts and remove them, so that real gradients can arrive."""
+        parameters = list(self._watched if parameters is None else parameters)
+        self.review(parameters)
+        for parameter in parameters:
+            if (watched := self._watched.pop(parameter, None)) is not None and watched.is_receipt:
+                parameter.grad = None
+
+    def review(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in list(parameters):
+            watched, gradient = self._watched.get(parameter), parameter.grad
+            if watched is None or (gradient is watched.gradient and _writes(gradient) == watched.writes):
+                continue
+            if gradient is not None and not _is_zeroed(gradient):
+                raise RuntimeError(
+                    "A gradient was edited while no_sync held a part of it back. Edit gradients after the "
+                    "last micro-batch, or drop these with zero_grad()."
+                )
+            del self._watched[parameter]
+            self._drop(parameter, gradient is None)
+            if gradient is watched.gradient and watched.is_receipt:
+                parameter.grad = torch.zeros_like(parameter)
+
+
+def _writes(gradient: Tensor) -> int:
+    return _compat.write_count(gradient) + _compat.write_count(local_part(gradient))
+
+
+def _is_zeroed(gradient: Tensor) -> bool:
+    local = local_part(gradient)
+    return not _compat.has_values(local) or not (local.any() or local.signbit().any())
