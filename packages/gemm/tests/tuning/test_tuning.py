@@ -117,12 +117,13 @@ def test_a_kernel_that_is_wrong_at_another_length_is_caught_there(clock):
     assert choices() == ["default"]
 
 
-def test_a_sum_that_was_spoilt_raises(clock):
+def test_a_sum_that_a_wrong_kernel_added_to_is_not_spoilt(clock):
     clock.enter("even", 1e-6, forgets_the_last_odd_row)
     with tuning("results.csv"):
         torch.ones(24, 8).addmm_(torch.ones(24, 8), torch.ones(8, 8))
-        with pytest.warns(GemmWarning), pytest.raises(RuntimeError, match="repeat the step"):
-            torch.ones(23, 8).addmm_(torch.ones(23, 8), torch.ones(8, 8))
+        with pytest.warns(GemmWarning):
+            total = torch.ones(23, 8).addmm_(torch.ones(23, 8), torch.ones(8, 8))
+    assert total.equal(torch.full((23, 8), 9.0))
 
 
 @pytest.mark.parametrize(("milliseconds", "iterations", "most"), [(0, 7, 7), (9.5, 0, 9), (0, 0, 1)])

@@ -7,15 +7,21 @@ import io
 import os
 import re
 import sys
-import uuid
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from .._drafts import write_atomically
 from .._settings import MIB
 
 MOST_BYTES = 64 * MIB
+_MOST_SECONDS_LOCKED = 10
+# What a spreadsheet would run is written behind an apostrophe, whichever separator it splits at. Negative
+# numbers and the start of TunableOp's BLAS log are harmless, and stay as torch writes them.
+_CELL_START = r"""(?:^|[,;\t])[ "]*"""
+_FORMULA = r"'*(?:[=+@]|-(?![\d.]+(?:,|$)| \{ function: \w+,))"
 PathLike = str | os.PathLike[str]
 
 
@@ -35,7 +41,8 @@ def read_rows(path: PathLike) -> list[Row]:
     if "\0" in text:
         raise ValueError(f"{path} is not text. Save it as CSV, in UTF-8.")
     rows = []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, stored in enumerate(text.splitlines(), 1):
+        line = re.sub(f"({_CELL_START})'(?={_FORMULA})", r"\1", stored)
         separator = re.search(r"[,;\t]", line)
         try:
             cells = next(
@@ -59,21 +66,10 @@ def as_line(cells: list[object]) -> str:
 
 def write_lines(path: PathLike, lines: list[str]) -> os.stat_result:
     """Write a file atomically, and return its status before another process can replace it."""
-    target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with staging.open("x", encoding="utf-8", newline="\n") as file:
-            file.write("".join(f"{line}\n" for line in lines))
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            staging.chmod(target.stat().st_mode)
-        status = staging.stat()
-        staging.replace(target)
-        return status
-    finally:
-        staging.unlink(missing_ok=True)
+    as_text = (
+        re.sub(f"({_CELL_START})(?={_FORMULA})", r"\1'", " ".join(line.splitlines())) for line in lines
+    )
+    return write_atomically(path, "".join(f"{line}\n" for line in as_text).encode())
 
 
 @contextmanager
@@ -84,13 +80,18 @@ def locked(path: Path) -> Iterator[None]:
         return
     import fcntl
 
-    while True:
+    deadline = time.monotonic() + _MOST_SECONDS_LOCKED
+    while time.monotonic() < deadline:
         with path.open("a") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.005)
+                continue
             except OSError as error:  # as on Lustre without its `flock` option. Writing stays atomic.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else its holder has replaced it
                 yield
                 return
+    raise TimeoutError(errno.ETIMEDOUT, "Another process keeps it locked", str(path))

@@ -13,7 +13,7 @@ from .._candidates.candidate import Candidate, plain_torch, thread
 from .._compat import SCALED_MM, autocast_disabled, float32_precision
 from .._gemm import Gemm, Kernel
 from .._problem import Problem, layout_of, problem_of
-from .._settings import settings
+from .._settings import GemmWarning, settings
 from .._tuning.check import spot_check
 from .._tuning.tuner import ResultUsage, Tuner
 
@@ -24,6 +24,7 @@ _REALS = (int, float)
 class _Route(NamedTuple):
     kernel: Kernel | None  # None is torch's own
     usage: ResultUsage | None
+    name: str = ""
 
 
 class Router:
@@ -94,6 +95,9 @@ class Router:
     ) -> Tensor | None:
         if thread.in_kernel or (out is not None and (_share_memory(out, a) or _share_memory(out, b))):
             return None
+        if torch.are_deterministic_algorithms_enabled():
+            self.tuner.warn("torch's deterministic mode is on, so its own kernels run and nothing is tuned.")
+            return None
         self.calls += 1
         if out is not None and scales is None and _is_transposed(out, rank, a, b):
             return self._route_transposed(rank, a, b, out, addend, alpha, beta)
@@ -122,15 +126,35 @@ class Router:
             out = a.new_empty((*shape[:-1], other[-1]), dtype=out_dtype)
         gemm = Gemm(a, b, out, addend, alpha, beta, scales, fast)
         if route is None:
-            with plain_torch():
-                return self._first_call(key, gemm, precision, "frozen" if frozen else "")
+            try:
+                with plain_torch():
+                    return self._first_call(key, gemm, precision, "frozen" if frozen else "")
+            except GemmWarning:  # which the user has made an error
+                raise
+            except Exception as error:
+                self._routes[key] = _Route(None, None)
+                self.tuner.warn(
+                    f"Tuning failed ({type(error).__name__}: {error}), so torch's own kernel runs."
+                )
+                return None
         thread.in_kernel = True  # `plain_torch`, without the cost of a generator
         try:
             with autocast_disabled():
                 route.kernel(gemm if beta else gemm._replace(addend=None))  # type: ignore[misc]
+        except Exception as error:
+            self._give_up(key, route, gemm, error)
+            return None
         finally:
             thread.in_kernel = False
         return out
+
+    def _give_up(self, key: object, route: _Route, gemm: Gemm, error: Exception) -> None:
+        """Leave a call to torch after its kernel, which had worked before, has raised."""
+        self._routes[key] = _Route(None, None)
+        fault = f"The kernel {route.name} failed ({type(error).__name__}: {error})"
+        if gemm.addend is gemm.out and gemm.beta:
+            raise RuntimeError(f"{fault}, and may have spoilt the tensor that it added to. Repeat the step.")
+        self.tuner.warn(f"{fault}, so torch's own runs instead.")
 
     def _route_transposed(
         self, rank: int, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None, alpha: float, beta: float
@@ -159,7 +183,7 @@ class Router:
         if candidate is None or not self._run_checked(candidate, gemm, problem, usage):
             self._routes[key] = _Route(None, usage)
             return None
-        self._routes[key] = _Route(candidate.kernel, usage)
+        self._routes[key] = _Route(candidate.kernel, usage, candidate.name)
         return gemm.out
 
     def _run_checked(self, candidate: Candidate, gemm: Gemm, problem: Problem, usage: ResultUsage) -> bool:
@@ -168,23 +192,21 @@ class Router:
         Tuning saw another length, perhaps, and no padding.
         """
         is_right = spot_check(gemm, problem) if settings.check else lambda: True
+        before, is_done = gemm.out.clone() if gemm.addend is gemm.out else None, False
         try:
             candidate.kernel(gemm)
-            fault = None if is_right() else f"gave a wrong result for {problem}"
-        except torch.cuda.OutOfMemoryError:
+            is_done, fault = is_right(), f"gave a wrong result for {problem}"
+        except torch.cuda.OutOfMemoryError:  # which is no fault of the kernel
             raise
         except Exception as error:
             fault = f"failed for {problem} ({type(error).__name__}: {error})"
-        if fault is None:
-            return True
-        self.tuner.reject(usage, candidate.name, fault)
-        self._routes.clear()
-        if gemm.addend is gemm.out:
-            raise RuntimeError(
-                f"The kernel {candidate.name} {fault}, and may have spoilt the tensor that it added to. "
-                "It will not be used for such shapes again: repeat the step."
-            )
-        return False
+        finally:
+            if before is not None and not is_done:
+                gemm.out.copy_(before)
+        if not is_done:
+            self.tuner.reject(usage, candidate.name, fault)
+            self._routes.clear()
+        return is_done
 
 
 def intercepts() -> dict[str, tuple[Any, ...]]:

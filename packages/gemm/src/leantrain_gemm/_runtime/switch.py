@@ -127,7 +127,7 @@ def _end_request(request: object) -> None:
 
 def _router_for(name: PathLike) -> Router:
     path = Path(name).absolute()
-    if path.is_dir():
+    if path not in _routers and path.is_dir():
         raise ValueError(f"{path} is a folder. Name a file for the results, such as {path / 'gemm.csv'}.")
     router = _routers.get(path) or Router(Tuner(path))
     if router.tuner.refresh():

@@ -51,7 +51,12 @@ class Tuner:
     def refresh(self) -> bool:
         """Read the file again if another process or a person has changed it, and tell whether one had."""
         with self._lock:
-            if changed := self.file.refresh():
+            try:
+                changed = self.file.refresh()
+            except (OSError, ValueError) as error:
+                self._warn_of_the_file(error)
+                return False
+            if changed:
                 self.file.remember(self._unsaved)
                 self._index()
             return changed
@@ -71,7 +76,7 @@ class Tuner:
             usage.result, usage.tuning_seconds = result, usage.tuning_seconds + seconds
         candidate = candidates_for(problem, device).get(result.choice)
         if result.choice not in ("", DEFAULT, *candidates_for(result.problem, device)):
-            self._warn(f"The kernel {result.choice} is absent or excluded, so torch's own runs in its place.")
+            self.warn(f"The kernel {result.choice} is absent or excluded, so torch's own runs in its place.")
         if candidate is not None:
             candidate.restore(result.note)
         return candidate, usage
@@ -112,14 +117,14 @@ class Tuner:
         try:
             measured = measure(result.problem, device, rivals)
         except torch.cuda.OutOfMemoryError:
-            self._warn("There was no memory to tune in. Lower settings.scratch_mib, or tune offline.")
+            self.warn("There was no memory to tune in. Lower settings.scratch_mib, or tune offline.")
             return result, time.perf_counter() - start
         logger.info("%s: chose %s. Milliseconds: %s", result.problem, measured.choice, measured.timings)
         return self._store(measured._replace(machine=result.machine)), time.perf_counter() - start
 
     def reject(self, usage: ResultUsage, name: str, reason: str) -> None:
         """Mark as wrong a kernel that passed on the tuned shape, and then not on another of its bucket."""
-        self._warn(f"The kernel {name} {reason}, so torch's own runs instead.")
+        self.warn(f"The kernel {name} {reason}, so torch's own runs instead.")
         with self._lock:
             timings = usage.result.timings | {name: WRONG}
             usage.result = self._store(usage.result._replace(choice=DEFAULT, timings=timings, note=""))
@@ -146,23 +151,27 @@ class Tuner:
                 reason = (
                     difference(result.machine, machine) or "they do not name the BLAS libraries' versions"
                 )
-                self._warn(f"Results in {self.file.path} are not used: {reason}.")
+                self.warn(f"Results in {self.file.path} are not used: {reason}.")
                 return
 
     def _store(self, result: Result) -> Result:
         try:
             self.file.add([*self._unsaved, result])
             self._unsaved = []
-        except OSError as error:
-            self._warn(
-                f"Results hold for this process only: {self.file.path} cannot be written ({error.strerror})."
-            )
+        except (OSError, ValueError) as error:
+            self._warn_of_the_file(error)
             self._unsaved.append(result)
             self.file.remember(self._unsaved)
         self._index()
         return self.file.results[result.machine, result.problem]
 
-    def _warn(self, message: str) -> None:
+    def _warn_of_the_file(self, error: OSError | ValueError) -> None:
+        cause = (
+            f"{self.file.path} cannot be written ({error.strerror})." if isinstance(error, OSError) else error
+        )
+        self.warn(f"Results hold for this process only: {cause}")
+
+    def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, GemmWarning, stacklevel=2)
