@@ -66,7 +66,7 @@ def outcome(model, x, run=None, steps=1):
     model.zero_grad()
     x = x.detach().requires_grad_(x.requires_grad)
     for _ in range(steps):
-        output = (run or model)(x)
+        output = (model if run is None else run)(x)
         output.square().mean().backward()
     return {
         "output": output.detach(),

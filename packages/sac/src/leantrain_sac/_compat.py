@@ -189,6 +189,20 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor whose version counter a view shares, or else the tensor."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def newest_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def node_number_of(tensor: Tensor) -> int | None:
+    return None if tensor.grad_fn is None else int(tensor.grad_fn._sequence_nr())
+
+
 def is_wrapper(kind: type) -> bool:
     """Tell whether a subclass gives operators its own meaning, as DTensor does."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]

@@ -28,6 +28,7 @@ from .._policy.verdicts import IndexedPolicy, RuleMatcher
 _keys: dict[tuple[Policy, bool], str] = {}
 _contexts: dict[str, Callable[[], Any]] = {}
 _key_numbers = itertools.count()
+STATE = ("_attachment", "_policy_key", "_planned_elements", "_measured")  # a block's attributes that are ours
 
 
 class Attachment:
@@ -92,7 +93,7 @@ def attach(
     (leave if attachment is None and planned_elements is None else join)(block, PolicyBlock)
     if type(block) is not before:
         _compat.after_a_change_of_class()
-    for name in ("_attachment", "_policy_key", "_planned_elements", "_measured"):
+    for name in STATE:
         vars(block).pop(name, None)
     if isinstance(block, PolicyBlock):
         _compat.allow_checkpoint_contexts()

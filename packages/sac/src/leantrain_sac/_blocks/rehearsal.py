@@ -1,14 +1,14 @@
 """Run the user's step again and again in a *rehearsal*, which leaves no trace of it."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._compat import before_optimizer_steps, reshard
+from .._snapshot import Snapshot, local_part
+from .block import STATE
 
 
 @contextmanager
@@ -28,28 +28,14 @@ def rehearsal(
         for g in gradients.values()
         if accumulates and g is not None
     ]
-    buffers = [
-        (module, name, buffer, local_part(buffer).to("cpu", copy=True))
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-    ]
-    gpus = list({parameter.device for parameter in gradients if parameter.is_cuda})
-    states = random.getstate(), torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in gpus]
+    snapshot = Snapshot(model, ignored=STATE)
 
     def reset() -> None:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient if accumulates else None
         for gradient, content in sums:
             gradient.copy_(content)
-        for module, name, buffer, content in buffers:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-            if not local_part(buffer).cpu().equal(content):
-                local_part(buffer).copy_(content)
-        random.setstate(states[0])
-        torch.set_rng_state(states[1])
-        for gpu, state in zip(gpus, states[2], strict=True):
-            torch.cuda.set_rng_state(state, gpu)
+        snapshot.restore()
 
     try:
         with before_optimizer_steps(_refuse_optimizer):
@@ -58,12 +44,6 @@ def rehearsal(
         reset()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    """Return this rank's part of a tensor, outside autograd."""
-    part: torch.Tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
-    return part
 
 
 def _refuse_optimizer(*_: Any) -> None:

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .. import _compat
 from .._compat import OpOverload, TorchDispatchMode
-from .._policy.operators import tensors_in, traits_of, why_never_repeated
+from .._policy.operators import UNKNOWN, draws_random_numbers, tensors_in, traits_of, why_never_repeated
 from .._policy.rules import OpCall
 from .._policy.verdicts import RuleMatcher, Verdict
 
@@ -75,7 +75,15 @@ class Annotator(TorchDispatchMode):
             verdict = Verdict(False, True, "a copy that changes nothing")
         elif isinstance(op, OpOverload):
             verdict = self._matcher.verdict(str(op), module, OpCall(op, module, args, kwargs))
-            if reason := why_never_repeated(traits_of(op), tensors_in(args), tensors_in(result)):
+            traits = traits_of(op)
+            reason = None if traits.is_known or verdict.vouches else UNKNOWN
+            if "dropout_p" in traits.arguments and torch.Tag.nondeterministic_seeded not in op.tags:
+                reason = (
+                    "the compiler cannot draw its dropout again"
+                    if draws_random_numbers(traits, args, kwargs)
+                    else reason
+                )
+            if reason := reason or why_never_repeated(traits, tensors_in(args), tensors_in(result)):
                 verdict = Verdict(True, True, reason)
         for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - known):
             if node.op == "call_function" and not _compat.is_bound_to_recompute(node):

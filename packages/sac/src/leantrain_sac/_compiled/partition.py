@@ -206,4 +206,6 @@ def _is_pointwise(node: Node) -> bool:
 
 def _is_random(node: Node) -> bool:
     target = node.target
-    return isinstance(target, OpOverload) and draws_random_numbers(traits_of(target), node.args, node.kwargs)
+    if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded not in target.tags:
+        return False  # torch restores the generator only for these
+    return draws_random_numbers(traits_of(target), node.args, node.kwargs)

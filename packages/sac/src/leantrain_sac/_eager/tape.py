@@ -19,6 +19,7 @@ from .. import _compat
 from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, write_count
 from .._policy.operators import (
     NEVER_TENSORS,
+    UNKNOWN,
     OpTraits,
     argument,
     draws_random_numbers,
@@ -30,6 +31,7 @@ from .._policy.verdicts import RuleMatcher, Verdict
 from .._weak import weakly
 from .call_log import CallLog
 from .replay import RandomState, RecordedOp, Value, View, copy_of, materialise
+from .saved import SavedTensor
 
 _Writes = Sequence[tuple[Tensor, Value]]  # each with its value from before
 _NOT_DENSE = "it is not a dense tensor"
@@ -55,6 +57,7 @@ class Tape(UnguardedDispatchMode):
         self._call = next(_call_numbers)
         self._values: dict[ref[UntypedStorage], Value] = {}
         self._kept: list[tuple[ref[Value], Tensor]] = []
+        self._saved: list[SavedTensor] = []
         self._inputs: list[Value] = []
         self._state: list[Value] = []  # buffers and the like, after this call wrote to them
 
@@ -62,7 +65,7 @@ class Tape(UnguardedDispatchMode):
         # Autograd holds on to its hooks, and must not hold the tape.
         hooks = torch.autograd.graph.saved_tensors_hooks(weakly(self._pack), _unpack)
         with ExitStack() as contexts:
-            for context in (_compat.compilation_suspended(), hooks, _PointerWatch(weakly(self._expose))):
+            for context in (_compat.compilation_suspended(), hooks, _PointerWatch(self)):
                 contexts.enter_context(context)
             super().__enter__()
             self._contexts = contexts.pop_all()
@@ -113,6 +116,10 @@ class Tape(UnguardedDispatchMode):
             obstacle = _NOT_DENSE
         elif traits.is_uninitialised or (traits.makes_buffer and _compat.is_in_autograd_function()):
             obstacle = "a kernel may write to it unseen"
+        if not (traits.is_known or verdict.vouches):
+            obstacle = UNKNOWN
+            for tensor in inputs:
+                self._expose(tensor)
         written = self._written(traits, args, kwargs) if traits.writes else ()
         recorded = None if obstacle or verdict.saves else self._record(traits, args, kwargs, written)
         for _, value in written:
@@ -141,6 +148,8 @@ class Tape(UnguardedDispatchMode):
             for position, value in made:
                 value.recorded, value.must_be_dropped = recorded, verdict.binding
                 recorded.makes.append((position, ref(value)))
+        for tensor, before in written:
+            self._hand_over(before, tensor)
         if log is not None:
             log.ran(op, module, inputs, recorded, [value for _, value in made], verdict)
         return result
@@ -191,6 +200,12 @@ class Tape(UnguardedDispatchMode):
                 made.append((position, value))
         return made
 
+    def _hand_over(self, before: Value, tensor: Tensor) -> None:
+        """Let what autograd has saved of a storage follow it to its new value."""
+        for saved in self._saved if before.readers else ():
+            if saved.latest is before:
+                saved.follow(self._read(tensor).value)
+
     def _value_of(self, tensor: Tensor) -> Value:
         key = ref(storage := tensor.untyped_storage())
         value = self._values.get(key)
@@ -213,6 +228,7 @@ class Tape(UnguardedDispatchMode):
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         if type(tensor) in _PLAIN_TYPES and has_plain_storage(tensor):
             view = self._read(tensor)
+            self._saved.append(SavedTensor(tensor, view))
             if self._log is None:
                 return functools.partial(materialise, view, self._call)
             return functools.partial(_fetch, view, self._call, self._log)
@@ -222,14 +238,29 @@ class Tape(UnguardedDispatchMode):
         return lambda: whole
 
     def _expose(self, tensor: Tensor) -> None:
-        """Keep a tensor's content from now on, since code with a raw pointer may write to it unseen."""
-        if has_plain_storage(tensor) and not self._value_of(tensor).external:
-            value = self._values[ref(tensor.untyped_storage())] = Value(tensor.untyped_storage())
-            if self._log is not None:
-                self._log.exposed(value)
+        """Let a raw pointer or an unknown operator write to a tensor unseen. Weights are taken on trust."""
+        if not has_plain_storage(tensor) or isinstance(_compat.base_of(tensor), torch.nn.Parameter):
+            return
+        before, storage = self._value_of(tensor), tensor.untyped_storage()
+        if before.storage is not None and before.readers > sum(each.latest is before for each in self._saved):
+            with _compat.without_modes():  # or this tape would record the copying
+                before.keep(copy_of(before.storage))  # for the operators that are replayed from it
+        elif before.external:
+            return
+        value = self._values[ref(storage)] = Value(storage, before.external)
+        self._hand_over(before, tensor)
+        if self._log is not None and not value.external:
+            self._log.exposed(value)
+
+    def _swapped(self, tensor: Tensor) -> None:
+        for saved in self._saved:
+            if saved.is_the_input(tensor) and has_plain_storage(tensor):
+                saved.become(self._read(tensor))
 
     def _seal(self) -> None:
         """Let go of what backward cannot reach, and guard the rest against later writes."""
+        while self._saved:
+            self._saved.pop().settle()
         inputs, state = set(map(ref, self._inputs)), set(map(ref, self._state))
         kept, self._kept, self._inputs, self._state = self._kept, [], [], []
         self._values.clear()
@@ -258,16 +289,20 @@ def _unpack(packed: Callable[[], Tensor]) -> Tensor:
 
 
 class _PointerWatch(TorchFunctionMode):
-    """Reports the calls through which Triton, ctypes and NumPy reach a tensor's memory."""
+    """Reports the calls through which Triton, ctypes and NumPy reach a tensor's memory, and swaps of it."""
 
-    _METHODS = frozenset((Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__))
+    _SWAP = Tensor.data.__set__  # type: ignore[attr-defined]
+    _METHODS = frozenset((Tensor.data_ptr, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, _SWAP))
 
-    def __init__(self, expose: Callable[[Tensor], None]) -> None:
+    def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self._expose = expose
+        self._expose, self._swapped = weakly(tape._expose), weakly(tape._swapped)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self._METHODS:
+            if function == self._SWAP:
+                function(*args)
+                return self._swapped(args[0])
             self._expose(args[0])
         return function(*args, **kwargs) if kwargs else function(*args)
 

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 from .._blocks.block import Measured
+from .._drafts import write_atomically
 from .._policy.policy import LEVELS, Policy
 from .._policy.rules import Rule
 
@@ -47,17 +47,7 @@ def write(
     }
     if any(measured):
         document["notes"] = {"measured": [_measured_to_json(each) for each in measured]}
-    target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
 
 
 def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, Any], _Measures]:

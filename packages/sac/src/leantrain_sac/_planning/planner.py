@@ -14,10 +14,11 @@ from torch import nn
 
 from .._blocks.apply import Blocks, list_blocks, warn_of_other_checkpointing
 from .._blocks.block import Attachment, Measured, attach, attachment_of, attachments_preserved
-from .._blocks.rehearsal import local_part, rehearsal
+from .._blocks.rehearsal import rehearsal
 from .._compat import graphs_compiled
 from .._eager.block_graph import FORWARD, WAITING
 from .._policy.policy import Policy
+from .._snapshot import local_part
 from .._text import format_bytes, format_least, parse_bytes
 from .plan import BlockPlan, Plan, class_name, parameter_count
 from .profile import measure_run, profile_step

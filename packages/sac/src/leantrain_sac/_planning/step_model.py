@@ -140,10 +140,12 @@ class StepModel:
     def costs(self, assignment: Assignment) -> list[tuple[int, float]]:
         """Return, for each block, the bytes that it keeps until backward, and the seconds that it adds."""
         kept, seconds = [0] * self.blocks, [0.0] * self.blocks
-        for index, effect in self._all_effects(assignment):
+        owed = 0  # a run's last block is credited with all of the run's inputs, and hands that back
+        for index, effect in reversed(list(self._all_effects(assignment))):
             call = self.profile.calls[index]
             floor = call.input_bytes + self._usage_of(index, FLOOR).held[WAITING]
-            kept[call.block] += floor + effect.extra[WAITING]
+            total = floor + effect.extra[WAITING] + (owed if assignment[call.block] == _IN_A_RUN else 0)
+            kept[call.block], owed = kept[call.block] + max(total, 0), min(total, 0)
             seconds[call.block] += effect.nanoseconds / 1e9
         return list(zip(kept, seconds, strict=True))
 

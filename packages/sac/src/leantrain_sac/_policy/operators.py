@@ -1,5 +1,6 @@
 """Read the *traits* of an operator: what has to be known before it may run a second time."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,10 @@ from torch import Tensor
 from .._compat import UNTAGGED_VIEW, OpOverload, schema_of, shortest_call_of
 
 _OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zero_"
+# torch's own operators, which the tests sweep, and the stateless kernels of libraries that models call.
+_KNOWN_NAMESPACES = re.compile(
+    "aten|prims?|inductor|mkldnn|profiler|torch_attn|torch_nn|torchvision|transformers|bitsandbytes|.*flash_attn.*"
+)
 # `isinstance(item, Tensor)` is slow to say no.
 NEVER_TENSORS = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))
 _INDICES, _CONTAINERS = (torch.int64, torch.int32), (list, tuple, dict)
@@ -25,6 +30,7 @@ class OpTraits:
     writes: tuple[str, ...]  # arguments
     overwrites: bool  # without reading what was there
     is_seeded: bool
+    is_known: bool  # to do nothing but what its schema and tags say
     is_collective: bool
     has_hidden_state: bool
     is_uninitialised: bool
@@ -47,12 +53,16 @@ def _read_traits(op: OpOverload) -> OpTraits:
     namespace, name = schema.name.split("::")
     arguments = tuple(argument.name for argument in schema.arguments)
     writes = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    # Workaround (no fix up to torch 2.16): these two kinds write without saying so in their schemas,
+    # Workaround (no fix up to torch 2.16): these kinds write without saying so in their schemas,
     # https://github.com/pytorch/pytorch/issues/73050.
     if namespace == "c10d":
         writes = list(arguments)
     elif "batch_norm" in name and "training" in arguments and not writes:
         writes = [argument for argument in arguments if argument.startswith("running_")]
+    elif name.startswith("rrelu_with_noise") and "backward" not in name and "functional" not in name:
+        writes = list({*writes, "noise"})
+    is_known = bool(_KNOWN_NAMESPACES.fullmatch(namespace)) or "c10d" in namespace
+    may_draw = not is_known or (namespace != "aten" and "dropout_p" in arguments)
     only_reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
     return OpTraits(
         op=op,
@@ -62,7 +72,8 @@ def _read_traits(op: OpOverload) -> OpTraits:
         is_view=op.is_view or only_reshapes or name == UNTAGGED_VIEW or namespace == "prim",
         writes=tuple(writes),
         overwrites=name in _OVERWRITERS.split() or writes == ["out"],
-        is_seeded=torch.Tag.nondeterministic_seeded in op.tags,
+        is_seeded=may_draw or torch.Tag.nondeterministic_seeded in op.tags,
+        is_known=is_known,
         is_collective="c10d" in namespace,
         has_hidden_state=name.endswith(("cudnn_rnn", "miopen_rnn", "init_dropout_state")),
         is_uninitialised="empty" in name or name.startswith("resize"),
@@ -93,6 +104,9 @@ def why_never_repeated(traits: OpTraits, inputs: Sequence[Tensor], outputs: Sequ
         if output.dtype in _INDICES and traits.may_route and any(t.is_floating_point() for t in inputs):
             return "routing is decided once"
     return None
+
+
+UNKNOWN = "a custom operator may have effects of its own"
 
 
 def last_nodes(inputs: Any, outputs: Any) -> list[Any]:

@@ -10,6 +10,7 @@ class Verdict(NamedTuple):
     saves: bool
     binding: bool
     reason: str
+    vouches: bool = False  # the rule names the operator, and so gives the user's word that it may run again
 
 
 class IndexedPolicy:
@@ -18,13 +19,16 @@ class IndexedPolicy:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.rules = [rule for _, rule in policy.rules()]
-        self.verdicts = [self._verdict(level, f"{level}: {rule}") for level, rule in policy.rules()]
+        self.verdicts = [
+            self._verdict(level, f"{level}: {rule}", bool(rule.op)) for level, rule in policy.rules()
+        ]
         self.default = self._verdict(policy.default, f"{policy.default}: the default")
         self.reads_modules = any(rule.module or rule.where for rule in self.rules)
         self._covering: dict[tuple[str, str], list[int]] = {}
 
-    def _verdict(self, level: Level, reason: str) -> Verdict:
-        return Verdict(level.endswith("save"), level.startswith("must") or self.policy.strict, reason)
+    def _verdict(self, level: Level, reason: str, names_ops: bool = False) -> Verdict:
+        saves, binding = level.endswith("save"), level.startswith("must") or self.policy.strict
+        return Verdict(saves, binding, reason, names_ops and not saves)
 
     def covering(self, op: str, module: str) -> list[int]:
         found = self._covering.get((op, module))

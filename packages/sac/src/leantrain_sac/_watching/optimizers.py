@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat
-from .._blocks.rehearsal import local_part
 from .._policy.operators import tensors_in
+from .._snapshot import local_part
 from .ledger import Ledger
 from .watch import Watch
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._blocks.rehearsal import local_part
 from .._compat import is_left_by_tracing
 from .._policy.operators import tensors_in
+from .._snapshot import local_part
 from .gauge import gauge_of
 from .ledger import Ledger
 from .optimizers import OptimizerNeeds, needs_of

@@ -1,0 +1,38 @@
+"""Give backward what plain autograd would, where a block writes to a tensor that has been saved.
+
+Autograd holds the storage, and so sees later writes that its version counter misses: through `.data`, through
+a pointer, or by an operator that fills an argument. Where it would raise, we keep the content from before.
+"""
+
+from weakref import ref
+
+from torch import Tensor
+
+from .._compat import base_of, newest_node_number, node_number_of, write_count
+from .replay import Value, View
+
+
+class SavedTensor:
+    """Follows one saved tensor's storage until its block ends."""
+
+    __slots__ = ("_base", "_held", "_identity", "_node", "_writes", "latest", "view")
+
+    def __init__(self, tensor: Tensor, view: View) -> None:
+        self.view, self.latest, self._writes = view, view.value, write_count(tensor)
+        self._base, self._held = ref(base_of(tensor)), None
+        self._identity, self._node = id(tensor), newest_node_number()
+
+    def is_the_input(self, tensor: Tensor) -> bool:
+        """Tell whether autograd holds this very tensor. Of an operator's result it holds only an alias."""
+        is_same = self._identity == id(tensor) and self._base() is base_of(tensor)
+        return is_same and node_number_of(tensor) != self._node
+
+    def become(self, view: View) -> None:
+        self.view.value, self.view.layout, self.latest = view.value, view.layout, view.value
+
+    def follow(self, successor: Value) -> None:
+        self.latest, self._held = successor, self._base()  # type: ignore[assignment]
+
+    def settle(self) -> None:
+        if self._held is None or write_count(self._held) == self._writes:
+            self.view.value = self.latest
