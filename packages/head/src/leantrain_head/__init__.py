@@ -1,7 +1,6 @@
 """Compute an LM head and its losses without the full logits."""
 
 from . import _released
-from ._deferred.head_pass import FullLogitsWarning
 from ._deferred.logit_losses import chunked_cross_entropy, chunked_logprobs, distillation_loss
 from ._deferred.tensor import linear_logits
 from ._loss.linear_losses import linear_cross_entropy, token_logprobs
@@ -9,6 +8,7 @@ from ._loss.objectives import TokenScores
 from ._model.chunking import chunk_head, unchunk_head
 from ._model.mixin import ChunkedHeadMixin
 from ._model.verify import HeadVerdict, verify_head
+from ._whole import FullLogitsWarning
 
 __all__ = [
     "ChunkedHeadMixin",

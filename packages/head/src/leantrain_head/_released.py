@@ -6,7 +6,6 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
 
-from ._deferred.head_pass import FullLogitsWarning
 from ._deferred.logit_losses import chunked_cross_entropy, chunked_logprobs, distillation_loss
 from ._deferred.tensor import linear_logits
 from ._joining import new_joined
@@ -16,6 +15,7 @@ from ._model.chunking import ChunkedModel, Chunking, chunk_head, unchunk_head
 from ._model.mixin import ChunkedHeadMixin
 from ._model.projection import DeferringProjection
 from ._model.verify import HeadVerdict, verify_head
+from ._whole import FullLogitsWarning
 
 
 def restore_old_names() -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from .._compat import is_traced
+from .._compat import is_ordinary, is_traced
 from .._precision import accumulate, accumulation_dtype, autocast_as, autocast_dtype
 from .._tiling import byte_limit
+from .._whole import backward_is_differentiated, differentiable_gradients
 from .formula import Evaluator, Formula, Node
 
 # A graph unrolls the loop, so there the number of chunks may not depend on the number of tokens.
@@ -96,6 +96,9 @@ class _ChunkLoop:
         self.autocast = autocast_dtype(self.device)
         self.input_needs = [tensor.requires_grad for formula in formulas for tensor in formula.inputs]
         self.trainable = trainable_tensors(formulas)
+        self.operands = [t for formula in formulas for t in formula.root.operands() if is_ordinary(t)]
+        # Of the present storages, as plain autograd would save them, and without the tensors' hooks.
+        self.aliases = {id(tensor): tensor.detach() for tensor in (*self.operands, *self.trainable)}
 
         matrices = temporaries + max(formula.root.count() for formula in formulas)
         row_bytes = matrices * formulas[0].classes * accumulation_dtype(formulas[0].dtype).itemsize
@@ -115,8 +118,10 @@ class _ChunkLoop:
 
     def backward(self, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor | None]:
         """Return the gradients of the inputs, then of `trainable`."""
+        if backward_is_differentiated():
+            return differentiable_gradients(self._whole, [*inputs, *self.trainable], upstream)
         totals = {i: torch.zeros_like(inputs[i]) for i, needed in enumerate(self.input_needs) if needed}
-        evaluator = _AccumulatingEvaluator(self.trainable)
+        evaluator = _AccumulatingEvaluator(self.trainable, self.aliases)
         for rows in self.chunks:
             selected = _select(inputs, rows)
             wanted = [selected[i].requires_grad_() for i in totals]
@@ -127,6 +132,12 @@ class _ChunkLoop:
                 if gradient is not None:
                     total[rows.to(total.device)] = gradient
         return [*(totals.get(i) for i in range(len(inputs))), *evaluator.totals.values()]
+
+    def _whole(self, *tensors: Tensor) -> Tensor:
+        rows, count = torch.cat(self.chunks), len(self.input_needs)
+        evaluator = Evaluator(dict(zip(map(id, self.trainable), tensors[count:], strict=True)))
+        part = self._run(evaluator, [tensor[rows.to(tensor.device)] for tensor in tensors[:count]])
+        return part.new_zeros(self.tokens, *part.shape[1:]).index_copy(0, rows, part)
 
     def _run(self, evaluator: Evaluator, inputs: list[Tensor]) -> Tensor:
         remaining = iter(inputs)
@@ -142,36 +153,28 @@ def _select(inputs: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
 class _AccumulatingEvaluator(Evaluator):
     """Sums the gradients of `trainable` over chunks in fp32; those of linear weights without a temporary."""
 
-    def __init__(self, trainable: list[Tensor]) -> None:
+    def __init__(self, trainable: list[Tensor], aliases: dict[int, Tensor]) -> None:
         self.totals = {id(t): t.new_zeros(t.shape, dtype=accumulation_dtype(t.dtype)) for t in trainable}
-        # Detached, so that a chunk's backward stops here and fires no hooks. Modules use the originals.
-        self.stand_ins = {id(t): t.detach().requires_grad_() for t in trainable}
-        self.sources: list[tuple[Tensor, Tensor]] = []  # (tensor to differentiate by, its total)
+        self.aliases = aliases
+        self.leaves = {key: aliases[key].detach().requires_grad_() for key in self.totals}
+        super().__init__(aliases | self.leaves)
         self.projections: list[tuple[Tensor, Tensor, Tensor]] = []  # (output, input, the weight's total)
 
     def apply(self, node: Node, args: list[Any]) -> Tensor:
-        if not torch.is_grad_enabled():
+        if node.name != "linear" or id(args[1]) not in self.totals or not torch.is_grad_enabled():
             return super().apply(node, args)
-        weight_total = self.totals.get(id(args[1])) if node.name == "linear" else None
-        if weight_total is not None:
-            args[1] = args[1].detach()
-        if node.name == "module":
-            self.sources += [(t, self.totals[id(t)]) for t in node.trainable()]
-        self.sources += [(self.stand_ins[id(a)], self.totals[id(a)]) for a in args if id(a) in self.totals]
-        result = super().apply(node, [self.stand_ins.get(id(arg), arg) for arg in args])
-        if weight_total is not None:
-            self.projections.append((result.requires_grad_(), args[0], weight_total))
+        result = super().apply(node, [args[0], self.aliases[id(args[1])], *args[2:]])
+        self.projections.append((result.requires_grad_(), args[0], self.totals[id(args[1])]))
         return result
 
     def backward(self, output: Tensor, upstream: Tensor, inputs: list[Tensor]) -> list[Tensor | None]:
         """Add this chunk's share to the totals, and return the gradients of `inputs`."""
-        sources = list({id(source): (source, total) for source, total in self.sources}.values())
-        projections, self.sources, self.projections = self.projections, [], []
+        projections, self.projections = self.projections, []
         if not output.requires_grad:
             return [None] * len(inputs)
-        by = [*(source for source, _ in sources), *(result for result, _, _ in projections), *inputs]
+        by = [*self.leaves.values(), *(result for result, _, _ in projections), *inputs]
         gradients = iter(torch.autograd.grad(output, by, upstream, allow_unused=True))
-        for (_, total), gradient in zip(sources, gradients, strict=False):
+        for total, gradient in zip(self.totals.values(), gradients, strict=False):
             if gradient is not None:
                 total += gradient
         for (_, hidden, total), gradient in zip(projections, gradients, strict=False):
@@ -184,10 +187,10 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: _ChunkLoop, *tensors: Tensor) -> Tensor:
         ctx.loop = loop
-        ctx.save_for_backward(*tensors)
+        # The operands too, so that autograd refuses one that is edited meanwhile.
+        ctx.save_for_backward(*tensors, *[tensor for tensor in loop.operands if not tensor.is_inference()])
         return loop.forward(tensors[: len(loop.input_needs)])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.loop.backward(ctx.saved_tensors[: len(ctx.loop.input_needs)], upstream)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._precision import autocast_as, autocast_dtype
+from .layer_state import LayerAsItWas
 
 
 class Node:
@@ -29,21 +30,44 @@ class Node:
     ) -> None:
         self.name, self.function, self.args, self.kwargs = name, function, tuple(args), kwargs or {}
         self.autocast = autocast
+        self._trained = [tensor for tensor in self._own_tensors() if tensor.requires_grad]  # as of now
 
     def count(self) -> int:
         return 1 + sum([arg.count() for arg in self.args if isinstance(arg, Node)])
 
     def trainable(self) -> list[Tensor]:
         """List the tensors, per-token inputs aside, that a gradient would reach."""
+        if self.name == "detach":
+            return []
+        return [t for arg in self.args if isinstance(arg, Node) for t in arg.trainable()] + self._trained
+
+    def operands(self) -> list[Tensor]:
+        """List all tensors that evaluating reads, per-token inputs aside."""
+        return [t for arg in self.args if isinstance(arg, Node) for t in arg.operands()] + self._own_tensors()
+
+    def _own_tensors(self) -> list[Tensor]:
         found: list[Tensor] = []
-        for arg in () if self.name == "detach" else self.args:
-            if isinstance(arg, Node):
-                found += arg.trainable()
-            elif isinstance(arg, nn.Module):
-                found += [parameter for parameter in arg.parameters() if parameter.requires_grad]
-            elif isinstance(arg, Tensor) and arg.requires_grad:
+        for arg in self.args:
+            if isinstance(arg, nn.Module):
+                found += list(arg.parameters())
+            elif isinstance(arg, LayerAsItWas):
+                found += arg.tensors
+            elif isinstance(arg, Tensor):
                 found.append(arg)
         return found
+
+    def is_like(self, other: Any) -> bool:
+        """Tell whether another node does the same to its per-token inputs."""
+        if not isinstance(other, Node) or len(self.args) != len(other.args):
+            return False
+        alike = [
+            a.is_like(b)
+            if isinstance(a, Node)
+            else a is b or (not isinstance(a, Tensor) and type(a) is type(b) and a == b)
+            for a, b in zip(self.args, other.args, strict=True)
+        ]
+        own, theirs = [(node.function, node.kwargs, node.autocast) for node in (self, other)]
+        return all(alike) and own == theirs
 
 
 class Formula:
@@ -109,6 +133,11 @@ class Formula:
 
 
 class Evaluator:
+    """Evaluates nodes, with `stand_ins` in the places of the tensors that have those identities."""
+
+    def __init__(self, stand_ins: dict[int, Tensor] | None = None) -> None:
+        self.stand_ins = stand_ins
+
     def run(self, node: Node, inputs: Iterator[Tensor], device: torch.device) -> Tensor:
         if node.function is None:
             return next(inputs)
@@ -119,7 +148,11 @@ class Evaluator:
 
     def apply(self, node: Node, args: list[Any]) -> Tensor:
         assert node.function is not None
-        return node.function(*args, **node.kwargs)
+        if self.stand_ins is None:
+            return node.function(*args, **node.kwargs)
+        if isinstance(args[0], LayerAsItWas):
+            return args[0](args[1], self.stand_ins)
+        return node.function(*[self.stand_ins.get(id(arg), arg) for arg in args], **node.kwargs)
 
 
 def slice_classes(logits: Tensor, start: int | None, stop: int | None, step: int | None) -> Tensor:

@@ -1,19 +1,14 @@
 """Follow one *pass*, a forward through a head, and warn if it *falls back* to the full logits."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import runs_while_tracing
 from .._counting import Expectation
+from .._whole import warn_of_full_logits
 from .checksum import Checksum, WeightGuard
-
-
-class FullLogitsWarning(UserWarning):
-    """A head that was meant to be chunked computed all of its logits."""
 
 
 class HeadPass:
@@ -49,10 +44,10 @@ class HeadPass:
             return
         self.accounted_for, self.expects_chunking = True, False
         if torch.compiler.is_compiling():
-            _warn(reason)
+            warn_of_full_logits(reason)
         elif reason not in self.reported:
             self.reported.append(reason)
-            _warn(reason)
+            warn_of_full_logits(reason)
 
     def hand_out(self, result: Tensor) -> Tensor:
         """Give a result the hooks that were put on the logits.
@@ -63,8 +58,3 @@ class HeadPass:
             for hook in self.backward_hooks:
                 result.register_hook(hook)
         return result
-
-
-@runs_while_tracing
-def _warn(reason: str) -> None:
-    warnings.warn(f"The full logits were computed, because {reason}.", FullLogitsWarning, stacklevel=2)

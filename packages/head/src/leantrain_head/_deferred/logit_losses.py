@@ -21,6 +21,7 @@ from .._loss.objectives import Reduction, TokenScores, head_cross_entropy, head_
 from .._precision import accumulation_dtype
 from .._tiles.summary import target_weights
 from .head_pass import HeadPass
+from .source import LogitsSource
 from .tensor import DeferredLogits
 
 Divergence = Literal["forward_kl", "reverse_kl", "jensen_shannon"]
@@ -53,17 +54,16 @@ def chunked_cross_entropy(
     }
     if isinstance(logits, (list, tuple)):
         return _list_cross_entropy(logits, target, reduction, denominator, options)
-    source = logits.pending_source() if isinstance(logits, DeferredLogits) else None
-    formula, head_pass = _formula_and_pass("logits", logits)
+    formula, source = _formula_and_source("logits", logits)
     loss = head_cross_entropy(
         formula,
         target,
         reduction=reduction,
         denominator=denominator,
-        **({} if source is None else source.loss_options()),
+        **source.loss_options(),
         **options,
     )
-    return head_pass.hand_out(loss)
+    return source.hand_out(loss)
 
 
 # Chunk lengths fall into a new pattern of equalities at almost every length, and each would recompile.
@@ -100,13 +100,18 @@ def chunked_logprobs(
 ) -> Any:
     """Return `token_logprobs` for the logits of a chunked model, or for an ordinary tensor."""
     check_number("temperature", temperature, positive=True)
-    formula, head_pass = _formula_and_pass("logits", logits)
+    formula, source = _formula_and_source("logits", logits)
     result = head_logprobs(
-        _tempered(formula, temperature), target, ignore_index, entropy, prediction, head_pass.chunk_bytes
+        _tempered(formula, temperature),
+        target,
+        ignore_index,
+        entropy,
+        prediction,
+        source.head_pass.chunk_bytes,
     )
     for tensor in result if isinstance(result, TokenScores) else [result]:
         if tensor is not None:
-            head_pass.hand_out(tensor)
+            source.hand_out(tensor)
     return result
 
 
@@ -137,9 +142,9 @@ def distillation_loss(
     check_reduction(reduction, denominator)
     if not 0 < beta < 1:
         raise ValueError(f"beta must lie strictly between 0 and 1, got {beta}; its limits are the two KLs.")
-    (students, student_pass), (teachers, teacher_pass) = (
-        _formula_and_pass("student", student),
-        _formula_and_pass("teacher", teacher),
+    (students, student_source), (teachers, teacher_source) = (
+        _formula_and_source("student", student),
+        _formula_and_source("teacher", teacher),
     )
     if teachers.shape != students.shape or teachers.device != students.device:
         raise ValueError(
@@ -163,10 +168,12 @@ def distillation_loss(
 
     formulas = [_tempered(students, temperature), _tempered(teachers, temperature)]
     temporaries = 12 if divergence == "jensen_shannon" else 6
-    losses = map_chunks(diverge, formulas, student_pass.chunk_bytes, counted=mask, temporaries=temporaries)
+    losses = map_chunks(
+        diverge, formulas, student_source.head_pass.chunk_bytes, counted=mask, temporaries=temporaries
+    )
     if reduction != "none":
         losses = losses.sum() if reduction == "sum" else mean_over(losses, mask, denominator)
-    return teacher_pass.hand_out(student_pass.hand_out(losses))
+    return teacher_source.hand_out(student_source.hand_out(losses))
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -186,14 +193,15 @@ def _widen(logits: Tensor) -> Tensor:
     return logits.to(accumulation_dtype(logits.dtype))
 
 
-def _formula_and_pass(name: str, logits: Any) -> tuple[Formula, HeadPass]:
+def _formula_and_source(name: str, logits: Any) -> tuple[Formula, LogitsSource]:
     check_tensor(name, logits)
     if isinstance(logits, DeferredLogits):
         source = logits.pending_source()
         if source is not None:
             source.head_pass.accounted_for = True
-            return source.checked_formula(), source.head_pass
-        logits = logits.compute("")
+            return source.checked_formula(), source
+        logits = logits.compute("one of their views was written to")
     if logits.ndim == 0 or not logits.is_floating_point():
         raise TypeError(f"{name} must be floats (..., classes), got {logits.dtype} {tuple(logits.shape)}.")
-    return Formula.of(logits), HeadPass(None, for_loss=False, reported=[])
+    formula = Formula.of(logits)
+    return formula, LogitsSource(formula, [], HeadPass(None, for_loss=False, reported=[]))

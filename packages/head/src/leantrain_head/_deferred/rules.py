@@ -1,6 +1,6 @@
 """Say what each torch operation does to deferred logits.
 
-A *rule* gets an `Operation` in which each deferred tensor is replaced by its source. It returns a new source,
+A *rule* gets an `Operation` in which each deferred tensor is replaced by its source. It returns new sources,
 or a tensor that it computed in chunks, or None if all values are needed.
 """
 
@@ -76,6 +76,7 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "div_": torch.div,
     "tanh_": torch.tanh,
 }
+_Outcome = LogitsSource | list[LogitsSource] | Tensor | None
 
 
 @runs_while_tracing
@@ -89,7 +90,7 @@ def operation_name(function: Any) -> str:
     return _SYNONYMS.get(name, name)
 
 
-def apply_rule(op: Operation) -> LogitsSource | Tensor | None:
+def apply_rule(op: Operation) -> _Outcome:
     if (
         any([isinstance(value, LogitsSource) for value in op.kwargs.values()])
         or op.kwargs.get("out") is not None
@@ -97,6 +98,8 @@ def apply_rule(op: Operation) -> LogitsSource | Tensor | None:
         return None
     if op.name in _ELEMENTWISE:
         return _elementwise(op)
+    if op.name in ("stack", "cat", "concat", "concatenate") and op.args:
+        return _join(op.args[0], op)
     if not op.args or not isinstance(op.args[0], LogitsSource):
         return None
     rule = _RULES.get(op.name)
@@ -126,7 +129,6 @@ def _elementwise(op: Operation) -> LogitsSource | None:
             operand = _operand(arg, shape)
             if operand is None:
                 return None
-            checksums.append(Checksum(arg))
             args.append(operand)
         else:
             args.append(arg)
@@ -138,27 +140,27 @@ def _operand(tensor: Tensor, shape: tuple[int, ...]) -> Formula | Tensor | None:
 
     Anything larger is full-size already.
     """
+    # Each is copied, since it is read again later, when plain PyTorch would long be done with it.
     if tensor.ndim == 0:
-        return tensor
+        return tensor.clone()
     if tensor.ndim > len(shape):
         return None
     if all([size == 1 for size in tensor.shape[:-1]]):
-        return tensor.reshape(-1)
+        return tensor.reshape(-1).clone()
     fits = all([size in (1, full) for size, full in zip(tensor.shape[::-1], shape[::-1], strict=False)])
-    return Formula.of(tensor.expand(*shape[:-1], 1)) if fits and tensor.shape[-1] == 1 else None
+    return Formula.of(tensor.clone().expand(*shape[:-1], 1)) if fits and tensor.shape[-1] == 1 else None
 
 
 def _in_place(source: LogitsSource, op: Operation) -> LogitsSource | None:
-    """Record a write by a number.
-
-    With no alias to keep up to date, and no new tensor for autograd, a write just extends the formula.
-    """
-    if source.aliased or op.kwargs or not all([isinstance(arg, (int, float)) for arg in op.args[1:]]):
+    """Record a write by a number. With no new tensor for autograd, it just extends the formula."""
+    if op.kwargs or not all([isinstance(arg, (int, float)) for arg in op.args[1:]]):
         return None
     if source.formula.requires_grad and not torch.is_grad_enabled():
         return None
+    if source.aliased and torch.compiler.is_compiling():
+        return None
     formula = Formula.call(op.name[:-1], _IN_PLACE[op.name], [source.formula, *op.args[1:]])
-    source.formula = formula if source.formula.requires_grad else formula.detach()
+    source.write(formula if source.formula.requires_grad else formula.detach(), op.function, op.args[1:])
     return source
 
 
@@ -185,6 +187,7 @@ def _as_view(
     view: LogitsSource, base: LogitsSource, function: Callable[..., Tensor], args: tuple[Any, ...]
 ) -> LogitsSource:
     view.base, view.view, view.contiguous = base, (function, args), base.contiguous
+    view.writes, view.writes_known = base.writes, base.writes_known
     view.aliased = base.aliased = True
     return view
 
@@ -242,6 +245,50 @@ def _index(source: LogitsSource, op: Operation) -> LogitsSource | None:
     if all(basic):
         _as_view(result, source, _getitem, (index,)).contiguous = False
     return result
+
+
+def _split(source: LogitsSource, op: Operation) -> list[LogitsSource] | None:
+    """Cut along the tokens, as `unbind`, `split`, `chunk` and `tensor_split` do."""
+    shape, unbinds = source.formula.shape, op.name == "unbind"
+    dim = op.argument(1 if unbinds else 2, "dim", 0)
+    if not isinstance(dim, int) or not -len(shape) <= dim < len(shape) or dim % len(shape) == len(shape) - 1:
+        return None
+    dim, start, parts = dim % len(shape), 0, []
+    for piece in op.function(_shaped_like(source.formula), *op.args[1:], **op.kwargs):
+        end = start + (1 if unbinds else piece.shape[dim])
+        index = (*[slice(None)] * dim, start if unbinds else slice(start, end))
+        parts.append(_index(source, Operation("getitem", _getitem, (source, index), {})))
+        start = end
+    return [part for part in parts if part is not None] if start == shape[dim] else None
+
+
+def _join(sources: Any, op: Operation) -> LogitsSource | None:
+    """Put together along the tokens what one formula gives on several inputs, as `stack` and `cat` do."""
+    if not isinstance(sources, list) or not all([isinstance(each, LogitsSource) for each in sources]):
+        return None
+    first, dim = sources[0].formula, op.argument(1, "dim", op.kwargs.get("axis", 0))
+    ndim = len(first.shape) + (op.name == "stack")
+    if not isinstance(dim, int) or not -ndim <= dim < ndim or dim % ndim == ndim - 1:
+        return None
+    kinds = [[(tensor.shape[-1], tensor.dtype) for tensor in each.formula.inputs] for each in sources]
+    if not all(
+        [
+            first.root.is_like(each.formula.root) and kind == kinds[0]
+            for each, kind in zip(sources, kinds, strict=True)
+        ]
+    ):
+        return None
+    head_pass = sources[0].head_pass
+    others = [each.head_pass for each in sources if each.head_pass is not head_pass]
+    if any([other.backward_hooks or other.for_loss for other in others]):
+        return None
+    inputs = [
+        op.function([each.formula.inputs[i] for each in sources], dim) for i in range(len(first.inputs))
+    ]
+    checksums: list[Checksum] = []
+    for each in sources:
+        checksums += [new for new in each.checksums if not any([new is known for known in checksums])]
+    return LogitsSource(first.with_inputs(inputs), checksums, head_pass)
 
 
 def _dimensions_indexed(item: Any) -> int:
@@ -309,12 +356,13 @@ def _cross_entropy(source: LogitsSource, op: Operation) -> Tensor | None:
     return loss.clone() if autocast_dtype(formula.device) is not None else loss.to(formula.dtype, copy=True)
 
 
-_RULES: dict[str, Callable[[LogitsSource, Operation], LogitsSource | Tensor | None]] = {
+_RULES: dict[str, Callable[[LogitsSource, Operation], _Outcome]] = {
     **dict.fromkeys(_IN_PLACE, _in_place),
     **dict.fromkeys(_CASTS, _cast),
     **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(_REDUCTIONS, _reduce),
     "contiguous": _contiguous,
+    **dict.fromkeys(("unbind", "split", "chunk", "tensor_split"), _split),
     "getitem": _index,
     "softmax": _softmax,
     "log_softmax": _softmax,

@@ -1,5 +1,6 @@
 """Hold the *source* of deferred logits: their formula, what they alias, and whether they are still valid."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,22 @@ from .._chunked.formula import Formula
 from .._loss.objectives import Witness
 from .checksum import Checksum, WeightGuard
 from .head_pass import HeadPass
+
+
+class HookWatch:
+    """Tells whether someone waits for the gradient of some logits."""
+
+    def __init__(self) -> None:
+        self.is_hooked = False
+
+
+def _refuse_ignored_hooks(passed: list[HookWatch], gradient: Tensor | None) -> None:
+    if gradient is not None and any(watch.is_hooked for watch in passed):
+        raise RuntimeError(
+            "A hook or retain_grad() was put on logits that this loss had already taken in chunks, so their "
+            "gradient never exists. Put it on before the loss, as from a forward hook on the head, or call "
+            "unchunk_head."
+        )
 
 
 class LogitsSource:
@@ -24,9 +41,43 @@ class LogitsSource:
         self.view: tuple[Callable[..., Tensor], tuple[Any, ...]] | None = None
         self.aliased = False
         self.contiguous = True
+        # All aliases share one list of the writes to any of them. Only the writer's formula has the last.
+        self.writes: list[tuple[Callable[[Tensor], Tensor], Callable[..., Tensor], tuple[Any, ...]]] = []
+        self.writes_known = 0
+        self.unwritten: Formula | None = None  # of a base, from before those writes
+        self.hooks = HookWatch()
+        self.earlier_hooks: list[HookWatch] = []  # of the logits that these were made from
 
     def is_computed(self) -> bool:
-        return self.values is not None or (self.base is not None and self.base.is_computed())
+        """Tell whether the values exist, or are the only way to see what was written to an alias."""
+        if self.values is not None or self.writes_known < len(self.writes):
+            return True
+        return self.base is not None and self.base.has_values()
+
+    def has_values(self) -> bool:
+        return self.values is not None or (self.base is not None and self.base.has_values())
+
+    def write(self, formula: Formula, in_place: Callable[..., Tensor], args: tuple[Any, ...]) -> None:
+        """Become `formula`, which ``in_place(values, *args)`` would give."""
+        if self.aliased:
+            if self.unwritten is None:
+                self.unwritten = self.formula
+            self.writes.append((self._path_from_the_base(), in_place, args))
+            self.writes_known += 1
+        self.formula = formula
+
+    def _path_from_the_base(self) -> Callable[[Tensor], Tensor]:
+        if self.base is None or self.view is None:
+            return lambda values: values
+        before, (function, args) = self.base._path_from_the_base(), self.view
+        return lambda values: function(before(values), *args)
+
+    def hand_out(self, result: Tensor, *, is_own_values: bool = False) -> Tensor:
+        """Hand out a result whose gradient goes straight to the head, past these logits and earlier ones."""
+        passed = self.earlier_hooks if is_own_values else [*self.earlier_hooks, self.hooks]
+        if result.requires_grad and passed and not torch.compiler.is_compiling():
+            result.register_hook(functools.partial(_refuse_ignored_hooks, passed))
+        return self.head_pass.hand_out(result)
 
     def checked_formula(self) -> Formula:
         for checksum in self.checksums:
@@ -57,6 +108,10 @@ class LogitsSource:
                     values = function(self.base.compute(reason), *args)
                     self.values = values if self.formula.requires_grad else values.detach()
                 else:
-                    self.values = self.head_pass.hand_out(self.checked_formula().evaluate())
+                    current = self.checked_formula()
+                    self.values = (current if self.unwritten is None else self.unwritten).evaluate()
+                    for path, in_place, numbers in self.writes:
+                        in_place(path(self.values), *numbers)
+                    self.hand_out(self.values, is_own_values=True)
                     self.head_pass.fall_back(reason)
         return self.values

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._checks import (
     check_chunk_bytes,
@@ -83,7 +82,9 @@ class _EagerLogits(DeferredLogits):
         def values(logits: _EagerLogits) -> Tensor:
             source = logits.source
             return (
-                source.compute("") if source.is_computed() else source.checked_formula().evaluate()
+                source.compute("one of their views was written to")
+                if source.is_computed()
+                else source.checked_formula().evaluate()
             ).detach()
 
         args, kwargs = tree_map_only(cls, values, (args, kwargs or {}))
@@ -162,28 +163,46 @@ def _dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         with subclasses_disabled():
             return function(*args, **kwargs)
 
-    deferred = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, DeferredLogits)]
+    listed = args[0] if args and isinstance(args[0], (list, tuple)) else ()
+    deferred = [arg for arg in (*args, *listed, *kwargs.values()) if isinstance(arg, DeferredLogits)]
     if deferred and all([logits.pending_source() is not None for logits in deferred]):
         first, head_pass = deferred[0], deferred[0].source.head_pass
-        if name == "register_hook" and (is_fsdp_hook(args[1]) or is_observer_hook(args[1])):
+        if name == "register_hook" and _is_machinery(args[1]):
             if is_fsdp_hook(args[1]):
                 head_pass.backward_hooks.append(args[1])
             with subclasses_disabled():
                 return function(*args) if first.requires_grad else None
         sources = tuple([_source_of(arg) for arg in args])
         result = apply_rule(Operation(name, function, sources, {k: _source_of(v) for k, v in kwargs.items()}))
+        if result is first.source:
+            return first
         if isinstance(result, LogitsSource):
-            return first if result is first.source else defer(result)
+            return _derived(result, deferred)
+        if isinstance(result, list):
+            return tuple([_derived(part, deferred) for part in result])
         if result is not None:
             head_pass.accounted_for = True
-            return head_pass.hand_out(result)
+            return first.source.hand_out(result)
 
+    if name in ("register_hook", "retain_grad") and not (args[1:] and _is_machinery(args[1])):
+        args[0].source.hooks.is_hooked = True
     reason = f"`{name}` was applied to them in a way that cannot be chunked"
     args, kwargs = tree_map_only(DeferredLogits, lambda logits: logits.compute(reason), (args, kwargs))
     return function(*args, **kwargs)
 
 
+def _is_machinery(hook: Callable[..., Any]) -> bool:
+    return is_fsdp_hook(hook) or is_observer_hook(hook)
+
+
+def _derived(source: LogitsSource, parents: list[DeferredLogits]) -> DeferredLogits:
+    source.earlier_hooks = [watch for p in parents for watch in (*p.source.earlier_hooks, p.source.hooks)]
+    return defer(source)
+
+
 def _source_of(arg: Any) -> Any:
+    if isinstance(arg, (list, tuple)) and any([isinstance(item, DeferredLogits) for item in arg]):
+        return [_source_of(item) for item in arg]
     return arg.source if isinstance(arg, DeferredLogits) else arg
 
 
@@ -202,10 +221,11 @@ class _PlaceInGraph(torch.autograd.Function):
         return logits
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor | None) -> Any:
         if upstream is None:
             return (None,) * (1 + ctx.parent_count)
+        if ctx.source.writes_known < len(ctx.source.writes):
+            raise RuntimeError("A view of logits that backward needs was modified in place. Modify a clone.")
         formula = ctx.source.checked_formula()
         return None, *formula_gradients(formula, upstream, ctx.source.head_pass.chunk_bytes)
 

@@ -4,15 +4,15 @@
 gradients in forward, and is faster. A compiler sees each sweep as one custom op, at any number of tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._compat import define_op, is_traced
-from .._precision import accumulation_dtype
+from .._precision import accumulation_dtype, autocast_as
 from .._tiles import engine
 from .._tiles.settings import SETTINGS_SCHEMA, Settings
 from .._tiles.summary import (
@@ -23,12 +23,16 @@ from .._tiles.summary import (
     cross_entropy_upstream,
     target_weights,
     token_values,
+    values_of_logits,
 )
+from .._whole import backward_is_differentiated, differentiable_gradients
 from .sweep import Operands, empty_gradients, run_backward, run_forward
 
 
 def fused_values(operands: Operands, settings: Settings) -> tuple[TokenValues, Tensor]:
     """Return each token's values and its predicted class. It takes one GEMM, and backward projects again."""
+    # A view keeps the weight's present storage for backward, as `F.linear` does, even if `.data` is swapped.
+    operands = operands._replace(weight=operands.weight.view_as(operands.weight))
     values, predicted = _TokenValuesFunction.apply(*operands, settings, _needs(operands))
     return TokenValues(*values.unbind()), predicted
 
@@ -67,9 +71,10 @@ class _TokenValuesFunction(torch.autograd.Function):
         return torch.stack(list(token_values(summary))), Summary(*summary.unbind()).predicted.long()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
+        if backward_is_differentiated():
+            return _with_a_graph(ctx, lambda values: torch.stack(list(values)), upstream)
         return _to_inputs(
             _backward_sweep(Operands(*saved[:5]), ctx.settings, ctx.needs, saved[5], upstream), ctx.needs
         )
@@ -99,10 +104,15 @@ class _LossSumFunction(torch.autograd.Function):
         return cross_entropy(token_values(summary), weights, settings).sum(), summary.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if torch.compiler.is_compiling():
             return _to_inputs([gradient * scale for gradient in ctx.saved_tensors], ctx.needs)
+        if backward_is_differentiated():
+            _, _, _, target, class_weight, _ = ctx.saved_tensors
+            weights = target_weights(target, class_weight, ctx.settings.ignore_index)
+            return _with_a_graph(
+                ctx, lambda values: cross_entropy(values, weights, ctx.settings).sum(), scale
+            )
         # Scaled in place and handed over, so that no second weight-sized tensor exists.
         # Another backward through a retained graph has to make them again.
         (hidden, weight, bias), ctx.gradients = ctx.gradients or _remake_gradients(ctx), None
@@ -114,6 +124,31 @@ class _LossSumFunction(torch.autograd.Function):
         return _to_inputs([hidden.mul_(scale), weight, bias.mul_(scale)], ctx.needs)
 
 
+def _with_a_graph(
+    ctx: Any, result_of: Callable[[TokenValues], Tensor], upstream: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Do a backward in plain operators, on the full logits."""
+    operands, settings = Operands(*ctx.saved_tensors[:5]), ctx.settings
+    if settings.group is not None:
+        raise RuntimeError(
+            "A loss over a sharded vocabulary has no second derivative. Gather the weight for that step."
+        )
+
+    def result(*head: Tensor) -> Tensor:
+        with autocast_as(None, operands.hidden.device):
+            logits = F.linear(*[tensor.to(settings.dtype) for tensor in head])
+            logits = logits.to(accumulation_dtype(settings.dtype)) * settings.scale
+            if settings.softcap is not None:
+                logits = settings.softcap * torch.tanh(logits / settings.softcap)
+            counted = operands.target != settings.ignore_index
+            columns = operands.target.where(counted, 0)[:, None]
+            values = values_of_logits(logits, columns, operands.class_weight, settings)
+            return result_of(TokenValues(*[value.where(counted, 0) for value in values]))
+
+    head = [tensor for tensor in operands[:3] if tensor is not None]
+    return _to_inputs(differentiable_gradients(result, head, upstream), ctx.needs)
+
+
 def _remake_gradients(ctx: Any) -> list[Tensor]:
     *tensors, summary = ctx.saved_tensors
     operands = Operands(*tensors)
@@ -122,7 +157,7 @@ def _remake_gradients(ctx: Any) -> list[Tensor]:
     return _backward_sweep(operands, ctx.settings, ctx.needs, summary, torch.stack(upstream))
 
 
-def _to_inputs(gradients: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+def _to_inputs(gradients: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """Return one gradient for each argument of `forward`.
 
     Autograd casts each gradient to its owner's dtype.

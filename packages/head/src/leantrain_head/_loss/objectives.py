@@ -22,7 +22,7 @@ from .._fused.autograd import fused_loss_sum, fused_values
 from .._fused.sweep import Operands
 from .._precision import accumulation_dtype
 from .._tiles.settings import Settings
-from .._tiles.summary import TokenValues, cross_entropy, target_weights, token_values
+from .._tiles.summary import TokenValues, cross_entropy, target_weights, token_values, values_of_logits
 from .linear_head import LinearHead, as_linear_head
 
 Reduction = Literal["mean", "sum", "none"]
@@ -76,7 +76,7 @@ def head_cross_entropy(
     head, flat = _prepare(head, target, class_weight, chunk_bytes)
     settings = _settings(head, ignore_index, chunk_bytes, label_smoothing=label_smoothing, z_loss=z_loss)
     if class_weight is not None:
-        class_weight = class_weight.to(accumulation_dtype(settings.dtype))
+        class_weight = class_weight.to(accumulation_dtype(settings.dtype), copy=True)  # backward reads it
     weights = target_weights(flat, class_weight, ignore_index)
     if expectation is not None:
         expectation.apply_to(flat)
@@ -188,19 +188,9 @@ def _values(
 
     def values_of(logits: Tensor, column: Tensor) -> Tensor:
         logits = logits.to(accumulation_dtype(logits.dtype))
-        logprobs = logits.log_softmax(-1)
-        logprob = logprobs.gather(-1, column)[:, 0]
-        smoothed = entropy = predicted = torch.zeros_like(logprob)
-        logsumexp = (logits.gather(-1, column)[:, 0] - logprob).detach().nan_to_num(0, 0, 0)  # for a witness
-        if settings.z_loss:
-            logsumexp = logits.logsumexp(-1)
-        if settings.label_smoothing:
-            smoothed = -(logprobs if class_weight is None else logprobs * class_weight).mean(-1)
-        if settings.entropy:
-            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e3)).sum(-1)
-        if settings.predict:
-            predicted = logits.argmax(-1).to(logprob.dtype)
-        return torch.stack([logprob, logsumexp, smoothed, entropy, predicted], -1)
+        values = values_of_logits(logits, column, class_weight, settings)
+        predicted = logits.argmax(-1) if settings.predict else torch.zeros_like(values.logprob)
+        return torch.stack([*values, predicted.to(logits.dtype)], -1)
 
     columns = Formula.of(target.clamp(0, head.classes - 1).reshape((*head.shape[:-1], 1)))
     temporaries = 6 if settings.entropy or settings.z_loss else 3

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._compat import is_traced
 from .._precision import accumulation_dtype
+from .._snapshot import Snapshot
 
 
 def why_not_row_wise(
@@ -23,7 +24,8 @@ def why_not_row_wise(
     rows = batch.reshape(-1, shape[-1])
     # The last token again: in another place, among other tokens, in a flat batch.
     shuffled = torch.cat([rows[-1:], 1 - 3 * rows[:-1]])
-    with state_restored(layer, device) as buffers:
+    buffers = {key: buffer.clone() for key, buffer in layer.named_buffers()}
+    with state_restored(layer):
         try:
             together, apart = forward(batch), forward(shuffled)
             same_token = together.reshape(len(rows), -1)[-1].detach(), apart[0].detach()
@@ -35,7 +37,7 @@ def why_not_row_wise(
             return f"{name} uses a trainable tensor that is not among its parameters"
         if together.is_meta or (is_traced(together) and not torch.compiler.is_compiling()):
             return None
-        if not all(_identical(layer.get_buffer(key), saved) for key, (_, saved) in buffers.items()):
+        if not all(_identical(layer.get_buffer(key), saved) for key, saved in buffers.items()):
             return f"{name} updates its buffers on every call"
     first, second = (values.nan_to_num(0, 0, 0).to(accumulation_dtype(values.dtype)) for values in same_token)
     if (first - second).abs().max() > 16 * torch.finfo(together.dtype).eps * first.abs().max():
@@ -44,21 +46,12 @@ def why_not_row_wise(
 
 
 @contextmanager
-def state_restored(module: nn.Module, device: torch.device) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
-    """Put the buffers and the random state back afterwards. Yields each buffer with its saved copy."""
-    buffers = {name: (buffer, buffer.clone()) for name, buffer in module.named_buffers()}
-    accelerated = device.type not in ("cpu", "meta")
-    with torch.random.fork_rng(
-        [device] if accelerated else [], device_type=device.type if accelerated else "cuda"
-    ):
-        try:
-            yield buffers
-        finally:
-            for name, (buffer, saved) in buffers.items():
-                owner, _, key = name.rpartition(".")
-                setattr(module.get_submodule(owner), key, buffer)
-                if not is_traced(buffer) and not _identical(buffer, saved):
-                    buffer.data = saved
+def state_restored(module: nn.Module) -> Iterator[None]:
+    snapshot = Snapshot(module)
+    try:
+        yield
+    finally:
+        snapshot.restore()
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._chunked.formula import Formula
+from .._chunked.formula import Formula, Node
+from .._chunked.layer_state import LayerAsItWas
 from .._compat import (
     compiled_if_dynamo_traces_subclasses,
     is_dtensor,
@@ -113,6 +114,11 @@ def _project(layer: DeferringProjection, hidden: Tensor, head_pass: HeadPass) ->
         head_pass.fall_back(obstacle)
         return layer._whole_logits(hidden)
     formula = Formula.call("module", _call_without_hooks, [layer, Formula.of(hidden)])
+    if not torch.compiler.is_compiling():  # a graph holds the layer as it was traced
+        as_it_was = LayerAsItWas(layer, layer._whole_logits, formula.classes)
+        formula.root = Node(
+            "module", LayerAsItWas.__call__, [as_it_was, Node("input")], autocast=formula.root.autocast
+        )
     return defer(LogitsSource(formula, [Checksum(tensor) for tensor in (hidden, *state)], head_pass))
 
 

@@ -1,7 +1,7 @@
 """Check on one batch that chunking changes nothing but the memory."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import compilation_suspended, peak_bytes
-from .._deferred.head_pass import FullLogitsWarning
 from .._precision import autocast_dtype
 from .._tiling import MIB
+from .._whole import FullLogitsWarning
 from .chunking import chunk_head, chunked_part, unchunk_head
 from .probe import state_restored
+
+_Batch = Mapping[str, Any] | Sequence[Any] | Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -63,21 +65,31 @@ class _StepResult(NamedTuple):
     peak_bytes: int
 
 
-def verify_head(model: nn.Module, batch: Mapping[str, Any], *, tolerance: float | None = None) -> HeadVerdict:
-    """Run ``model(**batch)`` and its backward with and without chunking, and compare.
+def verify_head(
+    model: nn.Module, batch: _Batch, *, head: nn.Module | None = None, tolerance: float | None = None
+) -> HeadVerdict:
+    """Run one forward and backward pass with and without chunking, and compare.
 
-    The model may be chunked already or not. It is left as it was, with its gradients, its buffers and
+    The model may be chunked already or not. It is left as it was, with its gradients, its attributes and
     the random state. The unchunked step has to fit in memory, so use a modest batch.
 
     Args:
-        batch: the model's keyword arguments, with ``labels``.
+        batch: the model's keyword arguments, with ``labels``; or a tuple of its positional ones; or a
+            function without arguments that returns the loss, and may call backward itself.
+        head: as in `chunk_head`, for a model that is not chunked yet.
         tolerance: for relative errors. By default 1e-4, or 5e-2 in half precision.
     """
-    if not isinstance(batch, Mapping) or batch.get("labels") is None:
-        raise ValueError("batch must be a mapping of the model's keyword arguments, with `labels`.")
+    has_labels = isinstance(batch, Mapping) and batch.get("labels") is not None
+    if not (
+        has_labels or isinstance(batch, tuple | list) or (callable(batch) and not isinstance(batch, Mapping))
+    ):
+        raise ValueError(
+            "batch must be a mapping of the model's keyword arguments, with `labels`; a tuple of its "
+            "positional ones; or a function that returns the loss."
+        )
     tolerance = _default_tolerance(model) if tolerance is None else tolerance
     was_chunked = chunked_part(model) is not None
-    owner = chunked_part(chunk_head(model))
+    owner = chunked_part(model if was_chunked else chunk_head(model, head=head))
     assert owner is not None
     assert owner._chunking is not None
     original = owner._chunking
@@ -116,25 +128,39 @@ def _compare(
     )
 
 
-def _step(model: nn.Module, batch: Mapping[str, Any]) -> _StepResult:
+def _loss_of(model: nn.Module, batch: _Batch) -> Tensor:
+    def copied(item: Any) -> Any:  # some models write to their labels
+        return item.clone() if isinstance(item, Tensor) and not item.is_floating_point() else item
+
+    if isinstance(batch, Mapping):
+        output = model(**{name: copied(item) for name, item in batch.items()})
+    else:
+        output = batch() if callable(batch) else model(*map(copied, batch))
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    candidates = output if isinstance(output, tuple | list) else [getattr(output, "loss", output)]
+    losses = [each for each in candidates if isinstance(each, Tensor) and each.numel() == 1]
+    if not losses:
+        raise ValueError("This step gave no scalar loss. Pass labels, or a function that returns the loss.")
+    return losses[0]
+
+
+def _step(model: nn.Module, batch: _Batch) -> _StepResult:
     parameters = dict(model.named_parameters())
     device = next(iter(parameters.values())).device
     earlier = {name: parameter.grad for name, parameter in parameters.items()}
     losses = []
 
     def run() -> None:
-        # Some models write to their labels.
-        output = model(**{**batch, "labels": batch["labels"].clone()})
-        loss = output if isinstance(output, Tensor) else output[0 if isinstance(output, tuple) else "loss"]
-        del output
+        loss = _loss_of(model, batch)
         losses.append(loss.item())
-        if loss.requires_grad:
+        if loss.requires_grad and all(parameter.grad is None for parameter in parameters.values()):
             loss.backward()
 
     try:
         model.zero_grad(set_to_none=True)
         # Compiled code reports a fallback only while it is traced, and would gain a graph for the reference.
-        with state_restored(model, device), compilation_suspended():
+        with state_restored(model), compilation_suspended():
             peak = peak_bytes(run, device)
         gradients = {name: p.grad.cpu() for name, p in parameters.items() if p.grad is not None}
     finally:

@@ -90,6 +90,23 @@ def token_values(summary: Tensor) -> TokenValues:
     )
 
 
+def values_of_logits(
+    logits: Tensor, column: Tensor, class_weight: Tensor | None, settings: Settings
+) -> TokenValues:
+    """Compute token values from whole rows, for autograd to differentiate. `column` holds the targets."""
+    logprobs = logits.log_softmax(-1)
+    logprob = logprobs.gather(-1, column)[:, 0]
+    smoothed = entropy = torch.zeros_like(logprob)
+    logsumexp = (logits.gather(-1, column)[:, 0] - logprob).detach().nan_to_num(0, 0, 0)  # for a witness
+    if settings.z_loss:
+        logsumexp = logits.logsumexp(-1)
+    if settings.label_smoothing:
+        smoothed = -(logprobs if class_weight is None else logprobs * class_weight).mean(-1)
+    if settings.entropy:
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e3)).sum(-1)
+    return TokenValues(logprob, logsumexp, smoothed, entropy)
+
+
 def coefficients(summary: Tensor, upstream: TokenValues, scale: float) -> Coefficients:
     """Apply the chain rule from the token values back to the logits, as they were before `scale`."""
     rows = Summary(*summary)
