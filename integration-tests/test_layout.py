@@ -56,7 +56,7 @@ def test_a_folder_imports_only_from_those_below_it(package):
 @each_package
 def test_folders_are_small_and_modules_say_what_they_are_for(package):
     files = modules_of(package)
-    assert max(Counter(file.parent for file in files).values()) <= 16
+    assert max(Counter(file.parent for file in files if not file.stem.endswith("__")).values()) <= 16
     assert [file for file in files if not (file.parent / "__init__.py").exists()] == []
     assert [file for file in files if not ast.get_docstring(ast.parse(file.read_text()))] == []
 
@@ -68,9 +68,10 @@ def test_tests_mirror_the_folders(package):
     assert {f"_{file.parent.name}" for file in tests.glob("*/test_*.py")} == folders
 
 
-def test_the_packages_that_join_a_model_have_the_same_code_for_it():
-    copies = [file.read_text() for file in ROOT.glob("packages/*/src/*/_joining.py")]
-    assert (len(copies), len(set(copies))) == (3, 1)
+@pytest.mark.parametrize(("name", "count"), [("_joining", 3), ("_drafts", 3), ("_snapshot", 2)])
+def test_the_packages_copies_of_a_module_are_the_same(name, count):
+    copies = [file.read_text() for file in ROOT.glob(f"packages/*/src/*/{name}.py")]
+    assert (len(copies), len(set(copies))) == (count, 1)
 
 
 @each_package

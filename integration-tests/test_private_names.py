@@ -13,7 +13,15 @@ NOT_TORCHS = {
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
     "_gradient_checkpointing_func",  # transformers' and diffusers'
     "_old_forward",  # accelerate's
-    *("_compiled_forward", "_governor", "_layout", "_leantrain_joined", "_policy_key", "_wrapper"),  # our own
+    *(
+        "_compiled_forward",
+        "_governor",
+        "_layout",
+        "_ledger",
+        "_leantrain_joined",
+        "_policy_key",
+        "_wrapper",
+    ),  # our own
     # Pieces of other names
     *("_B_", "_bias_", "_bias_None", "_constant", "_copy", "_hooks", "_ld_", "_like", "_rw_", "_rw_1"),
     "_reduced_precision_reduction_split_k",
@@ -37,6 +45,7 @@ ARRIVED = {
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint": "2.10",
     "torch._inductor.config.aten_distributed_optimizations": "2.10",
     "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals": "2.9",
+    "torch._functorch.config.backward_pass_autocast": "2.9",
     "_fsdp_param_groups": "2.12",
 }
 LEFT = {

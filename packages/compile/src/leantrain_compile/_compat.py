@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+from torch._compile import _disable_dynamo
 
 from ._versions import torch_at_least
 
@@ -119,6 +120,20 @@ def is_surely(condition: Any) -> bool:
     return bool(statically_known_true(condition))
 
 
+def define_random_op(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    """Register an op under this package's import path, so that vendored copies never share one."""
+    namespace, name = __name__.rpartition(".")[0].replace(".", "__"), schema.partition("(")[0]
+    _libraries.append(library := torch.library.Library(namespace, "FRAGMENT"))
+    tags = [getattr(torch.Tag, tag, None) for tag in ("nondeterministic_seeded", "cudagraph_unsafe")]
+    library.define(schema, tags=[tag for tag in tags if tag is not None])
+    library.impl(name, _disable_dynamo(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{name}", shapes, lib=library)
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+_libraries: list[torch.library.Library] = []  # an op lives as long as its library
+
+
 def build_library(source: str) -> ctypes.CDLL:
     """Compile and load C++ source, with inductor's compiler, flags and cache."""
     from torch._inductor.codecache import CppCodeCache
@@ -134,7 +149,7 @@ def optimize(
     fullgraph: bool,
     dynamic: bool | None,
     on_guard_failure: Callable[[str], None],
-    around_tracing: Callable[[], Any],
+    around_tracing: Callable[[Any], Any],
 ) -> Callable[..., Any]:
     """Do what `torch.compile` does, pass on the reason for each recompile, and trace inside a context.
 
@@ -151,9 +166,9 @@ def optimize(
     if trace := getattr(decorate, "callback", None):  # unless Dynamo is switched off
 
         @functools.wraps(trace)
-        def callback(*args: Any, **kwargs: Any) -> Any:
-            with around_tracing(), _saved_tensor_hooks_hidden():
-                return trace(*args, **kwargs)
+        def callback(frame: Any, *args: Any, **kwargs: Any) -> Any:
+            with around_tracing(frame.f_code), _saved_tensor_hooks_hidden():
+                return trace(frame, *args, **kwargs)
 
         decorate.callback = callback
     compiled: Callable[..., Any] = decorate(function)
@@ -185,8 +200,9 @@ def make_transformers_traceable() -> None:
             registry._global_mapping = registry._global_mapping
 
 
-def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
-    """Return a maker of the context in which blocks are traced. It leaves other compiled code alone."""
+@contextmanager
+def tracing_settings(most_graphs: int, *, shared: bool) -> Iterator[None]:
+    """Apply the settings under which blocks are traced. Other compiled code is left alone."""
     import torch._dynamo
     from torch._dynamo.side_effects import SideEffects
     from torch.fx.experimental import _config as shapes
@@ -216,21 +232,52 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Callable[[], Any]:
     if not torch_at_least("2.8"):
         # Workaround (drop with torch 2.8): with dynamic shapes, each whole number in a module becomes a
         # variable, such as a head size, https://github.com/pytorch/pytorch/pull/155099.
-        wanted.append((torch._dynamo.config, "specialize_int", True))
-    settings = [(config, name, value) for config, name, value in wanted if hasattr(config, name)]
+        from torch._dynamo.variables.builder import VariableBuilder
 
-    @contextmanager
-    def applied() -> Iterator[None]:
+        wanted.append(
+            (VariableBuilder, "wrap_literal", _specializing_attributes(VariableBuilder.wrap_literal))
+        )
+    with ExitStack() as stack:
+        stack.enter_context(_backward_traced_outside_autocast())
+        for config, name, value in (each for each in wanted if hasattr(*each[:2])):
+            if isinstance(config, type):
+                stack.callback(setattr, config, name, getattr(config, name))
+                setattr(config, name, value)
+            else:
+                stack.enter_context(config.patch(name, value))
+        yield
+
+
+def _specializing_attributes(wrap_literal: Any) -> Any:
+    """Make constants of a block's whole numbers, but not of those that it is called with."""
+
+    def wrap(builder: Any, value: Any) -> Any:
+        is_argument = builder.source.name().startswith(("L['args']", "L['kwargs']"))
+        with torch._dynamo.config.patch(specialize_int=not is_argument):
+            return wrap_literal(builder, value)
+
+    return wrap
+
+
+def _backward_traced_outside_autocast() -> Any:
+    """Trace backward as torch recommends running it. By default an fp32 region's would be autocast."""
+    from unittest.mock import patch
+
+    from torch._functorch import config
+
+    if hasattr(config, "backward_pass_autocast"):
+        is_default = config.backward_pass_autocast == "same_as_forward"
+        return config.patch(backward_pass_autocast="off") if is_default else nullcontext()
+    # Workaround (drop with torch 2.9): there is no such setting, https://github.com/pytorch/pytorch/issues/153044.
+    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for config, name, value in settings:
-                if isinstance(config, type):
-                    stack.callback(setattr, config, name, getattr(config, name))
-                    setattr(config, name, value)
-                else:
-                    stack.enter_context(config.patch(name, value))
-            yield
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            return original(*args, **kwargs)
 
-    return applied
+    return patch.object(torch.autograd, "_engine_run_backward", run_backward)
 
 
 def _is_under_checkpoint(side_effects: Any) -> bool:

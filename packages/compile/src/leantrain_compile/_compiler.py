@@ -7,7 +7,6 @@ import itertools
 import time
 import types
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -30,8 +29,6 @@ from ._report import BlockRuns, Event, explain_graph_break, explain_recompile
 
 # How far past the allowance a block still compiles, before Dynamo gives up and runs it eagerly.
 _SPARE_GRAPHS = 8
-# leantrain-sac's limit_memory switches blocks among so many policies. Each has the whole allowance.
-_RUNGS = 3
 _serial_numbers = itertools.count()
 
 
@@ -60,8 +57,9 @@ def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any)
     return function(*args, **kwargs) if self is None else function(self, *args, **kwargs)
 
 
-def _is_limited(module: Any) -> bool:
-    return module is not None and vars(module).get("_governor") is not None
+def _policies_of(module: Any) -> tuple[str | None, ...]:
+    """Return the keys of leantrain-sac's policies, of which a planner tries many. Each has the allowance."""
+    return () if module is None else tuple(vars(part).get("_policy_key") for part in module.modules())
 
 
 class Compiler:
@@ -78,14 +76,13 @@ class Compiler:
         self.cache_was_requested = True  # false while the model makes one by default
         self._graph_runs, self._weighted_runs, self._has_run = 0, 0, False
         self._failed_guards: list[str] = []
+        # Pieces after a graph break that get lists of changing lengths, as of a batch's images. Dynamo would
+        # unroll them for each length, so further ones run eagerly.
+        self._loops: set[types.CodeType] = set()
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
         self.replays_cuda_graphs = shared and uses_cuda_graphs(self._backend)
-        self._settings = {
-            rungs: tracing_settings(rungs * (1 + options.max_recompiles) + _SPARE_GRAPHS, shared=shared)
-            for rungs in (1, _RUNGS)
-        }
         self._call: tuple[str, Any] = "", None  # the name and the module of the one that is running
-        self._compilations_by_rung: Counter[str | None] = Counter()
+        self._recompiles_by_policy: dict[tuple[str | None, ...], int] = {}
         make_transformers_traceable()
         # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
         code = _call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
@@ -132,16 +129,22 @@ class Compiler:
         return result
 
     @contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def _tracing(self, code: types.CodeType) -> Iterator[None]:
         (name, module), log, start = self._call, DynamoLog(), time.perf_counter()
         graphs, guards = self.graphs, len(self._failed_guards)
+        most_graphs = self._most_graphs(len({*self._recompiles_by_policy, _policies_of(module)}))
+        is_refused = code in self._loops
         try:
-            with self._settings[_RUNGS if _is_limited(module) else 1]():
+            with tracing_settings(0 if is_refused else most_graphs, shared=self.shared):
                 yield
         finally:
+            if self.graph_breaks and any(
+                "len(" in guard and "___stack" in guard for guard in self._failed_guards[guards:]
+            ):
+                self._loops.add(code)
             if self.graphs == graphs:
                 del self._failed_guards[guards:]
-            if log.traced_anything():
+            if log.traced_anything() and not is_refused:
                 self.seconds += time.perf_counter() - start
                 self._record_graph_breaks(name, log)
 
@@ -151,11 +154,14 @@ class Compiler:
         self._failed_guards.clear()
         if guards:  # the first is of the graph that was used last
             self.recompiles.append(Event(name, *explain_recompile(guards[0]), None, guards[0]))
-        used = len(self.recompiles)
-        if _is_limited(module):
-            self._compilations_by_rung[rung := vars(module).get("_policy_key")] += 1
-            used = self._compilations_by_rung[rung] - 1
+        policies = _policies_of(module)
+        used = self._recompiles_by_policy[policies] = self._recompiles_by_policy.get(policies, -1) + bool(
+            guards or policies not in self._recompiles_by_policy
+        )
         return bool(guards) and used > self.options.max_recompiles
+
+    def _most_graphs(self, policies: int) -> int:
+        return max(1, policies) * (1 + self.options.max_recompiles) + _SPARE_GRAPHS
 
     def ran_eagerly(self, name: str, runs: BlockRuns, reason: str, *, expected: bool) -> None:
         runs.eager, runs.eager_reason = runs.eager + 1, reason
@@ -170,7 +176,7 @@ class Compiler:
     def _why_eager(self) -> str:
         if eager_is_forced():
             return "torch.compiler.set_stance asked for that, as a memory planner does while it measures."
-        if len(self.recompiles) >= self.options.max_recompiles + _SPARE_GRAPHS:
+        if len(self.recompiles) + 1 >= self._most_graphs(len(self._recompiles_by_policy)):
             return (
                 f"it reached the limit on graphs: {self.recompiles[-1].cause}. {self.recompiles[-1].remedy}"
             )

@@ -17,6 +17,7 @@ from ._compiler import Compiler
 from ._kv_cache import holds_cache
 from ._output_capture import OutputCapture
 from ._report import BlockRuns
+from ._stochastic_depth import bind_forwards
 
 _HAS_CACHE = "it was given a key-value cache. That is meant for generate(); elsewhere, pass use_cache=False."
 
@@ -96,7 +97,9 @@ class CompiledForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _run_compiled(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        capture = self._capture = self._capture or OutputCapture(module)
+        if (capture := self._capture) is None:
+            capture = self._capture = OutputCapture(module)
+            bind_forwards(module)
         function, owner = (type(module).forward, module) if self.replaced is None else (self.replaced, None)
         result = capture.call(self.compiler.run, self.name, self.runs, function, owner, args, kwargs)
         # torch takes each compiled call for a new step unless a backward is due, and then reuses the memory

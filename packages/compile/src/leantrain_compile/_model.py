@@ -12,6 +12,7 @@ from ._compiler import Compiler, Options
 from ._forward import CompiledForward, CompiledFunction
 from ._kv_cache import NoCacheForTraining
 from ._report import CompileReport
+from ._stochastic_depth import draw_factors_inside, draw_factors_outside
 from ._toolchain import check_toolchain
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -93,6 +94,7 @@ def uncompile_model(model: _Model) -> _Model:
     """Undo `compile_model`. A model that is not compiled is left alone."""
     for module in model.modules():
         remove_pre_hooks(module, NoCacheForTraining)
+        draw_factors_inside(module)
         if (forward := CompiledForward.of(module)) is not None:
             forward.remove()
     return model
@@ -132,6 +134,8 @@ def _compile(model: nn.Module, chosen: list[nn.Module], options: Options) -> Non
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     covered.update(part for module in chosen for part in module.modules() if part is not model)
     for compiler, group in zip(compilers, groups.values(), strict=True):
+        if not compiler.replays_cuda_graphs:  # which cannot run the layers' Python
+            draw_factors_outside(group)
         for module in group:
             CompiledForward(module, names[module], compiler, vars(module).get("forward")).install()
     forwards = filter(None, map(CompiledForward.of, model.modules()))

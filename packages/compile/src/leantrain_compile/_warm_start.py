@@ -6,7 +6,6 @@ A file is one line of JSON, then the bytes of `torch.compiler.save_cache_artifac
 import hashlib
 import json
 import os
-import uuid
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 
 from ._capabilities import require_capability
 from ._compiler import CompileWarning
+from ._drafts import write_atomically
 
 _FORMAT, _VERSION = "leantrain-compile-cache", 1
 _MAX_HEADER_BYTES, _MAX_FILE_BYTES = 4096, 2**31
@@ -39,7 +39,7 @@ def save_compile_cache(path: str | os.PathLike[str]) -> None:
     content = json.dumps(header).encode() + b"\n" + payload
     if len(content) > _MAX_FILE_BYTES:
         raise ValueError(f"The cache is over {_MAX_FILE_BYTES >> 30} GiB. Save it earlier in the run.")
-    _write_atomically(Path(path), content)
+    write_atomically(path, content)
 
 
 def load_compile_cache(path: str | os.PathLike[str], *, trust: bool = False) -> bool:
@@ -87,16 +87,3 @@ def _read(path: Path) -> tuple[dict[str, Any], bytes]:
     if hashlib.sha256(payload).hexdigest() != header.get("sha256"):
         raise ValueError(f"{path} is cut short or damaged: its checksum differs. {_REMEDY}")
     return header, payload
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with staging.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        staging.replace(path)
-    finally:
-        staging.unlink(missing_ok=True)

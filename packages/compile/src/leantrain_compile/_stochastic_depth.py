@@ -1,0 +1,101 @@
+"""Let blocks share a graph although each drops its samples at another rate, as with timm's `DropPath`.
+
+Such a layer multiplies each sample by a random *factor*. A graph would hold the rate as a constant, so it
+gets the factors from an operator instead, which runs the layer's own code on ones.
+"""
+
+import itertools
+import types
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._compat import define_random_op
+
+_layers: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+_tickets = itertools.count()
+_RANKS = (2, 3, 4, 5)  # of the inputs on which a layer is tried
+
+
+def draw_factors_outside(blocks: list[nn.Module]) -> None:
+    """Find the stateless layers whose numbers differ between these blocks, and that only scale samples."""
+    places: dict[str, list[nn.Module]] = defaultdict(list)
+    for path, layer in (named for block in blocks for named in block.named_modules()):
+        if path and not [*layer.children(), *layer.parameters(), *layer.buffers()]:
+            places[path].append(layer)
+    for layers in places.values():
+        numbers = {tuple(v for v in vars(layer).values() if isinstance(v, float)) for layer in layers}
+        if len(numbers) > 1 and all(map(_scales_samples, layers)):
+            for layer in layers:
+                vars(layer)["_ticket"] = _Ticket(layer)
+
+
+def bind_forwards(block: nn.Module) -> None:
+    """Give the layers that have a ticket our `forward`, which a pickle does not keep."""
+    for layer in block.modules():
+        if "_ticket" in vars(layer):
+            vars(layer)["forward"] = types.MethodType(forward, layer)
+
+
+def draw_factors_inside(layer: nn.Module) -> None:
+    if vars(layer).pop("_ticket", None) is not None:
+        vars(layer).pop("forward", None)
+
+
+class _Ticket:
+    """Names a layer to the operator. A copy of the layer gets its own."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        _layers[number := next(_tickets)] = layer
+        self.number = torch.tensor(number, device="cpu")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Ticket, (_layers[int(self.number)],)
+
+
+def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and len(args) == 1 and not kwargs and args[0].ndim in _RANKS:
+        return args[0] * _draw(args[0].detach(), layer._ticket.number)
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _ones_for(samples: Tensor) -> Tensor:
+    return samples.new_ones(samples.shape[0], *[1] * (samples.ndim - 1))
+
+
+def _scales_samples(layer: nn.Module) -> bool:
+    def run(samples: Tensor) -> tuple[Tensor, Tensor]:
+        torch.default_generator.manual_seed(0)
+        return type(layer).forward(layer, samples), torch.get_rng_state()
+
+    attributes = dict(vars(layer))
+    with torch.random.fork_rng(devices=[]):
+        try:
+            for training, rank in itertools.product((True, False), _RANKS):
+                layer.training = training
+                samples = 30 * torch.randn(256, *[3] * (rank - 1), device="cpu")
+                (result, state), (factors, same_state) = run(samples.clone()), run(_ones_for(samples))
+                torch.testing.assert_close((result, state), (samples * factors, same_state))
+            return (
+                "forward" not in attributes
+                and vars(layer) | {"training": attributes["training"]} == attributes
+            )
+        except Exception:  # whatever the layer does with such an input, it does something else
+            return False
+        finally:
+            vars(layer).clear()
+            vars(layer).update(attributes)
+
+
+def _factors(samples: Tensor, ticket: Tensor) -> Tensor:
+    layer = _layers[int(ticket)]
+    factors: Tensor = type(layer).forward(layer, _ones_for(samples))
+    return factors
+
+
+_draw = define_random_op(
+    "sample_factors(Tensor samples, Tensor ticket) -> Tensor", _factors, lambda samples, _: _ones_for(samples)
+)
