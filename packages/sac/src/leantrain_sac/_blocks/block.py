@@ -28,7 +28,7 @@ from .._policy.verdicts import IndexedPolicy, RuleMatcher
 _keys: dict[tuple[Policy, bool], str] = {}
 _contexts: dict[str, Callable[[], Any]] = {}
 _key_numbers = itertools.count()
-STATE = ("_attachment", "_policy_key", "_planned_elements", "_measured")  # a block's attributes that are ours
+STATE = ("_attachment", "_policy_key", "_planned_elements", "_measured", "_auditor")  # of a block
 
 
 class Attachment:
@@ -80,10 +80,12 @@ def attach(
     attachment: Attachment | None,
     planned_elements: int | None = None,
     measured: Measured | None = None,
+    auditor: Any = None,
 ) -> None:
     """Give a block an attachment, or take its policy off with None.
 
     `planned_elements` is the largest input for which a plan holds. With it the block stays joined, to warn.
+    So does an `auditor`, whose method `run` stands around each call.
     """
     if governor_of(block) is not None:
         raise ValueError(
@@ -98,12 +100,12 @@ def attach(
     if isinstance(block, PolicyBlock):
         _compat.allow_checkpoint_contexts()
         _set_state(block, attachment, planned_elements)
-        vars(block)["_measured"] = measured
+        vars(block).update(_measured=measured, _auditor=auditor)
 
 
 @contextmanager
 def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
-    names = "_attachment", "_planned_elements", "_measured"
+    names = "_attachment", "_planned_elements", "_measured", "_auditor"
     before: list[list[Any]] = [[block, *map(vars(block).get, names)] for block in blocks]
     try:
         yield
@@ -126,6 +128,7 @@ class PolicyBlock(Mixin):
     _policy_key: str | None
     _planned_elements: int | None
     _measured: Measured | None = None
+    _auditor: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -133,6 +136,8 @@ class PolicyBlock(Mixin):
                 return governor.run_block(self, super().__call__, args, kwargs)
             if _watchers or self._planned_elements is not None:
                 _before_call(self, (args, kwargs))
+            if self._auditor is not None and torch.is_grad_enabled() and not _watchers:
+                return self._auditor.run(self, super().__call__, args, kwargs)
         outputs = super().__call__(*args, **kwargs)
         if not torch.compiler.is_compiling() and _watchers:
             _after_call((args, kwargs), outputs)
@@ -206,6 +211,8 @@ def _before_call(block: PolicyBlock, inputs: Any) -> None:
 def _beyond_the_plan(block: PolicyBlock, elements: int, shape: tuple[int, ...]) -> str | None:
     if (size := math.prod(shape)) > elements:
         return f"got an input {size / max(elements, 1):.2f} times as large as it was planned for"
+    if block.training and getattr(block, "gradient_checkpointing", None) is True and block._measured:
+        return "also checkpoints itself"
     if block._measured is None:
         return None
     shapes, found_gradients = block._measured

@@ -13,6 +13,7 @@ from .._joining import is_mixin
 from .._policy.policy import Policy
 from .._text import format_bytes, format_table
 from . import drawing, plan_file
+from .audit import Auditor
 
 if TYPE_CHECKING:
     from .step_model import StepModel
@@ -65,7 +66,14 @@ class Plan:
             # A measured plan's rules may name ops that only some batches run.
             planned = self.measured_peak is not None
             attachment = None if entry.policy is None else Attachment(entry.policy, planned=planned)
-            attach(block, attachment, entry.input_elements, measured)
+            is_audited = block is modules[0] and planned and self.budget is not None
+            attach(
+                block,
+                attachment,
+                entry.input_elements,
+                measured,
+                Auditor(self.budget or 0) if is_audited else None,
+            )
         return blocks
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,87 @@
+"""A step that exceeds an applied plan's budget says so, and one that keeps to it says nothing."""
+
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from leantrain_sac import PolicyWarning, measure_peak, plan
+from leantrain_sac._watching.watch import Watch
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
+
+
+def planned(kind, **options):
+    config = transformers.AutoConfig.for_model(
+        kind, num_attention_heads=4, num_key_value_heads=2, use_cache=False, **SIZES, **options
+    )
+    model, first = transformers.AutoModelForCausalLM.from_config(config).train(), batch()
+    step = lambda inputs=first: model(**inputs).loss.backward()  # noqa: E731
+    budget = measure_peak(step) * 3 // 4
+    model.zero_grad()
+    plan(model, model.model.layers, step, budget).apply(model.model.layers)
+    return model, step, budget
+
+
+def batch(padded=False):
+    ids, mask = torch.randint(64, (4, 128)), torch.ones(4, 128, dtype=torch.long)
+    mask[-1, 64:] = not padded
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids}
+
+
+def excess_and_warnings(model, steps, budget):
+    peaks = []
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for step in steps:
+            model.zero_grad()
+            peaks.append(measure_peak(step))
+    return max(peaks) > budget, [str(each.message) for each in seen if each.category is PolicyWarning]
+
+
+def test_the_planned_step_is_quiet_and_one_with_a_mask_or_a_larger_loss_is_not():
+    model, step, budget = planned("llama")
+    assert excess_and_warnings(model, [step] * 3, budget) == (False, [])
+    is_over, [message] = excess_and_warnings(model, [lambda: step(batch(padded=True))], budget)
+    assert is_over
+    assert "A step held at least" in message
+
+    model, step, budget = planned("llama")
+    larger_loss = lambda: model(**batch()).logits.repeat(1, 1, 9).softmax(-1).square().sum().backward()  # noqa: E731
+    is_over, messages = excess_and_warnings(model, [larger_loss], budget)
+    assert (is_over, len(messages)) == (True, 1)
+
+
+def test_other_routing():
+    model, step, budget = planned("mixtral", experts_implementation="eager")
+    same = batch() | {"input_ids": torch.zeros(4, 128, dtype=torch.long)}  # all go to two experts
+    is_over, messages = excess_and_warnings(model, [lambda: step(same)], budget)
+    assert (is_over, len(messages)) == (True, 1)
+
+
+def test_checkpointing_that_is_switched_on_over_a_plan():
+    model, step, _ = planned("llama")
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    with pytest.warns(PolicyWarning, match="also checkpoints itself"):
+        step()
+
+
+def test_a_forward_without_a_backward_leaves_no_watch():
+    model, _, _ = planned("llama")
+    output = model(**batch())
+    assert Watch.current is not None
+    del output
+    assert Watch.current is None
+
+
+def test_on_a_gpu_the_allocator_tells(monkeypatch):
+    from leantrain_sac._planning import audit
+    from leantrain_sac._watching.gauge import Reading
+
+    readings = iter([Reading(1000, 1500), Reading(1000, 1500), Reading(1000, 1500), Reading(0, 4000)])
+    monkeypatch.setattr(audit.AllocatorGauge, "read", lambda _: next(readings))
+    auditor, layer, ledger = audit.Auditor(100), torch.nn.Linear(2, 2), audit.Ledger(torch.device("cpu"))
+    auditor._read_the_allocator(ledger, [], layer, (torch.ones(2),), {}).sum().backward()  # an older peak
+    with pytest.warns(PolicyWarning, match=r"at least 2\.93 KiB"):
+        auditor._read_the_allocator(ledger, [], layer, (torch.ones(2),), {}).sum().backward()
