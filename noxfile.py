@@ -27,6 +27,7 @@ BENCHMARKS = {
     "host": "integration-tests/benchmarks/host.py",
     "limit": "packages/sac/benchmarks/ragged.py",
     "sac": "packages/sac/benchmarks/budgets.py",
+    "saving": "packages/fsdp/benchmarks/saving.py",
 }
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")

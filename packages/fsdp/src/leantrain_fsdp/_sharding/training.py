@@ -29,7 +29,8 @@ def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
 
 def _ledger_of(model: nn.Module) -> Ledger:
     layout_of(model)  # which refuses a model that is not sharded
-    return next(vars(part)["_ledger"] for part in model.modules() if "_ledger" in vars(part))
+    ledger: Ledger = next(vars(part)["_ledger"] for part in model.modules() if "_ledger" in vars(part))
+    return ledger
 
 
 def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
