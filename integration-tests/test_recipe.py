@@ -19,6 +19,7 @@ TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 CHAT = [
     {"role": role, "content": content}
     for role, content in (("user", "hi"), ("assistant", "hello"), ("user", "2+2"), ("assistant", "4"))
@@ -101,13 +102,21 @@ def test_lora_with_accumulation_follows_one_large_stock_batch(model_folder, padd
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs, tmp_path):
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     common, lean = (padded_pairs, "--no-compile", "--save-every=2"), tmp_path / "lean"
     stock = finetune(model_folder, tmp_path / "stock", padded_pairs, "--accumulate=4", "--stock")
     assert len(losses(finetune(model_folder, lean, *common, "--accumulate=4", "--steps=2"), lean)) == 2
-    resumed = finetune(model_folder, lean, *common, "--accumulate=2", "--resume", launcher=torchrun)
+    resumed = finetune(model_folder, lean, *common, "--accumulate=2", "--resume", launcher=TORCHRUN)
     assert losses(resumed, lean) == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
     torch.testing.assert_close(weights(lean), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
+def test_ranks_with_uneven_shards_reuse_one_plan(model_folder, padded_pairs, tmp_path):
+    options = padded_pairs, "--no-compile", "--no-tune", "--steps=1", "--memory-budget=9MiB"
+    (leftover := tmp_path / ".saving-killed").mkdir()
+    runs = [finetune(model_folder, tmp_path, *options, launcher=TORCHRUN) for _ in range(2)]
+    assert [(run.returncode, "Planning for" in run.stderr) for run in runs] == [(0, True), (0, False)]
+    assert not leftover.exists()
 
 
 def test_a_file_named_stop_ends_a_run_with_a_checkpoint(model_folder, padded_pairs, tmp_path):

@@ -54,7 +54,7 @@ def test_the_scratch_of_a_first_tuning_does_not_count_against_a_plan(tmp_path):
 def test_a_plan_for_a_chunked_and_compiled_step():
     reference, batch = llama(layers=4), batch_of(128)
     model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**16)
-    compile_model(model, backend="aot_eager", strict=True)
+    compile_model(model, backend="aot_eager", strict=True, max_recompiles=0)  # of which trials use none
 
     def step():
         model.zero_grad()

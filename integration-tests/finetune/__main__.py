@@ -46,7 +46,6 @@ def prepare_model(options: Options) -> torch.nn.Module:
                 model,
                 options={"fallback_random": True},  # eager mode's dropout, so that a run follows --stock
                 whole_model=False if RANKS > 1 or options.memory_budget else None,
-                max_recompiles=15 if options.memory_budget else 7,  # each policy has graphs of its own
             )
         except MissingCompilerError as error:
             sys.exit(f"{error}\nThis recipe also runs without one: pass --no-compile.")

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ from leantrain_sac import BudgetError, Plan, plan
 from options import RANK, RANKS, Options
 
 MIB = 2**20
+_Value = TypeVar("_Value")
 # The options on which a step's memory depends.
 _DECISIVE = "model batch_size lora qlora bf16 memory_budget no_chunk no_compile no_tune shard"
 
@@ -29,7 +30,8 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
     """Plan for `step`, or load the plan of an equal run, and apply it."""
     blocks, trained = find_blocks(model), [p for p in model.parameters() if p.requires_grad]
     weights = _bytes([*model.parameters(), *model.buffers(), *_quantization_scales(model)])
-    state = 2 * _bytes(trained)  # AdamW's
+    # Shards are uneven, and all ranks must come to the same room, plan and refusal.
+    weights, state = max(_of_each_rank((weights, 2 * _bytes(trained))), key=sum)  # the state is AdamW's
     workspace = 0 if options.no_tune else min(32 * MIB, max(0, options.memory_budget - weights - state) // 32)
     room = options.memory_budget - weights - state - workspace
     parts = f"Weights take {weights / MIB:.1f} MiB and AdamW's state {state / MIB:.1f} MiB"
@@ -44,7 +46,7 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
     )
     path = options.output / "plans" / f"{hashlib.sha256(key.encode()).hexdigest()[:12]}.json"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler announces each start and stop
-    if not (reused := path.exists()) and RANK == 0:
+    if not (reused := all(_of_each_rank(path.exists()))) and RANK == 0:
         print(f"Planning for {options.batch_size} x {length} tokens. This runs a few steps.", file=sys.stderr)
     try:
         found = Plan.load(path) if reused else plan(model, blocks, step, room)
@@ -64,6 +66,13 @@ def fit_budget(model: torch.nn.Module, step: Callable[[], object], length: int, 
         path.parent.mkdir(exist_ok=True)
         found.save(path)
     return Fit(found, weights + state + (found.measured_peak or room), reused)
+
+
+def _of_each_rank(value: _Value) -> list[_Value]:
+    values = [value] * RANKS
+    if RANKS > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def _refuse(reason: str, options: Options) -> NoReturn:

@@ -1,5 +1,6 @@
 """Load a model with its adapters, and save it."""
 
+import shutil
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -51,6 +52,8 @@ def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: O
     """Written aside and then moved, so that a failure leaves an earlier model in the folder whole."""
     if options.lora and not options.qlora:  # merging into 4 bits would round most of the training away
         model = model.merge_and_unload()
+    for leftover in options.output.glob(".saving-*"):  # of a run that was killed here
+        shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=options.output, prefix=".saving-") as staging:
         model.save_pretrained(staging)
         tokenizer.save_pretrained(staging)

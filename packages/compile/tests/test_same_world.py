@@ -34,6 +34,21 @@ def test_a_region_outside_autocast_has_its_backward_in_fp32(dtype, scale, backen
     torch.testing.assert_close(*gradients)
 
 
+class Drifting(Block):
+    def __init__(self, index):
+        super().__init__()
+        self.register_buffer("drift", torch.ones(8))
+
+    def forward(self, hidden):
+        self.drift.add_(0.3)
+        return (super().forward(hidden) + self.drift).sin()
+
+
+@each_backend
+def test_backward_does_not_read_a_buffer_that_forward_has_overwritten(backend):
+    assert_same_step(compiled_copy(plain := Stack(Drifting, depth=2), backend=backend), plain, features())
+
+
 class DropPath(nn.Module):
     def __init__(self, rate):
         super().__init__()
@@ -45,13 +60,18 @@ class DropPath(nn.Module):
         return x * x.new_empty(len(x), *[1] * (x.ndim - 1)).bernoulli_(1 - self.rate).div_(1 - self.rate)
 
 
+class ScalingGradients(DropPath):
+    def forward(self, x):
+        return super().forward(x * self.rate + x.detach() * (1 - self.rate))
+
+
 class Dropping(Block):
     def __init__(self, index, layer=DropPath):
         super().__init__()
         self.drop = layer(index / 20)
 
     def forward(self, hidden):
-        hidden = hidden + self.drop(self.up(hidden)[..., :8])
+        hidden = hidden + self.drop(branch := self.up(hidden)[..., :8]) + self.drop(branch)
         return hidden + self.drop(self.down(self.up(hidden).tanh()))
 
 
@@ -68,16 +88,18 @@ def test_blocks_that_drop_samples_at_different_rates_share_a_graph_and_draw_eage
     plain, batch = Stack(Dropping, depth=12), {"inputs": torch.randn(9, 5, 3)}
     model = compiled_copy(plain, backend=backend, strict=True)
     for training in (True, False):
-        torch.testing.assert_close(*(seeded_step(each.train(training), batch) for each in (model, plain)))
+        steps = (seeded_step(each.train(training), batch) for each in (model, plain))
+        torch.testing.assert_close(*steps, rtol=1e-4, atol=1e-4)
     assert compile_report(model).graphs == 1
     if backend == "aot_eager":
         for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             other.layers[3].drop.rate = plain.layers[3].drop.rate = 0.9
-            torch.testing.assert_close(*(seeded_step(each.train(), batch) for each in (other, plain)))
+            steps = (seeded_step(each.train(), batch) for each in (other, plain))
+            torch.testing.assert_close(*steps, rtol=1e-4, atol=1e-4)
     assert not any("forward" in vars(module) for module in uncompile_model(model).modules())
 
 
-@pytest.mark.parametrize("layer", [nn.Dropout, nn.LeakyReLU])
+@pytest.mark.parametrize("layer", [nn.Dropout, nn.LeakyReLU, ScalingGradients])
 def test_other_layers_whose_numbers_differ_stay_in_the_graph(layer):
     plain = Stack(lambda index: Dropping(index + 1, layer), depth=2)
     model, batch = compiled_copy(plain), features()

@@ -239,6 +239,7 @@ def tracing_settings(most_graphs: int, *, shared: bool) -> Iterator[None]:
         )
     with ExitStack() as stack:
         stack.enter_context(_backward_traced_outside_autocast())
+        stack.enter_context(_overwritten_inputs_read_once())
         for config, name, value in (each for each in wanted if hasattr(*each[:2])):
             if isinstance(config, type):
                 stack.callback(setattr, config, name, getattr(config, name))
@@ -257,6 +258,30 @@ def _specializing_attributes(wrap_literal: Any) -> Any:
             return wrap_literal(builder, value)
 
     return wrap
+
+
+def _overwritten_inputs_read_once() -> Any:
+    """Have the partitioner save what forward computes from a buffer that it then overwrites."""
+    # Workaround (no fix up to torch 2.16): backward would compute that again from the new values,
+    # https://github.com/pytorch/pytorch/pull/197039.
+    from unittest.mock import patch
+
+    from torch._functorch import partitioners
+
+    original, levels = partitioners.has_recomputable_ops, getattr(partitioners, "CheckpointPolicy", None)
+
+    def mark_and_look(joint: torch.fx.GraphModule) -> bool:
+        writers = torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor
+        writes = [node for node in joint.graph.nodes if node.target in writers]
+        readers = [user for write in writes for user in write.args[0].users if user is not write]
+        for node in readers:
+            if getattr(node.target, "is_view", False):
+                readers += node.users
+            elif levels is not None and node.op == "call_function" and node not in writes:
+                node.meta.setdefault("recompute", levels.MUST_SAVE)
+        return original(joint)
+
+    return patch.object(partitioners, "has_recomputable_ops", mark_and_look)
 
 
 def _backward_traced_outside_autocast() -> Any:

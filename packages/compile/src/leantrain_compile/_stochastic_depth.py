@@ -4,6 +4,7 @@ Such a layer multiplies each sample by a random *factor*. A graph would hold the
 gets the factors from an operator instead, which runs the layer's own code on ones.
 """
 
+import copy
 import itertools
 import types
 import weakref
@@ -21,16 +22,21 @@ _RANKS = (2, 3, 4, 5)  # of the inputs on which a layer is tried
 
 
 def draw_factors_outside(blocks: list[nn.Module]) -> None:
-    """Find the stateless layers whose numbers differ between these blocks, and that only scale samples."""
+    """Find the stateless layers whose numbers differ between these blocks, and that only drop samples."""
     places: dict[str, list[nn.Module]] = defaultdict(list)
     for path, layer in (named for block in blocks for named in block.named_modules()):
-        if path and not [*layer.children(), *layer.parameters(), *layer.buffers()]:
+        if (
+            path
+            and "forward" not in vars(layer)
+            and not [*layer.children(), *layer.parameters(), *layer.buffers()]
+        ):
             places[path].append(layer)
     for layers in places.values():
         numbers = {tuple(v for v in vars(layer).values() if isinstance(v, float)) for layer in layers}
-        if len(numbers) > 1 and all(map(_scales_samples, layers)):
+        if len(numbers) > 1 and _drop_samples(layers):
             for layer in layers:
                 vars(layer)["_ticket"] = _Ticket(layer)
+                bind_forwards(layer)
 
 
 def bind_forwards(block: nn.Module) -> None:
@@ -58,7 +64,8 @@ class _Ticket:
 
 def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and len(args) == 1 and not kwargs and args[0].ndim in _RANKS:
-        return args[0] * _draw(args[0].detach(), layer._ticket.number)
+        # The compiler would merge two calls with the same arguments, but never two empty tensors.
+        return args[0] * _draw(args[0].detach(), layer._ticket.number, torch.empty(0, device=args[0].device))
     return type(layer).forward(layer, *args, **kwargs)
 
 
@@ -66,36 +73,41 @@ def _ones_for(samples: Tensor) -> Tensor:
     return samples.new_ones(samples.shape[0], *[1] * (samples.ndim - 1))
 
 
-def _scales_samples(layer: nn.Module) -> bool:
-    def run(samples: Tensor) -> tuple[Tensor, Tensor]:
-        torch.default_generator.manual_seed(0)
-        return type(layer).forward(layer, samples), torch.get_rng_state()
-
-    attributes = dict(vars(layer))
-    with torch.random.fork_rng(devices=[]):
+def _drop_samples(layers: list[nn.Module]) -> bool:
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
         try:
-            for training, rank in itertools.product((True, False), _RANKS):
-                layer.training = training
-                samples = 30 * torch.randn(256, *[3] * (rank - 1), device="cpu")
-                (result, state), (factors, same_state) = run(samples.clone()), run(_ones_for(samples))
-                torch.testing.assert_close((result, state), (samples * factors, same_state))
-            return (
-                "forward" not in attributes
-                and vars(layer) | {"training": attributes["training"]} == attributes
-            )
-        except Exception:  # whatever the layer does with such an input, it does something else
+            draws = [_draws_for(layer, rank) for layer in layers for rank in _RANKS]
+        except Exception:  # whatever a layer does with such an input, it does something else
             return False
-        finally:
-            vars(layer).clear()
-            vars(layer).update(attributes)
+    return any(draws) and len(set(map(type, layers))) == 1
 
 
-def _factors(samples: Tensor, ticket: Tensor) -> Tensor:
+def _draws_for(layer: nn.Module, rank: int) -> bool:
+    """Tell whether a layer draws random numbers. Raise unless it only scales samples, in training."""
+    samples = (1000 * torch.randn(256, *[3] * (rank - 1), device="cpu")).requires_grad_()
+
+    def run(tensor: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        (trial := copy.copy(layer)).training = training
+        torch.default_generator.manual_seed(0)
+        result = trial.forward(tensor.clone())
+        assert vars(trial) == vars(layer) | {"training": training}
+        return result, torch.get_rng_state()
+
+    (result, state), (factors, same_state) = run(samples, True), run(_ones_for(samples), True)
+    (unchanged, first_state), [gradient] = run(samples, False), torch.autograd.grad(result.sum(), samples)
+    expected = samples * factors, factors.expand_as(samples), same_state, samples
+    torch.testing.assert_close((result, gradient, state, unchanged), expected)
+    return not state.equal(first_state)
+
+
+def _factors(samples: Tensor, ticket: Tensor, _: Tensor) -> Tensor:
     layer = _layers[int(ticket)]
     factors: Tensor = type(layer).forward(layer, _ones_for(samples))
     return factors
 
 
 _draw = define_random_op(
-    "sample_factors(Tensor samples, Tensor ticket) -> Tensor", _factors, lambda samples, _: _ones_for(samples)
+    "sample_factors(Tensor samples, Tensor ticket, Tensor unique) -> Tensor",
+    _factors,
+    lambda samples, *_: _ones_for(samples),
 )

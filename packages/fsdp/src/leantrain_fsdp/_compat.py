@@ -9,7 +9,7 @@ import itertools
 import sys
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -160,15 +160,21 @@ def fsdp2_groups(unit: Any) -> list[Any]:
     return list(filter(None, groups))
 
 
-def call_before(owner: Any, method: str, prepare: Callable[[Any], None]) -> None:
-    """Have one object's method begin with ``prepare(owner)``."""
+def call_before(owner: Any, method: str, prepare: Callable[[Any], bool | None]) -> None:
+    """Have one object's method begin with ``prepare(owner)``, and end there if that is true."""
     original = getattr(owner, method)
 
     def prepared(*args: Any, **kwargs: Any) -> Any:
-        prepare(owner)
-        return original(*args, **kwargs)
+        return None if prepare(owner) else original(*args, **kwargs)
 
     setattr(owner, method, never_compiled(prepared))
+
+
+def end_fsdp2_backward(unit: Any, _: object) -> None:
+    # Workaround (no fix up to torch 2.16): a unit would stay in its backward, and not be gathered and reduced
+    # for a second reentrant checkpoint around it.
+    state = unit._get_fsdp_state()
+    state._training_state = type(state._training_state).IDLE
 
 
 def refresh_fsdp2_dtypes(group: Any) -> None:
@@ -217,7 +223,9 @@ class FlatUnit:
         self._wrapper, self._handle = weakref.ref(wrapper), wrapper._handle
         self._flat = self._handle.flat_param
         self.parameters: list[nn.Parameter] = list(self._flat._params or [self._flat])
-        self._last_forward: tuple[Any, list[Tensor]] | None = None
+        self._views: list[Tensor] = []  # of the last forward pass
+        self._splits: deque[Any] = deque(maxlen=64)  # the node that made them, for each of the last passes
+        self._was_hooked = False  # in the last backward, of a frozen unit, which has no such node
         call_before(self._handle, "_use_unsharded_grad_views", self._fold_reduced_gradient)
 
     @classmethod
@@ -232,7 +240,7 @@ class FlatUnit:
 
         def prepare(_: Any) -> None:
             if is_in_backward():
-                self._prepare_another_backward()
+                self._hook_the_passes_of_this_backward()
             callback()
 
         call_before(self._handle, "_reset_flat_param_grad_info_if_needed", prepare)
@@ -242,14 +250,18 @@ class FlatUnit:
         original = self._handle._get_unflat_views
 
         def views_of(*args: Any) -> Any:
-            views = list(original(*args))
-            if views[0].grad_fn is not None and not is_in_backward():
+            if args or self._handle._training_state.name != "FORWARD":
+                return original(*args)
+            self._views = views = list(original())
+            if is_in_backward() and self._flat._post_backward_called:
+                self._unhook()  # a reentrant checkpoint runs the unit once more, and FSDP1 is to hook that
+            if views[0].grad_fn is not None:
                 edges = [view.grad_fn.next_functions[0] for view in views]
                 split, outputs = edges[0][0], [output for _, output in edges]
-                self._last_forward = split.next_functions[0][0], views
+                self._splits.append(split)
                 if self._handle._use_orig_params:
                     split.register_prehook(lambda found: callback([found[i] is not None for i in outputs]))
-            return views
+            return iter(views)
 
         self._handle._get_unflat_views = views_of
 
@@ -288,20 +300,31 @@ class FlatUnit:
             own = self._flat.grad[self._handle.rank * len(part) :][: len(part)]
             own.add_(part[: len(own)], alpha=self._handle.world_size)
 
-    def _prepare_another_backward(self) -> None:
-        """Hook the last forward pass again, as for `retain_graph`."""
-        # Workaround (no fix up to torch 2.16): backward unhooks, and a second reads freed weights.
-        if self._last_forward is None or hasattr(self._flat, "_post_backward_hook_state"):
-            return
+    def _hook_the_passes_of_this_backward(self) -> None:
+        # Workaround (no fix up to torch 2.16): FSDP1 hooks the first forward since the last backward. After
+        # `retain_graph` there is none, and in mixed precision it may be one that this backward does not
+        # reach. It then reads freed weights, or drops the gradients.
         from torch.distributed.fsdp._runtime_utils import _post_backward_hook
 
-        self._handle._needs_pre_backward_unshard = True
-        accumulator, views = self._last_forward
-        if self._handle._use_orig_params:
-            self._flat._tensors[:] = views
-        if self._flat.requires_grad:
-            hook = functools.partial(_post_backward_hook, self._wrapper(), self._handle)
-            self._flat._post_backward_hook_state = accumulator, accumulator.register_hook(hook)
+        flat, handle = self._flat, self._handle
+        flat._post_backward_called = False
+        split = next(filter(torch._C._will_engine_execute_node, self._splits), None)
+        if (split is not None or self._was_hooked) and not hasattr(flat, "_post_backward_hook_state"):
+            handle._needs_pre_backward_unshard = True
+            if handle._use_orig_params:
+                flat._tensors[:] = self._views
+        self._was_hooked = not flat.requires_grad and handle._needs_pre_backward_unshard
+        if flat.requires_grad and split is not None:
+            self._unhook()
+            accumulator, hook = (
+                split.next_functions[0][0],
+                functools.partial(_post_backward_hook, self._wrapper(), handle),
+            )
+            flat._post_backward_hook_state = accumulator, accumulator.register_hook(hook)
+
+    def _unhook(self) -> None:
+        if (hook := vars(self._flat).pop("_post_backward_hook_state", None)) is not None:
+            hook[-1].remove()
 
 
 # Traced sharding
@@ -518,6 +541,7 @@ def without_trial_steps() -> Any:
     return patched(state_dict, "_init_optim_state", lambda optimizer: None)
 
 
+EXTRA_STATE = "_extra_state"  # how the names of what `get_extra_state` returns end
 # By module, all that torch's pickled metadata refers to.
 METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {

@@ -280,6 +280,63 @@ def test_a_retained_graph(mode, options):
     assert_same_gradients(model, reference, 0.5 if options else 1e-4)
 
 
+def abandon_a_pass(model, ids):
+    model(ids.flip(0))
+    return model(ids).mean()
+
+
+def backward_in_reverse(model, ids):
+    first, second = model(ids).mean(), model(ids.flip(0)).mean()
+    (second / (1 if hasattr(model, "is_sharded") else 2)).backward()
+    return first
+
+
+def two_passes(model, ids):
+    return model(ids).mean() + model(ids.flip(0)).mean()
+
+
+def in_reentrant_checkpoints(blocks, x, table):
+    for block in blocks:
+        x = torch.utils.checkpoint.checkpoint(block, x, table, use_reentrant=True)
+    return x
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("loss", [abandon_a_pass, backward_in_reverse, two_passes])
+@each_mode
+@on_ranks()
+def test_several_passes_in_mixed_precision(mode, loss, reentrant):
+    plain = Model(depth=2)
+    plain.call = in_reentrant_checkpoints if reentrant else plain.call
+    model, reference = pair(mode, plain, param_dtype=torch.bfloat16)
+    model.is_sharded = True
+    loss(model, batch()).backward()
+    backward_in_one_process(reference, loss)
+    assert_same_gradients(model, reference, 3e-2)
+
+
+@each_mode
+@on_ranks()
+def test_a_block_that_a_micro_batch_skips(mode):
+    net, plain = Net(), Net()
+    model = shard(net, net.blocks, mode=mode, param_dtype=torch.bfloat16)
+    for each in (model, plain):
+        for skipped_step, depths in ((False, (1, 2)), (True, (3,)), (False, (1,))):
+            for index, depth in enumerate(depths):
+                with no_sync(model, enabled=skipped_step or index < len(depths) - 1):
+                    each(torch.ones(2, 7), [True] * depth).backward()
+            if not skipped_step:
+                torch.optim.SGD(each.parameters(), 0.1, weight_decay=1).step()
+            each.zero_grad()
+    assert_same_weights(model, plain, 1e-2)
+
+
+@on_ranks()
+def test_fsdp1_refuses_replicas_without_shards():
+    with pytest.raises(ValueError, match="would not average"):
+        pair("fsdp1", mesh=(2, 1))
+
+
 class Rotating(nn.Linear):
     def forward(self, x, angles):
         return super().forward(x), angles

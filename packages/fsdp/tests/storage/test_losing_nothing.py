@@ -1,5 +1,6 @@
 """All that optimizers and schedulers store comes back, and damage never does."""
 
+import collections
 import copy
 import errno
 import os
@@ -135,6 +136,56 @@ def test_another_kind_of_optimizer_is_refused_and_nothing_changes(tmp_path):
     with pytest.raises(ValueError, match="another kind of optimizer, which had no betas"):
         load_checkpoint(tmp_path, model, optim.Adam(model.parameters()))
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_groups_that_were_merged_are_refused(tmp_path):
+    model = layers()
+    save_checkpoint(tmp_path, model, optim.SGD([{"params": [each]} for each in model.parameters()]))
+    with pytest.raises(ValueError, match="parameter groups are not those"):
+        load_checkpoint(tmp_path, model, optim.SGD(model.parameters()))
+
+
+class WithExtraState(nn.Linear):
+    notes = None
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, notes):
+        self.notes = notes
+
+
+@pytest.mark.parametrize("value", [{}, {"n": 3, "by step": {1: [0.5]}, "none": {}}, [1, {}], "text"], ids=str)
+def test_any_plain_value_comes_back_from_a_module_a_group_and_extra(value, tmp_path):
+    saved, model = WithExtraState(2, 2), WithExtraState(2, 2)
+    saved.notes = value
+    save_checkpoint(tmp_path, saved, optim.SGD([{"params": saved.parameters(), "notes": value}]), value)
+    extra = load_checkpoint(tmp_path, model, optimizer := optim.SGD(model.parameters()))
+    assert extra == model.notes == optimizer.param_groups[0]["notes"] == value
+
+
+def test_subclasses_in_extra_come_back_as_their_bases(tmp_path):
+    extra = {"torch": torch.__version__, np.int64(5): collections.defaultdict(list, a=[np.float64(1)])}
+    save_checkpoint(tmp_path, model := layers(), extra=extra)
+    assert load_checkpoint(tmp_path, model) == {"torch": str(torch.__version__), 5: {"a": [1.0]}}
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("use_orig_params", [True, False])
+@on_ranks()
+def test_fsdp1_resumes_beside_a_parameter_that_was_never_used(use_orig_params, tmp_path):
+    runs, options = [], {"loss": lambda model: local_loss(model, batch())}
+    for _ in range(2):
+        (plain := Model()).blocks[0].unused = nn.Linear(2, 2)
+        model, reference = pair("fsdp1", plain, use_orig_params=use_orig_params)
+        runs.append((model, optim.AdamW(model.parameters())))
+    train(*runs[0], **options)
+    save_checkpoint(tmp_path, *runs[0])
+    load_checkpoint(tmp_path, *runs[1])
+    train(*runs[0], **options), train(*runs[1], **options)
+    if state := full_state_dict(runs[0][0]):
+        reference.load_state_dict(state)
+    assert_same_weights(runs[1][0], reference)
 
 
 def test_what_would_not_load_does_not_save(tmp_path):

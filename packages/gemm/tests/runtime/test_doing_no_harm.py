@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import fcntl
+import multiprocessing
 import re
 import shutil
 import threading
@@ -15,7 +16,7 @@ from gemm_fakes import THEIRS, choices, restart, right, stored
 from leantrain_gemm import GemmWarning, _drafts, read_tunableop, tuning
 from leantrain_gemm._cli.commands import main
 from leantrain_gemm._formats import rows
-from leantrain_gemm._runtime import routing
+from leantrain_gemm._runtime import routing, switch
 from leantrain_gemm._tuning import tuner
 
 
@@ -97,6 +98,17 @@ def test_deterministic_mode_runs_only_torchs_kernels(clock):
         with pytest.warns(GemmWarning, match="deterministic mode"):
             multiply(8), multiply(80)
     assert (fast.calls, choices()) == ([], ["fast"])
+
+
+@pytest.mark.filterwarnings("ignore:This process")
+def test_a_fork_does_not_wait_for_a_thread_that_was_tuning(clock):
+    with tuning("results.csv"):
+        (thread := threading.Thread(target=next(iter(switch._routers.values())).tuner._lock.acquire)).start()
+        thread.join()
+        (child := multiprocessing.get_context("fork").Process(target=multiply, args=(8,))).start()
+        child.join(60)
+        child.kill()
+    assert child.exitcode == 0
 
 
 def cells_that_would_run(path):

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.tensor import DTensor
     from typing_extensions import TypeIs
 
-__all__ = ["tree_map_only"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -146,6 +146,12 @@ def is_inert_ddp_sink(grad_fn: Any) -> bool:
 def _defining_module(hook: Callable[..., Any]) -> str:
     function = hook.func if isinstance(hook, functools.partial) else hook
     return getattr(inspect.getmodule(function), "__name__", "")
+
+
+def before_optimizer_steps(hook: Callable[..., None]) -> Any:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    return register_optimizer_step_pre_hook(hook)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

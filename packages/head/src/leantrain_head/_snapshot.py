@@ -5,6 +5,7 @@ sac and head each have a copy of this module.
 
 import random
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
@@ -24,17 +25,27 @@ class Snapshot:
 
     Args:
         ignored: attributes of modules that keep their later values.
+        checks_weights: warn of a write to a weight that was not copied.
     """
 
-    def __init__(self, model: nn.Module, ignored: Collection[str] = ()) -> None:
-        self._ignored, self._seen, self._undo = ignored, dict[int, object](), list[Callable[[], object]]()
-        for module in model.modules():
+    def __init__(
+        self, model: nn.Module, ignored: Collection[str] = (), *, checks_weights: bool = True
+    ) -> None:
+        self._ignored, self._seen = ignored, dict[int, object]()
+        self._modules: list[tuple[dict[str, tuple[Tensor, Tensor]], list[Callable[[], object]]]] = []
+        for path, module in model.named_modules():
             # torch's wrappers and lazy modules set themselves up once, and must stay so.
             is_lazy = any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
             if not is_lazy and not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
-                self._undo.append(partial(self._restore_module, module, dict(vars(module))))
+                self._undo: list[Callable[[], object]] = [
+                    partial(self._restore_module, module, dict(vars(module)))
+                ]
                 for value in (value for name, value in vars(module).items() if name not in ignored):
                     self._visit(value, enters_objects=True)
+                weights = module.named_parameters(path, recurse=False) if checks_weights else ()
+                sums = {name: (weight, _norm(weight)) for name, weight in weights if _is_uncopied(weight)}
+                self._modules.append((sums, self._undo))
+        self._undo = []
         self._undo.append(partial(random.setstate, random.getstate()))
         if numpy := sys.modules.get("numpy.random"):
             self._undo.append(partial(numpy.set_state, numpy.get_state()))
@@ -45,8 +56,18 @@ class Snapshot:
                 self._undo.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
 
     def restore(self) -> None:
-        for undo in self._undo:
-            undo()
+        for norms, undos in (*self._modules, ({}, self._undo)):
+            changed = [name for name, (weight, norm) in norms.items() if not _norm(weight).equal(norm)]
+            if changed:  # then the module keeps its flags too, which may say that it has been initialised
+                warnings.warn(
+                    f"The measured step wrote to {changed[0]}, which is too large to be put back. Run one "
+                    "real step first, or load the weights again.",
+                    stacklevel=2,
+                )
+                undos.clear()
+                norms.clear()
+            for undo in undos:
+                undo()
 
     def _restore_module(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         later = {name: value for name, value in vars(module).items() if name in self._ignored}
@@ -83,27 +104,52 @@ class Snapshot:
                 self._undo.append(partial(setattr, tensor, "data", tensor.data))
             return
         part = local_part(tensor)
-        is_dense = (
-            type(part) is Tensor and part.layout is torch.strided and not (part.is_meta or part.is_nested)
-        )
-        is_small = not is_weight or part.numel() <= _MOST_COPIED_ELEMENTS
-        if is_dense and is_small and (part.untyped_storage().nbytes() or not part.numel()):  # unless freed
-            self._undo.append(partial(_restore_values, tensor, part.to("cpu", copy=True)))
+        if _has_values(part) and not (is_weight and part.numel() > _MOST_COPIED_ELEMENTS):
+            self._undo.append(partial(_restore_values, tensor, part, part.to("cpu", copy=True)))
+
+
+def _has_values(part: Tensor) -> bool:
+    is_dense = type(part) is Tensor and part.layout is torch.strided and not (part.is_meta or part.is_nested)
+    return is_dense and (part.untyped_storage().nbytes() > 0 or not part.numel())  # FSDP frees storages
+
+
+def _is_uncopied(weight: Tensor) -> bool:
+    part = local_part(weight)
+    return (
+        _has_values(part)
+        and part.is_floating_point()
+        and part.numel() > _MOST_COPIED_ELEMENTS
+        and part.itemsize > 1
+    )
+
+
+def _norm(weight: Tensor) -> Tensor:
+    """Return the norms of some pieces of a weight, which show nearly any write."""
+    part = local_part(weight)
+    pieces = part.chunk(8) if _has_values(part) else ()
+    sums = [
+        torch.linalg.vector_norm(piece, 1, dtype=torch.promote_types(piece.dtype, torch.float32))
+        for piece in pieces
+    ]
+    return torch.stack(sums).nan_to_num().cpu() if sums else torch.zeros(0, device="cpu")
 
 
 def _is_simple_object(item: Any) -> bool:
     home = type(item).__module__
     is_machinery = home.partition(".")[0] in ("torch", *sys.stdlib_module_names) and home != "types"
     is_ours = "leantrain" in home or home.startswith(f"{_PACKAGE}.")
-    return hasattr(item, "__dict__") and not (callable(item) or is_machinery or is_ours)
+    return hasattr(item, "__dict__") and not (isinstance(item, type) or is_machinery or is_ours)
 
 
-def _restore_values(tensor: Tensor, values: Tensor) -> None:
-    part = local_part(tensor)
-    if (part.shape, part.dtype) != (values.shape, values.dtype):
-        if not isinstance(tensor, nn.Parameter):  # which FSDP reshapes
-            tensor.data = values.to(part.device, copy=True)
-    elif not part.cpu().equal(values):
+def _restore_values(tensor: Tensor, part: Tensor, values: Tensor) -> None:
+    """`part` is an alias of the tensor as it was. Its `.data` may since have been swapped or resized."""
+    if not _has_values(part):
+        return
+    if type(tensor) in (Tensor, nn.Parameter) and not (
+        tensor.device == part.device and tensor.is_set_to(part)
+    ):
+        tensor.data = part
+    if not part.cpu().equal(values):
         part.data.copy_(values)
 
 

@@ -185,8 +185,14 @@ def test_second_derivatives_with_every_option_against_finite_differences():
 def test_a_hook_that_the_loss_has_passed_by_raises(head, watch):
     logits, loss = chunk_head(Model(head()), chunk_bytes=1024)(IDS, IDS)
     watch(logits)
-    with pytest.raises(RuntimeError, match="Put it on before the loss"):
+    with pytest.raises(RuntimeError, match="put a hook on them before the loss"):
         loss.backward()
+
+
+def test_so_does_asking_for_the_gradient_of_those_logits():
+    logits, loss = chunk_head(Model(Cosine()), chunk_bytes=1024)(IDS, IDS)
+    with pytest.raises(RuntimeError, match="put a hook on them before the loss"):
+        torch.autograd.grad(loss, logits, allow_unused=True)
 
 
 @each_head
@@ -247,6 +253,24 @@ def test_a_write_to_a_view_shows_in_its_base_and_its_siblings():
         return results
 
     assert_alike(lambda: nn.Linear(8, CLASSES), use)
+
+
+@pytest.mark.filterwarnings("ignore::leantrain_head.FullLogitsWarning")
+def test_detached_logits_are_an_alias():
+    def use(model):
+        first, second = model(IDS)[0], model(IDS)[0]
+        first.detach().div_(0.7)
+        alias = second.detach()
+        second.div_(0.7)
+        return first.logsumexp(-1), alias.logsumexp(-1)
+
+    assert_alike(lambda: nn.Linear(8, CLASSES), use)
+
+
+def test_verify_head_refuses_a_step_that_trains():
+    optimizer = torch.optim.SGD((model := Model(Cosine())).parameters())
+    with pytest.raises(ValueError, match="calls an optimizer"):
+        verify_head(model, lambda: optimizer.step(lambda: model(IDS, IDS)[1]))
 
 
 def test_logits_of_two_passes_stack_in_chunks_and_those_of_two_heads_whole():

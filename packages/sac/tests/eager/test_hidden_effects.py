@@ -1,5 +1,6 @@
 """Operators and writes that do more than they declare."""
 
+import copy
 import itertools
 import random
 
@@ -103,3 +104,39 @@ def test_backward_sees_a_write_that_autograd_misses(write, saved_as, policy):
         return (y * x * other).sin()
 
     assert_exact(nn.Sequential(Lambda(function), Lambda(function)), torch.randn(4, 16), policy)
+
+
+BUFFER_WRITES = {
+    "data": lambda buffer: buffer.data.add_(0.3),
+    "detach": lambda buffer: buffer.detach().add_(0.3),
+    "numpy": lambda buffer: np.add(buffer.numpy(), 0.3, out=buffer.numpy()),
+    "custom operator": OPERATORS["writes"],
+}
+
+
+class Drifting(nn.Linear):
+    def __init__(self, write, use):
+        super().__init__(16, 16)
+        self.register_buffer("drift", torch.ones(16))
+        self.write, self.use = write, use
+
+    def forward(self, x):
+        BUFFER_WRITES[self.write](self.drift)
+        return self.use(super().forward(x), self.drift).sin()
+
+
+@pytest.mark.parametrize(
+    ("write", "use"),
+    [*itertools.product(BUFFER_WRITES, [torch.add]), ("data", torch.mul), ("numpy", torch.mul)],
+)
+def test_a_buffer_that_a_second_call_writes_to_before_backward(write, use):
+    assert_exact(nn.Sequential(*[Drifting(write, use)] * 2), torch.randn(4, 16), Policy())
+
+
+@pytest.mark.parametrize("write", ["data", "detach"])
+def test_a_compiled_block_writes_to_a_buffer_once(write):
+    plain, x = Drifting(write, torch.add), torch.randn(4, 16)
+    block = apply_policy([copy.deepcopy(plain)], Policy())[0]
+    torch.testing.assert_close(
+        outcome(block, x, torch.compile(block, backend="aot_eager")), outcome(plain, x)
+    )

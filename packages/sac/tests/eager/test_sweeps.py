@@ -131,9 +131,12 @@ def cases():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("backend", "count"), [(None, 120), ("aot_eager", 8)])
+@pytest.mark.parametrize(
+    ("backend", "count"),
+    [(None, 120), ("aot_eager", 8), pytest.param("inductor", 1, marks=pytest.mark.repeat)],
+)
 def test_a_sample(cases, backend, count):
-    chosen = random.Random(1).sample(cases, count) + [case for case in cases if "rrelu" in case[0].lower()]
+    chosen = random.Random(1).sample(cases, count) + [case for case in cases if case[0].endswith("rrelu")]
     compared, wrong = sweep(chosen, backend, 1 if backend else 2)
     assert wrong == []
     assert compared >= 2 * count

@@ -78,3 +78,32 @@ def test_a_lazy_layer_stays_initialised():
     model = nn.Sequential(nn.Sequential(nn.LazyLinear(8), nn.Tanh()), nn.Linear(8, 8))
     plan(model, [model[1]], step_of(model, x := torch.randn(4, 5)), "1GiB")
     assert (model(x).shape, model[0][0].in_features) == ((4, 8), 5)
+
+
+class Remembering(nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width)
+        self.register_buffer("last", torch.zeros(4, width))
+        self.is_ready = False
+
+    def forward(self, x):
+        self.last.data = x.data
+        if not self.is_ready:
+            self.weight.data.mul_(0.5)
+            self.is_ready = True
+        return super().forward(x).tanh()
+
+
+def test_a_buffer_that_came_to_share_the_batch_is_put_back_and_the_batch_is_spared():
+    before, x = copy.deepcopy(model := nn.Sequential(Remembering(8))), torch.ones(4, 8)
+    plan(model, model, step_of(model, x), "1GiB")
+    torch.testing.assert_close(
+        (model.state_dict(), x), (before.state_dict(), torch.ones(4, 8)), rtol=0, atol=0
+    )
+
+
+def test_a_write_to_a_weight_that_is_too_large_to_copy_warns_and_happens_once():
+    before = copy.deepcopy(model := nn.Sequential(Remembering(300)))
+    with pytest.warns(UserWarning, match=r"wrote to 0\.weight"):
+        plan(model, model, step_of(model, x := torch.ones(4, 300)), "1GiB")
+    assert model(x).equal(before(x))

@@ -74,6 +74,8 @@ def test_runs_of_blocks_go_below_whole_block_checkpointing():
     budget = int(0.6 * peak_of(apply_policy(model, Policy()), step))
     found = plan(model, model, step, budget)
     assert any(block.policy is not None and block.policy.recompute_output for block in found.blocks)
+    kept = [block.kept_bytes for block in found.blocks]
+    assert min(kept) == 0 < max(kept)  # blocks inside a run keep nothing, and none less
     assert peak_of(found.apply(model), step) <= budget
     assert found.predicted_peak == pytest.approx(found.measured_peak, rel=0.05)
     torch.testing.assert_close(outcome(model, x), expected, rtol=0, atol=0)

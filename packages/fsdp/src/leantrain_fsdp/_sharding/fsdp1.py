@@ -29,6 +29,10 @@ class Fsdp1Sharder:
         self.units: list[_compat.FlatUnit] = []
         if not use_orig_params and any(map(_compat.is_compiled, model.modules())):
             raise ValueError(UNCOMPILABLE)
+        if layout.shard_group.size() == 1 < layout.mesh.size():
+            raise ValueError(
+                '"fsdp1" would not average over replicas of one shard each. Use mode="fsdp2", or DDP.'
+            )
         in_blocks = {parameter for unit in units for parameter in unit.parameters()}
         own = [parameter for parameter in model.parameters() if parameter not in in_blocks]
         for parameters in (own, *(list(unit.parameters()) for unit in units)):

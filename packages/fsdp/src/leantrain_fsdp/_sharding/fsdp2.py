@@ -3,6 +3,7 @@
 While a unit is gathered, its modules hold whole *stand-ins* in place of the sharded parameters.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,11 +60,13 @@ class _Fsdp2Ledger(Ledger):
         self._records: dict[Tensor, Any] = {}  # FSDP2's own, of each parameter
         self._trained: dict[Any, list[bool]] = {}  # of each group, as they were when it was last used
         self._waiting: set[Any] = set()  # the groups that have held gradients back
-        for group in (group for unit in units for group in _compat.fsdp2_groups(unit)):
+        for group, unit in {group: each for each in units for group in _compat.fsdp2_groups(each)}.items():
             _compat.call_before(group, "pre_forward", self._before_forward)
             _compat.call_before(group, "reshard", self._follow_freezing)
             _compat.call_before(group, "pre_backward", self._before_backward)
             _compat.call_before(group, "post_backward", self._before_reduction)
+            _compat.call_before(group, "post_backward", functools.partial(_compat.end_fsdp2_backward, unit))
+            _compat.call_before(group, "post_backward", lambda group: group not in self._trained)  # never run
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

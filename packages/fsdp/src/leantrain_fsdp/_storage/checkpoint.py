@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._compat import COMPILED_CHILD
+from .._compat import COMPILED_CHILD, EXTRA_STATE
 from .._layout import layout_of, reshard, wrapper_of
 from . import manifest
 from .checksums import checksums_of
 from .ranks import on_each_rank, on_first_rank, rank_and_count
-from .values import as_json, loadable
+from .values import as_json, in_one_piece, loadable
 
 _EXACT_EXTRA = "extra.pt"  # where JSON would change it, as it does tuples and numbers as keys
 
@@ -50,6 +50,9 @@ def save_checkpoint(
     if optimizer is not None:
         state["optimizer"] = state_of(model, optimizer)
     state = {name: loadable(_renamed(part, _plain_name), name) for name, part in state.items()}
+    rest = state.get("optimizer", {"state": {}, "param_groups": []})
+    for table in (state["model"], *rest["state"].values(), *rest["param_groups"]):
+        table.update({name: in_one_piece(value) for name, value in table.items()})
     shards, readable = on_first_rank(lambda: _begin(folder, loadable(extra, "extra")))
     try:
         with _plain_errors():
@@ -96,6 +99,7 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
 
     from . import optimizer_state
     from .safe_reading import SafePlanner, SafeReader
+    from .stored_tree import StoredTree
 
     fields = on_first_rank(lambda: manifest.read(Path(folder)))
     if optimizer is not None and not fields.get("optimizer"):
@@ -104,6 +108,7 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
     _verify(shards, files)
     reader, own_state = SafeReader(shards), _model_state(model)
     own_names, weights = {_plain_name(name): name for name in own_state}, _renamed(own_state, _plain_name)
+    weights = {name: value for name, value in weights.items() if not name.endswith(EXTRA_STATE)}
     reader.check(weights)
     extra = fields.get("extra")
     if _EXACT_EXTRA in files:
@@ -117,15 +122,19 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
             raise ValueError(f"{folder} cannot be read: {error}. Restore it from a copy.") from None
         return state
 
+    def read_as_stored(chosen: Callable[[Any], bool]) -> dict[str, Any]:
+        tree = StoredTree(reader.read_metadata(), weights, chosen)
+        return tree.nested(read(tree.flat)) if tree.flat else {}
+
     def with_own_names(state: Any) -> Any:
         return _renamed(state, lambda name: own_names.get(name, name))
 
     if optimizer is not None:
-        places = optimizer_state.StoredOptimizer(reader.read_metadata(), weights)
-        stored = places.nested(read(places.flat))
+        stored = {"state": {}} | read_as_stored(lambda path: path[0] == "optimizer")
         own_groups = _renamed(optimizer_state.state_of(model, optimizer)["param_groups"], _plain_name)
         optimizer_state.check_fit(stored, own_groups, optimizer)
-    set_model_state_dict(model, with_own_names(read({"model": weights})["model"]))
+    extra_states = read_as_stored(lambda path: path[0] == "model" and path[1].endswith(EXTRA_STATE))
+    set_model_state_dict(model, own_state | with_own_names(read({"model": weights})["model"] | extra_states))
     if optimizer is not None:
         optimizer_state.restore(model, optimizer, with_own_names(stored))
     return extra

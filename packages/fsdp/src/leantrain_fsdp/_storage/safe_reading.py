@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata
 
-from .._compat import METADATA_CLASSES
+from .._compat import EXTRA_STATE, METADATA_CLASSES
 
 _MOST_METADATA_BYTES = 2**31
 
@@ -52,7 +52,11 @@ class SafeReader(FileSystemReader):
     def check(self, model_state: dict[str, Any]) -> None:
         """Refuse a checkpoint whose names or shapes are not the model's, before anything is overwritten."""
         entries = self._stored.state_dict_metadata.items()
-        stored = {key[len("model.") :]: entry for key, entry in entries if key.startswith("model.")}
+        stored = {
+            key[len("model.") :]: entry
+            for key, entry in entries
+            if key.startswith("model.") and EXTRA_STATE not in key
+        }
         for name, tensor in model_state.items():
             if isinstance(tensor, torch.Tensor) and getattr(stored.get(name), "size", None) != tensor.size():
                 raise ValueError(

@@ -90,6 +90,8 @@ def _request(request: object, path: PathLike | None) -> None:
     with _lock:
         if _forget_routes not in listeners:
             listeners.extend((_forget_routes, _install))
+            if sys.platform != "win32":
+                os.register_at_fork(after_in_child=_after_a_fork)
         if _all_settings() != _settings_seen:  # a variable may have changed; a bad one raises here
             _forget_routes()
         if not settings.enabled:
@@ -102,6 +104,13 @@ def _request(request: object, path: PathLike | None) -> None:
         _requests[request] = router
         _review()
         _install()
+
+
+def _after_a_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for router in (*_routers.values(), *_requests.values()):
+        router.tuner.after_a_fork()
 
 
 def _review() -> None:

@@ -48,6 +48,9 @@ class Tuner:
         self._pending: dict[tuple[Problem, torch.device], None] = {}
         self._index()
 
+    def after_a_fork(self) -> None:
+        self._lock = threading.RLock()  # the thread that may have held the old one is gone
+
     def refresh(self) -> bool:
         """Read the file again if another process or a person has changed it, and tell whether one had."""
         with self._lock:
@@ -84,7 +87,7 @@ class Tuner:
     def tune_pending(self, deadline: float) -> bool:
         """Tune the problems that were put off, at least one, and tell whether there were any."""
         with self._lock:
-            pending = list(self._pending)
+            pending = [] if torch.are_deterministic_algorithms_enabled() else list(self._pending)
             for problem, device in pending:
                 del self._pending[problem, device]
                 self.usages.pop((machine_of(device), problem), None)  # its calls so far saved nothing

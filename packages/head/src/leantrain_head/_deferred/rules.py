@@ -47,7 +47,7 @@ _ELEMENTWISE = (
         "log",
     ),
     *("tanh", "sigmoid", "softsign", "softplus", "relu", "hardtanh", "clamp", "clamp_min", "clamp_max"),
-    *("minimum", "maximum", "masked_fill", "where", "nan_to_num", "clone", "detach"),
+    *("minimum", "maximum", "masked_fill", "where", "nan_to_num", "clone"),
 )
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -177,6 +177,10 @@ def _cast(source: LogitsSource, op: Operation) -> LogitsSource | None:
 
 def _to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return tensor.to(device, dtype)
+
+
+def _detach(source: LogitsSource, op: Operation) -> LogitsSource:
+    return _as_view(_derive(source, source.formula.detach()), source, Tensor.detach, ())
 
 
 def _contiguous(source: LogitsSource, op: Operation) -> LogitsSource:
@@ -362,6 +366,7 @@ _RULES: dict[str, Callable[[LogitsSource, Operation], _Outcome]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(_REDUCTIONS, _reduce),
     "contiguous": _contiguous,
+    "detach": _detach,
     **dict.fromkeys(("unbind", "split", "chunk", "tensor_split"), _split),
     "getitem": _index,
     "softmax": _softmax,

@@ -12,21 +12,23 @@ from .._loss.objectives import Witness
 from .checksum import Checksum, WeightGuard
 from .head_pass import HeadPass
 
+PASSED_BY = (
+    "The gradient of these logits never exists, since a loss has already taken them in chunks. For a hook, "
+    "retain_grad() or autograd.grad, put a hook on them before the loss, as from a forward hook on the head; "
+    "or call unchunk_head."
+)
+
 
 class HookWatch:
-    """Tells whether someone waits for the gradient of some logits."""
+    """Tells whether someone waits for the gradient of some logits, and whether a result passes them by."""
 
     def __init__(self) -> None:
-        self.is_hooked = False
+        self.is_hooked = self.is_passed = False
 
 
 def _refuse_ignored_hooks(passed: list[HookWatch], gradient: Tensor | None) -> None:
     if gradient is not None and any(watch.is_hooked for watch in passed):
-        raise RuntimeError(
-            "A hook or retain_grad() was put on logits that this loss had already taken in chunks, so their "
-            "gradient never exists. Put it on before the loss, as from a forward hook on the head, or call "
-            "unchunk_head."
-        )
+        raise RuntimeError(PASSED_BY)
 
 
 class LogitsSource:
@@ -76,6 +78,8 @@ class LogitsSource:
         """Hand out a result whose gradient goes straight to the head, past these logits and earlier ones."""
         passed = self.earlier_hooks if is_own_values else [*self.earlier_hooks, self.hooks]
         if result.requires_grad and passed and not torch.compiler.is_compiling():
+            for watch in passed:
+                watch.is_passed = True
             result.register_hook(functools.partial(_refuse_ignored_hooks, passed))
         return self.head_pass.hand_out(result)
 

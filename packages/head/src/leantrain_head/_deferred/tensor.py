@@ -27,12 +27,13 @@ from .._compat import (
     never_compiled,
     subclasses_disabled,
     tensor_without_storage,
+    tree_leaves,
     tree_map_only,
 )
 from .checksum import Checksum
 from .head_pass import HeadPass
 from .rules import Operation, apply_rule, operation_name
-from .source import LogitsSource
+from .source import PASSED_BY, LogitsSource
 
 _METADATA = (
     *("size", "dim", "ndimension", "numel", "nelement", "len", "element_size", "get_device", "hash"),
@@ -163,6 +164,11 @@ def _dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         with subclasses_disabled():
             return function(*args, **kwargs)
 
+    if name in ("grad", "backward"):
+        wanted = kwargs.get("inputs") or (args[1] if name == "grad" else ())
+        asked = [each.source for each in tree_leaves(wanted) if isinstance(each, DeferredLogits)]
+        if any([source.hooks.is_passed and not source.has_values() for source in asked]):
+            raise RuntimeError(PASSED_BY)
     listed = args[0] if args and isinstance(args[0], (list, tuple)) else ()
     deferred = [arg for arg in (*args, *listed, *kwargs.values()) if isinstance(arg, DeferredLogits)]
     if deferred and all([logits.pending_source() is not None for logits in deferred]):

@@ -46,8 +46,8 @@ def why_not_row_wise(
 
 
 @contextmanager
-def state_restored(module: nn.Module) -> Iterator[None]:
-    snapshot = Snapshot(module)
+def state_restored(module: nn.Module, *, checks_weights: bool = False) -> Iterator[None]:
+    snapshot = Snapshot(module, checks_weights=checks_weights)
     try:
         yield
     finally:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compat import compilation_suspended, peak_bytes
+from .._compat import before_optimizer_steps, compilation_suspended, peak_bytes
 from .._precision import autocast_dtype
 from .._tiling import MIB
 from .._whole import FullLogitsWarning
@@ -160,13 +160,23 @@ def _step(model: nn.Module, batch: _Batch) -> _StepResult:
     try:
         model.zero_grad(set_to_none=True)
         # Compiled code reports a fallback only while it is traced, and would gain a graph for the reference.
-        with state_restored(model), compilation_suspended():
+        with (
+            state_restored(model, checks_weights=True),
+            compilation_suspended(),
+            before_optimizer_steps(_refuse),
+        ):
             peak = peak_bytes(run, device)
         gradients = {name: p.grad.cpu() for name, p in parameters.items() if p.grad is not None}
     finally:
         for name, parameter in parameters.items():
             parameter.grad = earlier[name]
     return _StepResult(losses[0], gradients, peak)
+
+
+def _refuse(*_: Any) -> None:
+    raise ValueError(
+        "The step calls an optimizer, which would train the model. Pass only forward and backward."
+    )
 
 
 def _relative_errors(gradients: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:

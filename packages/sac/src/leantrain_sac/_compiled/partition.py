@@ -140,12 +140,12 @@ def _snapshot_mutated_inputs(graph: Graph) -> list[Node]:
     """
     # Workaround (no fix up to torch 2.16): backward would find the buffer as forward left it,
     # https://github.com/pytorch/pytorch/pull/197039.
-    snapshots = []
+    snapshots, writers = [], (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
     first = next(node for node in graph.nodes if node.op != "placeholder")
-    for write in [node for node in graph.nodes if node.target is torch.ops.aten.copy_.default]:
+    for write in [node for node in graph.nodes if node.target in writers]:
         buffer = write.all_input_nodes[0]
         readers = [user for user in buffer.users if user is not write and user.op != "output"]
-        if buffer.op == "placeholder" and any(map(annotation_of, readers)):
+        if buffer.op == "placeholder":
             with graph.inserting_before(first):
                 snapshot = graph.call_function(torch.ops.aten.clone.default, (buffer,))
             snapshot.meta["val"] = _compat.fake_clone(_example(buffer))

@@ -84,9 +84,10 @@ class Value:
 class View:
     """Stands for a tensor, as a value with a layout: a dtype, a size, a stride and an offset."""
 
-    __slots__ = ("layout", "value")
+    __slots__ = ("layout", "live", "value")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
+        self.live: tuple[Tensor, int] | None = None  # a buffer to read instead, while it has that write count
         self.value, self.layout = (
             value,
             (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()),
@@ -201,6 +202,8 @@ class _Loan:
 
 def materialise(view: View, call: int) -> Tensor:
     """Return the tensor that `view` stands for, in the backward pass of `call`."""
+    if view.live is not None and write_count(view.live[0]) == view.live[1]:
+        return view.on(view.live[0].untyped_storage())
     if view.value.storage is None:
         _Loan.begin(call)
         with autocast_disabled(), torch.no_grad():

@@ -4,6 +4,7 @@ Autograd holds the storage, and so sees later writes that its version counter mi
 a pointer, or by an operator that fills an argument. Where it would raise, we keep the content from before.
 """
 
+from collections.abc import Container
 from weakref import ref
 
 from torch import Tensor
@@ -33,6 +34,10 @@ class SavedTensor:
     def follow(self, successor: Value) -> None:
         self.latest, self._held = successor, self._base()  # type: ignore[assignment]
 
-    def settle(self) -> None:
-        if self._held is None or write_count(self._held) == self._writes:
-            self.view.value = self.latest
+    def settle(self, state: Container[Value]) -> None:
+        """`state` is the buffers that the block has written to, and that its next call may write to."""
+        if self._held is not None and write_count(self._held) != self._writes:
+            return
+        self.view.value = self.latest
+        if self.latest in state and (base := self._base()) is not None:
+            self.view.live = base.detach(), self._writes

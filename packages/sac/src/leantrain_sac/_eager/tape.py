@@ -60,6 +60,7 @@ class Tape(UnguardedDispatchMode):
         self._saved: list[SavedTensor] = []
         self._inputs: list[Value] = []
         self._state: list[Value] = []  # buffers and the like, after this call wrote to them
+        self._exposed: list[Value] = []  # the same, if it may have
 
     def __enter__(self) -> "Tape":
         # Autograd holds on to its hooks, and must not hold the tape.
@@ -242,15 +243,21 @@ class Tape(UnguardedDispatchMode):
         if not has_plain_storage(tensor) or isinstance(_compat.base_of(tensor), torch.nn.Parameter):
             return
         before, storage = self._value_of(tensor), tensor.untyped_storage()
-        if before.storage is not None and before.readers > sum(each.latest is before for each in self._saved):
+        if before.storage is not None and self._is_replayed_from(before):
             with _compat.without_modes():  # or this tape would record the copying
                 before.keep(copy_of(before.storage))  # for the operators that are replayed from it
         elif before.external:
+            self._exposed.append(before)
             return
         value = self._values[ref(storage)] = Value(storage, before.external)
         self._hand_over(before, tensor)
-        if self._log is not None and not value.external:
+        if value.external:
+            self._exposed.append(value)
+        elif self._log is not None:
             self._log.exposed(value)
+
+    def _is_replayed_from(self, value: Value) -> bool:
+        return value.readers > sum(saved.latest is value for saved in self._saved)
 
     def _swapped(self, tensor: Tensor) -> None:
         for saved in self._saved:
@@ -259,8 +266,10 @@ class Tape(UnguardedDispatchMode):
 
     def _seal(self) -> None:
         """Let go of what backward cannot reach, and guard the rest against later writes."""
+        self._state += filter(self._is_replayed_from, self._exposed)
+        self._exposed.clear()
         while self._saved:
-            self._saved.pop().settle()
+            self._saved.pop().settle(self._state)
         inputs, state = set(map(ref, self._inputs)), set(map(ref, self._state))
         kept, self._kept, self._inputs, self._state = self._kept, [], [], []
         self._values.clear()
