@@ -32,6 +32,7 @@ OUTSIDE_COMPAT = {"_versions.py": {"_dynamo_marked_constant"}}
 # `_compat` does without these, before the first version that has them or from the first that does not.
 ARRIVED = {
     "torch._C._autograd._get_current_graph_task_keep_graph": "2.5",
+    "torch._functorch.partitioners.CheckpointPolicy": "2.5",
     "torch._dynamo.eval_frame._maybe_set_eval_frame": "2.5",
     "torch.fx.experimental._config.use_duck_shape": "2.5",
     "torch._dynamo.eval_frame._stance": "2.6",

@@ -83,6 +83,7 @@ def seeded_step(model, batch):
 
 
 @pytest.mark.version_sensitive
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch would merge two draws")
 @each_backend
 def test_blocks_that_drop_samples_at_different_rates_share_a_graph_and_draw_eagers_masks(backend):
     plain, batch = Stack(Dropping, depth=12), {"inputs": torch.randn(9, 5, 3)}

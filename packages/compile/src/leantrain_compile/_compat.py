@@ -120,6 +120,15 @@ def is_surely(condition: Any) -> bool:
     return bool(statically_known_true(condition))
 
 
+def keeps_empty_tensors_apart() -> bool:
+    """Tell whether the compiler's merging of equal calls spares those of `torch.empty`, unlike 2.4's."""
+    from torch._functorch.compile_utils import fx_graph_cse
+
+    graph = torch.fx.Graph()
+    graph.output([graph.call_function(torch.ops.aten.empty.memory_format, ([0],)) for _ in range(2)])
+    return len(fx_graph_cse(graph).nodes) == len(graph.nodes)
+
+
 def define_random_op(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     """Register an op under this package's import path, so that vendored copies never share one."""
     namespace, name = __name__.rpartition(".")[0].replace(".", "__"), schema.partition("(")[0]

@@ -106,6 +106,8 @@ class Compiler:
         self, name: str, runs: BlockRuns, function: Callable[..., Any], module: Any, args: Any, kwargs: Any
     ) -> Any:
         """Call the compiled function. Every step comes through here, so `_tracing` keeps the books."""
+        if torch.compiler.is_compiling():  # the user's own, which has come here after a graph break
+            return _call(function, module, *args, **kwargs)
         graph_runs, weighted_runs, graphs = self._graph_runs, self._weighted_runs, self.graphs
         self._call = call = name, module
         try:

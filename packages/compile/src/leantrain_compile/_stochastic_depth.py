@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import define_random_op
+from ._compat import define_random_op, keeps_empty_tensors_apart
 
 _layers: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _tickets = itertools.count()
@@ -33,7 +33,7 @@ def draw_factors_outside(blocks: list[nn.Module]) -> None:
             places[path].append(layer)
     for layers in places.values():
         numbers = {tuple(v for v in vars(layer).values() if isinstance(v, float)) for layer in layers}
-        if len(numbers) > 1 and _drop_samples(layers):
+        if len(numbers) > 1 and keeps_empty_tensors_apart() and _drop_samples(layers):
             for layer in layers:
                 vars(layer)["_ticket"] = _Ticket(layer)
                 bind_forwards(layer)

@@ -126,7 +126,9 @@ class _Fsdp2Ledger(Ledger):
                 self.filled.add(record.sharded_param)
             # Workaround (no fix up to torch 2.16): ranks with different experts would exchange buffers of
             # different sizes, https://github.com/pytorch/pytorch/issues/158719.
-            record.unsharded_param.grad = torch.zeros_like(record.unsharded_param)
+            record.unsharded_param.grad = torch.zeros_like(
+                whole := record.unsharded_param, dtype=getattr(whole, "grad_dtype", None)
+            )
         # Workaround (no fix up to torch 2.16): after accumulating in mixed precision the gradients may be of
         # two dtypes, https://github.com/pytorch/pytorch/issues/196996.
         if any(record.unsharded_accumulated_grad is not None for record in records):
@@ -137,7 +139,9 @@ class _Fsdp2Ledger(Ledger):
     def _drop(self, parameter: Tensor, to_none: bool) -> None:
         record = self._records[parameter]
         if to_none:
-            record.unsharded_param.grad = record.unsharded_accumulated_grad = None
+            record.unsharded_param.grad = None
+            if record.unsharded_accumulated_grad is not None:  # which newer versions do not keep apart
+                record.unsharded_accumulated_grad = None
         elif not _whole_gradients(record) and parameter.grad is not None and not any(parameter.grad.stride()):
             self.filled.add(parameter)
         for gradient in _whole_gradients(record):

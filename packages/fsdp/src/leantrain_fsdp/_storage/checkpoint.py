@@ -130,7 +130,7 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
         return _renamed(state, lambda name: own_names.get(name, name))
 
     if optimizer is not None:
-        stored = {"state": {}} | read_as_stored(lambda path: path[0] == "optimizer")
+        stored: dict[str, Any] = {"state": {}} | read_as_stored(lambda path: path[0] == "optimizer")
         own_groups = _renamed(optimizer_state.state_of(model, optimizer)["param_groups"], _plain_name)
         optimizer_state.check_fit(stored, own_groups, optimizer)
     extra_states = read_as_stored(lambda path: path[0] == "model" and path[1].endswith(EXTRA_STATE))

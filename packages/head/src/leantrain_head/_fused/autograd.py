@@ -32,7 +32,7 @@ from .sweep import Operands, empty_gradients, run_backward, run_forward
 def fused_values(operands: Operands, settings: Settings) -> tuple[TokenValues, Tensor]:
     """Return each token's values and its predicted class. It takes one GEMM, and backward projects again."""
     # A view keeps the weight's present storage for backward, as `F.linear` does, even if `.data` is swapped.
-    operands = operands._replace(weight=operands.weight.view_as(operands.weight))
+    operands = Operands(operands.hidden, operands.weight.view_as(operands.weight), *operands[2:])
     values, predicted = _TokenValuesFunction.apply(*operands, settings, _needs(operands))
     return TokenValues(*values.unbind()), predicted
 

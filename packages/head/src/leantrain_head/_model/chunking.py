@@ -7,6 +7,8 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+# Workaround (drop with torch 2.6): the code that Dynamo writes for `forward` assumes a global named torch.
+import torch  # noqa: F401
 from torch import Tensor, nn
 
 from .. import _counting
