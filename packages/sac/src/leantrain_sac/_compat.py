@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -195,8 +196,13 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def newest_node_number() -> int:
-    return torch._C._autograd._get_sequence_nr() - 1
+_next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def marks_of(tensor: Tensor) -> "tuple[ref[Tensor], int, int, int]":
+    """Return a tensor's base, weakly; its write count and identity; and the number of the newest node."""
+    base = tensor._base
+    return ref(tensor if base is None else base), tensor._version, id(tensor), _next_node_number() - 1
 
 
 def node_number_of(tensor: Tensor) -> int | None:

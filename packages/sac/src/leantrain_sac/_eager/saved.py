@@ -9,7 +9,7 @@ from weakref import ref
 
 from torch import Tensor
 
-from .._compat import base_of, newest_node_number, node_number_of, write_count
+from .._compat import base_of, node_number_of, write_count
 from .replay import Value, View
 
 
@@ -18,10 +18,9 @@ class SavedTensor:
 
     __slots__ = ("_base", "_held", "_identity", "_node", "_writes", "latest", "view")
 
-    def __init__(self, tensor: Tensor, view: View) -> None:
-        self.view, self.latest, self._writes = view, view.value, write_count(tensor)
-        self._base, self._held = ref(base_of(tensor)), None
-        self._identity, self._node = id(tensor), newest_node_number()
+    def __init__(self, view: View, marks: "tuple[ref[Tensor], int, int, int]") -> None:
+        self.view, self.latest, self._held = view, view.value, None
+        self._base, self._writes, self._identity, self._node = marks
 
     def is_the_input(self, tensor: Tensor) -> bool:
         """Tell whether autograd holds this very tensor. Of an operator's result it holds only an alias."""

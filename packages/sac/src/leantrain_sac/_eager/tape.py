@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, write_count
+from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, marks_of, write_count
 from .._policy.operators import (
     NEVER_TENSORS,
     UNKNOWN,
@@ -57,7 +57,8 @@ class Tape(UnguardedDispatchMode):
         self._call = next(_call_numbers)
         self._values: dict[ref[UntypedStorage], Value] = {}
         self._kept: list[tuple[ref[Value], Tensor]] = []
-        self._saved: list[SavedTensor] = []
+        self._packed: list[tuple[View, Any]] = []  # few blocks ever need them as `SavedTensor`s
+        self._followed: list[SavedTensor] = []
         self._inputs: list[Value] = []
         self._state: list[Value] = []  # buffers and the like, after this call wrote to them
         self._exposed: list[Value] = []  # the same, if it may have
@@ -201,6 +202,12 @@ class Tape(UnguardedDispatchMode):
                 made.append((position, value))
         return made
 
+    @property
+    def _saved(self) -> list[SavedTensor]:
+        self._followed += itertools.starmap(SavedTensor, self._packed)
+        self._packed.clear()
+        return self._followed
+
     def _hand_over(self, before: Value, tensor: Tensor) -> None:
         """Let what autograd has saved of a storage follow it to its new value."""
         for saved in self._saved if before.readers else ():
@@ -229,7 +236,7 @@ class Tape(UnguardedDispatchMode):
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         if type(tensor) in _PLAIN_TYPES and has_plain_storage(tensor):
             view = self._read(tensor)
-            self._saved.append(SavedTensor(tensor, view))
+            self._packed.append((view, marks_of(tensor)))
             if self._log is None:
                 return functools.partial(materialise, view, self._call)
             return functools.partial(_fetch, view, self._call, self._log)
@@ -266,10 +273,11 @@ class Tape(UnguardedDispatchMode):
 
     def _seal(self) -> None:
         """Let go of what backward cannot reach, and guard the rest against later writes."""
-        self._state += filter(self._is_replayed_from, self._exposed)
-        self._exposed.clear()
-        while self._saved:
-            self._saved.pop().settle(self._state)
+        if self._followed or self._exposed or self._state:
+            self._state += filter(self._is_replayed_from, self._exposed)
+            while self._saved:
+                self._followed.pop().settle(self._state)
+        self._packed, self._exposed = [], []
         inputs, state = set(map(ref, self._inputs)), set(map(ref, self._state))
         kept, self._kept, self._inputs, self._state = self._kept, [], [], []
         self._values.clear()
