@@ -59,7 +59,7 @@ def test_a_model_that_is_compiled_whole_recomputes_every_block_and_says_so():
         own_loss(model, (2, 9)).backward()
 
 
-@pytest.mark.repeat(when=lambda mode: mode in ("ddp", "fsdp1"))
+@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
 @pytest.mark.parametrize("mode", ["ddp", FSDP2, FSDP1, TRACED])
 @on_ranks()
 def test_two_ranks_that_are_wrapped_after_the_call(mode):

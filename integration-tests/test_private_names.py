@@ -22,6 +22,7 @@ NOT_TORCHS = {
         "_policy_key",
         "_wrapper",
     ),  # our own
+    "_ticket",  # our own too
     # Pieces of other names
     *("_B_", "_bias_", "_bias_None", "_constant", "_copy", "_hooks", "_ld_", "_like", "_rw_", "_rw_1"),
     "_reduced_precision_reduction_split_k",

@@ -110,6 +110,7 @@ def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs
     torch.testing.assert_close(weights(lean), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
 
 
+@pytest.mark.repeat
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 def test_ranks_with_uneven_shards_reuse_one_plan(model_folder, padded_pairs, tmp_path):
     options = padded_pairs, "--no-compile", "--no-tune", "--steps=1", "--memory-budget=9MiB"

@@ -142,6 +142,7 @@ class HeadsFirst(nn.Module):
         return out.square() + out.as_strided(out.shape, out.stride())
 
 
+@pytest.mark.repeat
 def test_a_query_that_lies_head_by_head_at_two_lengths():
     model = compile_model(HeadsFirst(), whole_model=True, strict=True)
     for length in (70, 9):

@@ -167,6 +167,7 @@ def test_random_loops(mode, seeds, tmp_path):
         run_a_random_loop(mode, seed, tmp_path)
 
 
+@pytest.mark.repeat
 @each_mode
 @on_ranks()
 def test_a_random_loop_with_compiled_blocks(mode, tmp_path):
@@ -301,6 +302,9 @@ def in_reentrant_checkpoints(blocks, x, table):
     return x
 
 
+@pytest.mark.repeat(
+    when=lambda mode, loss, **_: mode == "traced" or (mode == "fsdp2" and loss is not two_passes)
+)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("loss", [abandon_a_pass, backward_in_reverse, two_passes])
 @each_mode
@@ -335,6 +339,30 @@ def test_a_block_that_a_micro_batch_skips(mode):
 def test_fsdp1_refuses_replicas_without_shards():
     with pytest.raises(ValueError, match="would not average"):
         pair("fsdp1", mesh=(2, 1))
+
+
+@each_mode
+@on_ranks()
+def test_zeros_for_a_skipped_step_do_not_give_an_unused_parameter_a_gradient(mode):
+    net, plain = Net(), Net()
+    for each in (model := shard(net, net.blocks, mode=mode), plain):
+        with no_sync(model):
+            each(torch.ones(2, 7), [False, True, False, False]).backward()
+        each.zero_grad(set_to_none=False)
+        each(torch.ones(2, 7), [False] * 4).backward()
+        torch.optim.SGD(each.parameters(), 0.1, weight_decay=1).step()
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+@on_ranks()
+def test_parameters_that_are_replaced_after_sharding_train(mode):
+    model, reference = pair(mode, Model(depth=1))
+    model.blocks.load_state_dict(model.blocks.state_dict(), assign=True)
+    with no_sync(model):
+        local_loss(model, batch()).backward()
+    model.zero_grad()
+    assert_trains_alike(model, reference)
 
 
 class Rotating(nn.Linear):

@@ -104,6 +104,7 @@ def test_each_scheduler_goes_on(name, tmp_path):
     torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.repeat(when=lambda name, **_: name in ("SGD", "NAdam"))
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "NAdam", "factored"])
 @each_mode
 @on_ranks()

@@ -210,6 +210,7 @@ def test_checking_a_first_call_needs_a_few_rows_of_memory_and_sees_every_term():
     assert [*verdicts, spot_check(gemm, problem_of(gemm))()] == [True, False]
 
 
+@pytest.mark.repeat
 def test_a_thousand_tunings_leave_memory_level(clock):
     settings.bucketing, settings.max_tuning_iterations = False, 1
     clock.enter("checked", 1e-4)

@@ -140,6 +140,7 @@ def test_classes_ruled_out_by_an_infinite_bias():
     assert_matches(linear_cross_entropy, plain_loss, *args, chunk_bytes=4096)
 
 
+@pytest.mark.repeat
 def test_bf16_weight_gradient_error_stays_level_with_more_chunks():
     hidden, weight, target, _ = problem((16384,), 8, 64, torch.bfloat16)
     exact = with_gradients(plain_loss, hidden, weight, target, fp64=True)[2]

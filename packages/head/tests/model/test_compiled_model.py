@@ -74,6 +74,7 @@ def test_the_general_path(head):
             assert_compiled_step(model, reference, batch_of(length))
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_graph_break_between_head_and_loss():
     reference = tiny(**SHALLOW)

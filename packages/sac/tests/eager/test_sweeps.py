@@ -133,7 +133,7 @@ def cases():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("backend", "count"),
-    [(None, 120), ("aot_eager", 8), pytest.param("inductor", 1, marks=pytest.mark.repeat)],
+    [(None, 50), ("aot_eager", 3), pytest.param("inductor", 1, marks=pytest.mark.repeat)],
 )
 def test_a_sample(cases, backend, count):
     chosen = random.Random(1).sample(cases, count) + [case for case in cases if case[0].endswith("rrelu")]

@@ -91,6 +91,7 @@ def flops_of(budget, shapes):
     return flops
 
 
+@pytest.mark.repeat
 def test_it_recomputes_under_half_of_the_flops_also_when_each_step_is_inside_a_mode():
     shapes = RAGGED
     budget, _ = budget_between(1 / 6, llama, shapes)

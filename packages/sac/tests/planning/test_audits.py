@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from leantrain_sac import PolicyWarning, measure_peak, plan
+from leantrain_sac import BudgetError, PolicyWarning, measure_peak, plan
 from leantrain_sac._watching.watch import Watch
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
@@ -18,8 +18,9 @@ def planned(kind, **options):
     )
     model, first = transformers.AutoModelForCausalLM.from_config(config).train(), batch()
     step = lambda inputs=first: model(**inputs).loss.backward()  # noqa: E731
-    budget = measure_peak(step) * 3 // 4
-    model.zero_grad()
+    with pytest.raises(BudgetError) as error:
+        plan(model, model.model.layers, step, 1)
+    budget = error.value.smallest  # any other plan depends on measured times, and so does its slack
     plan(model, model.model.layers, step, budget).apply(model.model.layers)
     return model, step, budget
 

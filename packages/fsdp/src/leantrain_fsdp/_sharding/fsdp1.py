@@ -54,7 +54,7 @@ class Fsdp1Sharder:
         vars(self.model)["_wrapper"] = weakref.ref(wrapper)
         ledger = vars(self.model)["_ledger"] = _Fsdp1Ledger(self.layout, wrapper, self.units)
         if self.use_orig_params:
-            vars(wrapper)["zero_grad"] = ledger.zero_grad
+            vars(wrapper)["zero_grad"] = functools.partial(ledger.zero_grad, self.model)
         return wrapper
 
     def _wrap(self, unit: nn.Module) -> nn.Module:

@@ -40,7 +40,7 @@ class Fsdp2Sharder:
         self._shard(self.root, False)  # its backward comes straight after its forward
         ledger = vars(self.root)["_ledger"] = _Fsdp2Ledger(self.layout, self.root, self.units)
         for each in (self.model, self.root):
-            vars(each)["zero_grad"] = ledger.zero_grad
+            vars(each)["zero_grad"] = functools.partial(ledger.zero_grad, each)
         return self.model
 
     def _shard(self, unit: nn.Module, reshards: bool) -> None:
@@ -88,6 +88,7 @@ class _Fsdp2Ledger(Ledger):
         if group not in self._trained:  # only now are its parameters final
             self._trained[group] = [record.sharded_param.requires_grad for record in group.fsdp_params]
             self._records.update({record.sharded_param: record for record in group.fsdp_params})
+            self.parameters = list(dict.fromkeys([*self.parameters, *self._records]))
         self._follow_freezing(group)
 
     def _follow_freezing(self, group: Any) -> None:
@@ -136,13 +137,13 @@ class _Fsdp2Ledger(Ledger):
                 if record.unsharded_accumulated_grad is None:
                     record.to_accumulated_grad_if_needed()
 
-    def _drop(self, parameter: Tensor, to_none: bool) -> None:
+    def _drop(self, parameter: Tensor, to_none: bool, was_receipt: bool) -> None:
         record = self._records[parameter]
         if to_none:
             record.unsharded_param.grad = None
             if record.unsharded_accumulated_grad is not None:  # which newer versions do not keep apart
                 record.unsharded_accumulated_grad = None
-        elif not _whole_gradients(record) and parameter.grad is not None and not any(parameter.grad.stride()):
+        elif was_receipt and not _whole_gradients(record):
             self.filled.add(parameter)
         for gradient in _whole_gradients(record):
             gradient.zero_()

@@ -44,9 +44,10 @@ class Ledger:
     def reshard(self) -> None:
         """Free the whole weights that a forward pass without backward has left, and a step would outdate."""
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Do what the model's own would, which between forward and backward finds only stand-ins."""
-        nn.ParameterList(self.parameters).zero_grad(set_to_none)
+    def zero_grad(self, model: nn.Module, set_to_none: bool = True) -> None:
+        """Stand in for the model's own, which between forward and backward finds the root's whole weights."""
+        shown = [parameter for parameter in model.parameters() if isinstance(parameter, nn.Parameter)]
+        nn.ParameterList(dict.fromkeys([*self.parameters, *shown])).zero_grad(set_to_none)
 
     def refuse_if_held_back(self, parameters: Iterable[Tensor]) -> None:
         if (held := set(self.held_back())) and not held.isdisjoint(parameters):

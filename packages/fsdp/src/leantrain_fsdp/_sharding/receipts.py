@@ -21,8 +21,8 @@ class _Watched(NamedTuple):
 
 
 class Receipts:
-    def __init__(self, drop: Callable[[Tensor, bool], None]) -> None:
-        """`drop` gets a parameter, and whether its gradient was set to None rather than to zero."""
+    def __init__(self, drop: Callable[[Tensor, bool, bool], None]) -> None:
+        """`drop` gets a parameter, whether it got None rather than zeros, and whether it had a receipt."""
         self._drop, self._watched = drop, dict[Tensor, _Watched]()
 
     def hand_out(self, parameters: Iterable[Tensor]) -> None:
@@ -57,7 +57,7 @@ class Receipts:
                     "last micro-batch, or drop these with zero_grad()."
                 )
             del self._watched[parameter]
-            self._drop(parameter, gradient is None)
+            self._drop(parameter, gradient is None, watched.is_receipt)
             if gradient is watched.gradient and watched.is_receipt:
                 parameter.grad = torch.zeros_like(parameter)
 

@@ -231,9 +231,12 @@ class _TracedLedger(Ledger):
                 if trained := [pair for pair in pairs if pair[0].requires_grad]:
                     torch.autograd.backward(*zip(*trained, strict=True))
 
-    def _drop(self, parameter: Tensor, to_none: bool) -> None:
-        if to_none:
-            self._markers[parameter].grad = None
+    def _drop(self, parameter: Tensor, to_none: bool, was_receipt: bool) -> None:
+        marker = self._markers.get(parameter)  # none if the parameter has been replaced
+        if marker is not None and to_none:
+            marker.grad = None
+        elif marker is not None and was_receipt and marker.grad is None:
+            self.filled.add(parameter)
         for leaf, bucket, parameters in self._sums:
             for index, each in enumerate(parameters if leaf.grad is not None else ()):
                 if each is parameter:
