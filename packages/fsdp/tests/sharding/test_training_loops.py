@@ -159,7 +159,9 @@ def run_a_random_loop(mode, seed, folder, compiled=False):
 
 
 @pytest.mark.version_sensitive
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 60), marks=pytest.mark.repeat)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [(0, 1, 30, 55), pytest.param(range(4, 60), marks=pytest.mark.repeat)], ids=str
+)
 @each_mode
 @on_ranks()
 def test_random_loops(mode, seeds, tmp_path):

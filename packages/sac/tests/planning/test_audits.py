@@ -1,5 +1,6 @@
 """A step that exceeds an applied plan's budget says so, and one that keeps to it says nothing."""
 
+import dataclasses
 import warnings
 
 import pytest
@@ -18,11 +19,12 @@ def planned(kind, **options):
     )
     model, first = transformers.AutoModelForCausalLM.from_config(config).train(), batch()
     step = lambda inputs=first: model(**inputs).loss.backward()  # noqa: E731
+    # The two ends, since any other plan depends on measured times, and so does its slack.
     with pytest.raises(BudgetError) as error:
-        plan(model, model.model.layers, step, 1)
-    budget = error.value.smallest  # any other plan depends on measured times, and so does its slack
-    plan(model, model.model.layers, step, budget).apply(model.model.layers)
-    return model, step, budget
+        plan(model, model.model.layers, step, "1KiB")
+    found = plan(model, model.model.layers, step, error.value.smallest if kind == "mixtral" else "1GiB")
+    dataclasses.replace(found, budget=found.measured_peak).apply(model.model.layers)
+    return model, step, found.measured_peak
 
 
 def batch(padded=False):
@@ -44,9 +46,9 @@ def excess_and_warnings(model, steps, budget):
 def test_the_planned_step_is_quiet_and_one_with_a_mask_or_a_larger_loss_is_not():
     model, step, budget = planned("llama")
     assert excess_and_warnings(model, [step] * 3, budget) == (False, [])
-    is_over, [message] = excess_and_warnings(model, [lambda: step(batch(padded=True))], budget)
-    assert is_over
-    assert "A step held at least" in message
+    is_over, messages = excess_and_warnings(model, [lambda: step(batch(padded=True))], budget)
+    assert (is_over, len(messages)) == (True, 1)
+    assert "A step held at least" in messages[0]
 
     model, step, budget = planned("llama")
     larger_loss = lambda: model(**batch()).logits.repeat(1, 1, 9).softmax(-1).square().sum().backward()  # noqa: E731

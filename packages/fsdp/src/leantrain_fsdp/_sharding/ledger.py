@@ -70,12 +70,21 @@ class Ledger:
         votes = torch.zeros(len(parameters), dtype=torch.int32, device=self.layout.device)
         if any(filled):
             votes.copy_(torch.tensor(filled))
+        self._keep_if_unanimous(votes)
+        if not any(filled) or not _compat.has_values(votes):
+            return
+        if unused := list(itertools.compress(parameters, votes.tolist())):  # then all ranks have come here
+            # The user may have added to a gradient since.
+            edits = [
+                votes.new_zeros(()) if p.grad is None else local_part(p.grad).any().int() for p in unused
+            ]
+            self._keep_if_unanimous(is_empty := 1 - torch.stack(edits))
+            for parameter in itertools.compress(unused, is_empty.tolist()):
+                parameter.grad = None
+
+    def _keep_if_unanimous(self, votes: Tensor) -> None:
         for group in self.layout.groups:
             dist.all_reduce(votes, dist.ReduceOp.MIN, group)
-        if any(filled) and _compat.has_values(votes):
-            for parameter in itertools.compress(parameters, votes.tolist()):
-                if parameter.grad is not None and not local_part(parameter.grad).any():  # else it was edited
-                    parameter.grad = None
 
 
 def retire(parameters: Iterable[Tensor]) -> None:

@@ -162,6 +162,8 @@ class _TracedLedger(Ledger):
             trains = parameter.requires_grad
             parameter.requires_grad_().register_hook(functools.partial(self._arrives, weakref.ref(parameter)))
             parameter.requires_grad_(trains)
+            # A `zero_grad` since forward concerns the earlier uses, and not this one.
+            self._markers[parameter].register_hook(lambda _, own=(parameter,): self._receipts.review(own))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """Leave it to the copy of the root to make its own, once that has parameters."""
