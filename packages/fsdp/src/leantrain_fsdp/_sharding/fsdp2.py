@@ -57,7 +57,7 @@ class _Fsdp2Ledger(Ledger):
     def __init__(self, layout: Layout, root: Any, units: list[nn.Module]) -> None:
         super().__init__(layout, root.parameters())
         self._root, self._receipts = root, Receipts(self._drop)
-        self._records: dict[Tensor, Any] = {}  # FSDP2's own, of each parameter
+        self._records: dict[Any, Any] = {}  # FSDP2's own, of each parameter
         self._trained: dict[Any, list[bool]] = {}  # of each group, as they were when it was last used
         self._waiting: set[Any] = set()  # the groups that have held gradients back
         for group, unit in {group: each for each in units for group in _compat.fsdp2_groups(each)}.items():
