@@ -1,120 +1,117 @@
-"""Online softmax statistics of each row of logits: read from a tile, or projected on the fly.
+"""Extend each token's summary by a tile of logits, and overwrite the tile with its exponentials.
 
-A summary is seven fp32 rows of one value per token: peak, total, target, mass, gap, moment and
-predicted, as `leantrain_head._tiles.summary.Summary` defines them.
+One of two kernels summarizes each *part* of the tile, a block of its columns: `pass_kernel` reads what a GEMM
+has written, and `epilogue_kernel` is that GEMM. `merge_kernel` then joins the parts.
 """
 
 import triton
 import triton.language as tl
 
-from .logits import scale_and_cap
-
-# A finite floor keeps columns of -inf from turning into NaN.
-LOWEST = tl.constexpr(-3.0e38)
+from .gemm import place_of
+from .logits import LOWEST, scale_and_cap, shift_for, summarize_block
 
 
-@triton.jit
-def _blank(ROWS: tl.constexpr):
-    zeros = tl.zeros((ROWS,), tl.float32)
-    return zeros + LOWEST, zeros, zeros, zeros, zeros, zeros, zeros
-
-
-@triton.jit
-def _absorb(
-    peak, total, mass, gap, moment, predicted,
-    logits, column, inside, smoothing_ptr,
-    ENTROPY: tl.constexpr, PREDICT: tl.constexpr,
+@triton.jit(do_not_specialize=["rows", "start"])
+def pass_kernel(
+    tile_ptr, target_ptr, smoothing_ptr, earlier_ptr, parts_ptr,
+    rows, columns, row_stride, start, scale, softcap,
+    CAPPED: tl.constexpr, ENTROPY: tl.constexpr, PREDICT: tl.constexpr, OVERWRITES: tl.constexpr,
+    STEP: tl.constexpr, HEADROOM: tl.constexpr, PART_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Extend a summary by a block of logits, whose columns are `column` where `inside`."""
-    logits = tl.where(inside[None, :], logits, float("-inf"))
-    block_peak = tl.max(logits, 1)
-    if PREDICT:
-        first_best = tl.min(tl.where(logits == block_peak[:, None], column[None, :], 2**30), 1)
-        predicted = tl.where(block_peak > peak, first_best.to(tl.float32), predicted)
-    new_peak = tl.maximum(peak, block_peak)
-    drop = new_peak - peak
-    rescale = tl.exp(-drop)
-    shifted = logits - new_peak[:, None]
-    exponentials = tl.exp(shifted)
+    """One program for each row and part."""
+    row, part = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1)
+    column = part * PART_COLUMNS + tl.arange(0, PART_COLUMNS)
+    pointer, inside = tile_ptr + row[:, None] * row_stride + column[None, :], column[None, :] < columns
+    exponentials = summarize_block(
+        scale_and_cap(tl.load(pointer, mask=inside, other=0.0), scale, softcap, CAPPED),
+        row, rows, column, columns, start, softcap, target_ptr, smoothing_ptr, earlier_ptr,
+        parts_ptr + part.to(tl.int64) * 7 * rows, CAPPED, ENTROPY, PREDICT, STEP, HEADROOM,
+    )  # fmt: skip
+    if OVERWRITES:
+        tl.store(pointer, exponentials.to(tile_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows", "start"])
+def epilogue_kernel(
+    hidden, weight, tile, target_ptr, earlier_ptr, parts_ptr, rows, columns, width, start, scale, softcap,
+    CAPPED: tl.constexpr, OVERWRITES: tl.constexpr, STEP: tl.constexpr, HEADROOM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, PART_COLUMNS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, GROUP_ROWS: tl.constexpr,
+):  # fmt: skip
+    """One program for each block of rows and part. The three matrices are tensor descriptors."""
+    _, row_block, part = place_of(
+        tl.program_id(0), tl.cdiv(rows, BLOCK_ROWS), tl.cdiv(columns, PART_COLUMNS), GROUP_ROWS
+    )
+    top, left = row_block * BLOCK_ROWS, part * PART_COLUMNS
+    block = tl.zeros((BLOCK_ROWS, PART_COLUMNS), tl.float32)
+    for feature in range(0, width, BLOCK_WIDTH):
+        block = tl.dot(hidden.load([top, feature]), weight.load([left, feature]).T, block)
+    # Rounded like the GEMM with which backward projects again, so that both see the same logits.
+    exponentials = summarize_block(
+        scale_and_cap(block.to(tile.dtype), scale, softcap, CAPPED),
+        top + tl.arange(0, BLOCK_ROWS), rows, left + tl.arange(0, PART_COLUMNS), columns, start, softcap,
+        target_ptr, None, earlier_ptr, parts_ptr + part.to(tl.int64) * 7 * rows,
+        CAPPED, False, False, STEP, HEADROOM,
+    )  # fmt: skip
+    if OVERWRITES:
+        tile.store([top, left], exponentials.to(tile.dtype))
+
+
+@triton.jit(do_not_specialize=["rows", "parts"])
+def merge_kernel(
+    earlier_ptr, parts_ptr, summary_ptr, shift_ptr, tile_ptr, weighted_ptr,
+    rows, parts, columns, row_stride, width,
+    SMOOTHED: tl.constexpr, ENTROPY: tl.constexpr, PREDICT: tl.constexpr, STEP: tl.constexpr,
+    HEADROOM: tl.constexpr, PART_COLUMNS: tl.constexpr, PLACES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One program for each row. It touches the tile and the weighted sum only if the shift has risen."""
+    row = tl.program_id(0).to(tl.int64)
+    # The earlier summary comes first, as its columns do.
+    place = tl.arange(0, PLACES)
+    present = place <= parts
+    pointer = tl.where(place == 0, earlier_ptr + row, parts_ptr + (place.to(tl.int64) - 1) * 7 * rows + row)
+    peaks = tl.load(pointer, mask=present, other=LOWEST)
+    totals = tl.load(pointer + rows, mask=present, other=0.0)
+    peak = tl.max(peaks, 0)
+    drops = peak - peaks
+    rescales = tl.exp(-drops)
+    mass, gap, moment, predicted = 0.0, 0.0, 0.0, 0.0
+    if SMOOTHED:
+        masses = tl.load(pointer + 3 * rows, mask=present, other=0.0)
+        mass = tl.sum(masses, 0)
+        gap = tl.sum(tl.load(pointer + 4 * rows, mask=present, other=0.0) + drops * masses, 0)
     if ENTROPY:
-        moment = rescale * moment - rescale * drop * total
-        moment += tl.sum(exponentials * tl.maximum(shifted, LOWEST), 1)
-    total = rescale * total + tl.sum(exponentials, 1)
-    if smoothing_ptr is not None:
-        weights = tl.load(smoothing_ptr + column, mask=inside, other=0.0)
-        gap += drop * mass - tl.sum(weights[None, :] * tl.where(inside[None, :], shifted, 0.0), 1)
-        mass += tl.sum(weights, 0)
-    return new_peak, total, mass, gap, moment, predicted
+        moments = tl.load(pointer + 5 * rows, mask=present, other=0.0)
+        moment = tl.sum(rescales * moments - rescales * drops * totals, 0)
+    if PREDICT:
+        predicted = tl.min(tl.load(pointer + 6 * rows, mask=present & (peaks == peak), other=2.0**30), 0)
+    tl.store(summary_ptr + row, peak)
+    tl.store(summary_ptr + row + rows, tl.sum(rescales * totals, 0))
+    tl.store(summary_ptr + row + 2 * rows, tl.sum(tl.load(pointer + 2 * rows, mask=present, other=0.0), 0))
+    tl.store(summary_ptr + row + 3 * rows, mass)
+    tl.store(summary_ptr + row + 4 * rows, gap)
+    tl.store(summary_ptr + row + 5 * rows, moment)
+    tl.store(summary_ptr + row + 6 * rows, predicted)
+
+    if shift_ptr is not None:
+        shift, earlier_peak = shift_for(peak, STEP, HEADROOM), tl.load(earlier_ptr + row)
+        tl.store(shift_ptr + row, shift)
+        lowest = tl.maximum(earlier_peak, tl.min(tl.where(present & (place > 0), peaks, peak), 0))
+        if shift_for(lowest, STEP, HEADROOM) != shift:
+            for first in range(0, columns, BLOCK):
+                column = first + tl.arange(0, BLOCK)
+                part_ptr = parts_ptr + (column // PART_COLUMNS).to(tl.int64) * 7 * rows + row
+                part_peak = tl.load(part_ptr, mask=column < columns, other=LOWEST)
+                used = shift_for(tl.maximum(earlier_peak, part_peak), STEP, HEADROOM)
+                _multiply(tile_ptr + row * row_stride + column, column < columns, tl.exp(used - shift))
+        if weighted_ptr is not None:
+            rise = shift - shift_for(earlier_peak, STEP, HEADROOM)
+            if rise != 0:
+                for first in range(0, width, BLOCK):
+                    feature = first + tl.arange(0, BLOCK)
+                    _multiply(weighted_ptr + row * width + feature, feature < width, tl.exp(-rise))
 
 
 @triton.jit
-def _store(summary_ptr, row, rows, peak, total, at_target, mass, gap, moment, predicted):
-    pointer, present = summary_ptr + row, row < rows
-    tl.store(pointer, peak, mask=present)
-    tl.store(pointer + rows, total, mask=present)
-    tl.store(pointer + 2 * rows, at_target, mask=present)
-    tl.store(pointer + 3 * rows, mass, mask=present)
-    tl.store(pointer + 4 * rows, gap, mask=present)
-    tl.store(pointer + 5 * rows, moment, mask=present)
-    tl.store(pointer + 6 * rows, predicted, mask=present)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def tile_summary_kernel(
-    tile_ptr, target_ptr, smoothing_ptr, summary_ptr,
-    rows, columns, row_stride, scale, softcap,
-    CAPPED: tl.constexpr, ENTROPY: tl.constexpr, PREDICT: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """One program for each row of the tile."""
-    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
-    target = tl.load(target_ptr + row)
-    peak, total, at_target, mass, gap, moment, predicted = _blank(1)
-    # One load, where a search in the loop would make this kernel wait for arithmetic instead of memory.
-    projection = tl.load(tile_ptr + row * row_stride + target, (target >= 0) & (target < columns), other=0.0)
-    at_target += scale_and_cap(projection, scale, softcap, CAPPED)
-    for start in range(0, columns, BLOCK_COLUMNS):
-        column = start + tl.arange(0, BLOCK_COLUMNS)
-        inside = column < columns
-        block = tl.load(tile_ptr + row[:, None] * row_stride + column[None, :], inside[None, :], other=0.0)
-        peak, total, mass, gap, moment, predicted = _absorb(
-            peak, total, mass, gap, moment, predicted,
-            scale_and_cap(block, scale, softcap, CAPPED), column, inside, smoothing_ptr, ENTROPY, PREDICT,
-        )  # fmt: skip
-    _store(summary_ptr, row, rows, peak, total, at_target, mass, gap, moment, predicted)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def projection_summary_kernel(
-    hidden_ptr, weight_ptr, bias_ptr, target_ptr, smoothing_ptr, summary_ptr,
-    rows, columns, width, columns_per_part, scale, softcap,
-    CAPPED: tl.constexpr, ENTROPY: tl.constexpr, PREDICT: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
-):  # fmt: skip
-    """One program for each block of rows and part of the vocabulary. Logits never leave the registers."""
-    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    part = tl.program_id(1)
-    target = tl.load(target_ptr + row, mask=row < rows, other=-1).to(tl.int32)
-    # Rows and columns past the end read the last one, which keeps their masks out of the inner loop.
-    hidden_rows = hidden_ptr + tl.minimum(row, rows - 1)[:, None] * width
-    peak, total, at_target, mass, gap, moment, predicted = _blank(BLOCK_ROWS)
-    first = part * columns_per_part
-    for start in range(first, tl.minimum(first + columns_per_part, columns), BLOCK_COLUMNS):
-        column = start + tl.arange(0, BLOCK_COLUMNS)
-        inside = column < columns
-        weight_rows = weight_ptr + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * width
-        block = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-        for offset in range(0, width, BLOCK_WIDTH):
-            feature = offset + tl.arange(0, BLOCK_WIDTH)
-            hidden = tl.load(hidden_rows + feature[None, :], mask=feature[None, :] < width, other=0.0)
-            weight = tl.load(weight_rows + feature[:, None], mask=feature[:, None] < width, other=0.0)
-            block = tl.dot(hidden, weight, block, input_precision="ieee")
-        if bias_ptr is not None:
-            block += tl.load(bias_ptr + column, mask=inside, other=0.0).to(tl.float32)[None, :]
-        # Rounded like the GEMM with which backward projects again, so that both see the same logits.
-        logits = scale_and_cap(block.to(hidden_ptr.dtype.element_ty), scale, softcap, CAPPED)
-        at_target += tl.sum(tl.where((column[None, :] == target[:, None]) & inside[None, :], logits, 0.0), 1)
-        peak, total, mass, gap, moment, predicted = _absorb(
-            peak, total, mass, gap, moment, predicted, logits, column, inside, smoothing_ptr, ENTROPY, PREDICT
-        )  # fmt: skip
-    summary_ptr += part.to(tl.int64) * 7 * rows
-    _store(summary_ptr, row, rows, peak, total, at_target, mass, gap, moment, predicted)
+def _multiply(pointer, mask, factor):
+    product = tl.load(pointer, mask=mask, other=0.0).to(tl.float32) * factor
+    tl.store(pointer, product.to(pointer.dtype.element_ty), mask=mask)

@@ -81,8 +81,8 @@ PARTS = [
         }.items()
     ),
     Part(
-        "fast", "losses", "The head beside Liger and Cut Cross-Entropy",
-        ["packages/head/benchmarks/losses.py", "--only", "peers", "logprobs"],
+        "fast", "losses", "The head at every memory, and beside Liger, Cut Cross-Entropy and TRL",
+        ["packages/head/benchmarks/losses.py", "--only", "curve", "peers", "logprobs"],
         ["--size", "64", "16", "1000", "--rounds=2"],
     ),
     Part(

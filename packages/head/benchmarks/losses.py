@@ -1,13 +1,14 @@
 """Forward and backward of the head's losses, beside their peers in one process. Prints Markdown tables."""
 
 import argparse
+import functools
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from leantrain_head import chunk_head, linear_cross_entropy, token_logprobs
-from measure import Step, hardware, peak_mib, time_side_by_side
+from measure import Step, hardware, peak_mib, print_table, time_side_by_side
 from peers import Loss, installed_peers
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -29,6 +30,7 @@ SIZE = (
     if DEVICE.type == "cuda"
     else Size(2048, 576, 49152, torch.float32)
 )
+CURVE_MIB = (4200, 3200, 2048, 1024, 512, 256, 128)
 
 
 class Problem:
@@ -39,14 +41,14 @@ class Problem:
         self.weight = torch.randn(size.classes, size.width, **like).mul_(2 / size.width**0.5).requires_grad_()
         self.target = torch.randint(size.classes, (size.tokens,), device=DEVICE)
         self.target[torch.randperm(size.tokens)[: int(masked * size.tokens)]] = -100
-        self.gradient_mib = (self.hidden.nbytes + self.weight.nbytes) / 2**20
 
     def step(self, loss: Loss) -> Step:
         inputs = self.hidden, self.weight
-        return lambda: torch.autograd.grad(loss(*inputs, self.target), inputs)
+        return lambda: torch.autograd.grad(loss(*inputs, self.target), inputs, allow_unused=True)
 
     def scratch_mib(self, loss: Loss) -> float:
-        return peak_mib(self.step(loss), DEVICE) - self.gradient_mib
+        gradients = sum(gradient.nbytes for gradient in self.step(loss)() if gradient is not None)
+        return peak_mib(self.step(loss), DEVICE) - gradients / 2**20
 
     def exact_weight_gradient(self) -> torch.Tensor:
         """In the next wider dtype, 512 tokens at a time."""
@@ -61,12 +63,6 @@ def mean_logprob(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tenso
     return -token_logprobs(hidden, weight, target).mean()
 
 
-def print_table(*rows: tuple[object, ...]) -> None:
-    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
-        print("|", " | ".join(map(str, row)), "|")
-    print(flush=True)
-
-
 def peers(size: Size, rounds: int) -> None:
     losses = {"**leantrain**": linear_cross_entropy, **installed_peers(DEVICE)}
     full, half = Problem(size), Problem(size, masked=0.5)
@@ -79,6 +75,42 @@ def peers(size: Size, rounds: int) -> None:
         error = (full.step(loss)()[1] - exact).norm() / exact.norm()
         rows.append((name, times[name], half_times[name], f"{full.scratch_mib(loss):,.0f}", f"{error:.1e}"))
     print_table(("", "ms", "ms, half masked", "MiB above the gradients", "weight gradient's error"), *rows)
+
+
+def curve(size: Size, rounds: int) -> None:
+    """Time against memory for a 16-bit head, as multiples of the three bare GEMMs."""
+    problem = Problem(size._replace(dtype=torch.bfloat16))
+    # On a CPU, the GEMMs of a 16-bit head run in fp32.
+    hidden, weight = (t.detach().to(size.dtype) for t in (problem.hidden, problem.weight))
+
+    def bare() -> object:
+        logits = hidden @ weight.T
+        return logits @ weight, logits.T @ hidden
+
+    limits = {f"{mib:,} MiB": mib * 2**20 for mib in (CURVE_MIB if DEVICE.type == "cuda" else (384, 48, 12))}
+    losses = {name: functools.partial(linear_cross_entropy, chunk_bytes=n) for name, n in limits.items()}
+    losses["a frozen head"] = lambda hidden, weight, target: linear_cross_entropy(
+        hidden, weight.detach(), target
+    )
+    steps = {name: problem.step(loss) for name, loss in losses.items()}
+    times = time_side_by_side({"bare": bare, **steps}, rounds, DEVICE)
+    print_table(
+        (
+            f"`chunk_bytes`; the bare GEMMs take {times['bare']} ms",
+            "ms",
+            "multiple",
+            "MiB above the gradients",
+        ),
+        *(
+            (
+                name,
+                times[name],
+                f"{times[name].median / times['bare'].median:.2f}",
+                f"{problem.scratch_mib(loss):,.0f}",
+            )
+            for name, loss in losses.items()
+        ),
+    )
 
 
 def scaling(size: Size, rounds: int) -> None:
@@ -127,7 +159,7 @@ def compare(steps: dict[str, Step], rounds: int) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (peers, scaling, logprobs, model)}
+    sections = {section.__name__: section for section in (peers, curve, scaling, logprobs, model)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=15 if DEVICE.type == "cuda" else 5)

@@ -27,11 +27,23 @@ def torch_chunked(rows: int) -> Loss:
     return functools.partial(F.linear_cross_entropy, options=options)
 
 
+def trl_kernel(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """As `add_fused_lm_head` calls it on a GPU."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    counted = target != -100
+    tile_columns, outputs = 32768, ("log_probs",)
+    arguments = hidden[counted], weight, None, target[counted], 1.0, tile_columns, None, 1.0, outputs
+    return -ChunkedLogProbFunction.apply(*arguments)[0].mean()
+
+
 def installed_peers(device: torch.device) -> dict[str, Loss]:
     peers = {"eager": eager, "a list of 8 logit chunks": chunk_list, "`torch.compile`": torch.compile(eager)}
     if hasattr(F, "linear_cross_entropy"):
         for rows in (1024, 2048, 4096) if device.type == "cuda" else (128, 256, 512, 1024):
             peers[f"`F.linear_cross_entropy`, {rows} rows"] = torch_chunked(rows)
+    if importlib.util.find_spec("trl"):
+        peers["TRL's kernel" if device.type == "cuda" else "TRL's CPU path"] = trl_kernel
     if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss as Liger
 

@@ -65,9 +65,9 @@ def test_entropy_with_classes_ruled_out():
     )
 
 
-def test_forward_and_backward_take_four_gemms():
+def test_forward_and_backward_take_three_gemms_if_the_tiles_fit():
     args = problem()
-    assert gemm_flops(lambda: token_logprobs(*args).sum().backward()) == 4 * 2 * 49 * 16 * 129
+    assert gemm_flops(lambda: token_logprobs(*args).sum().backward()) == 3 * 2 * 49 * 16 * 129
 
 
 def test_an_ordinary_tensor_of_logits():

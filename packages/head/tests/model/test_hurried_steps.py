@@ -61,7 +61,7 @@ def events(monkeypatch):
     log = []
     monkeypatch.setattr(_counting, "runs_ahead", lambda device: True)
     monkeypatch.setattr(_counting._OnItsWay, "wait", logged("wait", _counting._OnItsWay.wait))
-    monkeypatch.setattr(sweep, "_Sweep", logged("sweep", sweep._Sweep))
+    monkeypatch.setattr(sweep.Sweep, "forward", logged("sweep", sweep.Sweep.forward))
     return log
 
 

@@ -13,29 +13,31 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from leantrain_head._tiles import triton_tiles as tiles
+from leantrain_head._tiles.tile import shift_rule
+from leantrain_head._tiling import MOST_COLUMNS
 
-OPTIONAL = ("bias_ptr", "smoothing_ptr")
-POINTERS = {
-    "target_ptr": "*i64",
-    "smoothing_ptr": "*fp32",
-    "wide_ptr": "*fp32",
-    "factor_ptr": "*fp32",
-    "summary_ptr": "*fp32",
-    "coefficients_ptr": "*fp32",
+FP32 = ("smoothing", "earlier", "parts", "summary", "shift", "weighted", "coefficients")
+POINTERS = {"target_ptr": "*i64", **{f"{name}_ptr": "*fp32" for name in FP32}}
+DESCRIPTORS = {
+    "hidden": ("BLOCK_ROWS", "BLOCK_WIDTH"),
+    "weight": ("PART_COLUMNS", "BLOCK_WIDTH"),
+    "tile": ("BLOCK_ROWS", "PART_COLUMNS"),
 }
 
 
 def build(kernel, config, dtype, everything, target):
     signature, constants, hints = {}, {}, {}
     for index, name in enumerate(kernel.arg_names):
-        if name.isupper() or (name in OPTIONAL and not everything):
+        if name.isupper() or name == ("scaled_ptr" if everything else "smoothing_ptr"):
             signature[name] = "constexpr"
             constants[name] = config.get(name, everything) if name.isupper() else None
+        elif name in DESCRIPTORS:
+            signature[name] = f"tensordesc<{dtype}{[config[size] for size in DESCRIPTORS[name]]}>"
         elif name in ("scale", "softcap"):
             signature[name] = "fp32"
         else:
             signature[name] = POINTERS.get(name, f"*{dtype}") if name.endswith("_ptr") else "i32"
-            if name != "rows":
+            if name not in ("rows", "start", "parts"):
                 hints[index,] = [["tt.divisibility", 16]]
     options = {name: value for name, value in config.items() if name.islower()}
     return triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
@@ -62,14 +64,22 @@ def main(architecture):
         ("fp16", torch.float16, True),
         ("fp32", torch.float32, False),
     ):
-        projection = tiles.projection_config(dtype, extras=everything, architecture=architecture)
-        for kernel, config in (
-            (tiles.tile_summary_kernel, tiles.summary_config(extras=everything)),
-            (tiles.logits_gradient_kernel, tiles.GRADIENT_CONFIG),
-            (tiles.projection_summary_kernel, projection),
-            (tiles.narrow_kernel, tiles.NARROW_CONFIG),
-        ):
-            compiled = build(kernel, config, name, everything, target)
+        shared = dict(zip(("STEP", "HEADROOM"), shift_rule(dtype), strict=True), OVERWRITES=True)
+        kernels = {
+            tiles.pass_kernel: tiles.PASS_CONFIG,
+            tiles.logits_gradient_kernel: tiles.GRADIENT_CONFIG,
+            tiles.finish_kernel: tiles.FINISH_CONFIG,
+        }
+        if dtype.itemsize == 2:
+            kernels[tiles.epilogue_kernel] = tiles.epilogue_config(architecture, capped=everything)
+        widths = min(config.get("PART_COLUMNS", MOST_COLUMNS) for config in kernels.values())
+        kernels[tiles.merge_kernel] = {
+            **tiles.MERGE_CONFIG,
+            "PART_COLUMNS": widths,
+            "PLACES": 2 * MOST_COLUMNS // widths,
+        }
+        for kernel, config in kernels.items():
+            compiled = build(kernel, shared | config, name, everything, target)
             results[f"{kernel.__name__} {name} {'everything' if everything else 'plain'}"] = {
                 "binary_bytes": len(compiled.asm["hsaco" if rocm else "cubin"]),
                 "shared_bytes": compiled.metadata.shared,

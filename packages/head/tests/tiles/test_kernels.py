@@ -5,27 +5,31 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from gpu_arithmetic import compute_like_a_gpu
 from head_reference import (
     DEVICE,
-    Allocations,
     assert_matches,
-    gemm_flops,
     plain_loss,
     plain_scores,
     problem,
     relative_error,
     with_gradients,
 )
-from leantrain_head import linear_cross_entropy, token_logprobs
+from leantrain_head import _tiles, linear_cross_entropy, token_logprobs
+from leantrain_head._fused import schedules
 from leantrain_head._tiles import engine
 from leantrain_head._tiles.settings import Settings
+from leantrain_head._tiles.tile import Running, Tile
+from leantrain_head._tiling import Tiling
 
 pytest.importorskip("triton")
-from leantrain_head._tiles import triton_tiles
+from leantrain_head._tiles import race, triton_tiles
 
 pytestmark = [pytest.mark.version_sensitive, pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")]
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
@@ -34,18 +38,27 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 @pytest.fixture
 def kernels(monkeypatch):
     """Run the GPU's code path, with its half-precision GEMMs, on whatever device the tests use."""
-
-    def with_kernels(device, dtype):
-        return engine.TileEngine(
-            dtype, *(getattr(triton_tiles, name) for name in engine.TileEngine._fields[1:])
-        )
-
-    monkeypatch.setattr(engine, "engine_for", with_kernels)
+    monkeypatch.setattr(engine, "engine_for", lambda device, dtype: engine.unchecked_kernels(dtype))
     if DEVICE.type == "cpu":
-        # Small enough for several blocks and parts, in a vocabulary that the interpreter gets through.
-        monkeypatch.setattr(triton_tiles, "SUMMARY_COLUMNS", 128)
+        # Small enough for several parts and blocks, in a vocabulary that the interpreter gets through.
+        monkeypatch.setitem(triton_tiles.PASS_CONFIG, "PART_COLUMNS", 256)
         monkeypatch.setitem(triton_tiles.GRADIENT_CONFIG, "BLOCK_COLUMNS", 256)
-        monkeypatch.setattr(triton_tiles, "_TARGET_PROGRAMS", 2)
+        monkeypatch.setitem(triton_tiles.MERGE_CONFIG, "BLOCK", 512)
+        monkeypatch.setitem(triton_tiles.FINISH_CONFIG, "BLOCK", 512)
+        compute_like_a_gpu(monkeypatch)
+
+
+@pytest.fixture
+def epilogue(kernels, monkeypatch):
+    """Let our own GEMM win every race, and count its tiles."""
+    pytest.importorskip("triton", minversion="3.4", reason="tensor descriptors")
+    monkeypatch.setattr(race, "FEWEST_LOGITS", 0)
+    monkeypatch.setattr(race, "_winners", {})
+    monkeypatch.setattr(race, "_epilogue_wins", lambda *_: True)
+    monkeypatch.setattr(
+        triton_tiles, "absorb_in_epilogue", spy := Mock(wraps=triton_tiles.absorb_in_epilogue)
+    )
+    return spy
 
 
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "logit_scale": 0.7, "z_loss": 0.01}
@@ -80,39 +93,100 @@ def test_logprobs_entropy_and_prediction(kernels):
     assert token_logprobs(*args, prediction=True).prediction.equal(plain_scores(*args)[2])
 
 
-def test_the_forward_of_logprobs_runs_no_separate_gemm_and_writes_no_logits(kernels):
-    hidden, weight, target, _ = problem((64,), 8, 1031, device=DEVICE)
-    assert gemm_flops(lambda: token_logprobs(hidden, weight, target)) == 0
-    with Allocations() as allocations:
-        token_logprobs(hidden, weight, target)
-    assert max(allocations.sizes) < 64 * 1031 / 4
+def as_is(hidden, weight, target):
+    return hidden, weight, target
 
 
-# The interpreter's bf16 dot product is wrong, and per-token losses are the ones that use it.
+def extreme(hidden, weight, target):
+    """Losses of several hundred, and peaks that rise from tile to tile."""
+    return hidden * 40, weight * torch.linspace(0.1, 1, len(weight), device=DEVICE)[:, None], target
+
+
+def far_below_zero(hidden, weight, target):
+    hidden[:, 0], weight[:, 0] = 10, -12
+    return hidden, weight, target
+
+
+def confident(hidden, weight, target):
+    return 4 * F.normalize(weight)[target], 4 * F.normalize(weight), target
+
+
+def flat(hidden, weight, target):
+    return hidden, weight / 16, target
+
+
+def assert_as_accurate_as_eager(kind, dtype, **options):
+    hidden, weight, target, _ = problem((16,), 8, 512, device=DEVICE)
+    hidden, weight, target = kind(hidden.detach(), weight.detach(), target)
+    args = hidden.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(), target
+    rare = torch.bincount(target, minlength=len(weight)) == 0
+    results = [
+        with_gradients(function, *args, fp64=fp64, **options)
+        for function, fp64 in ((linear_cross_entropy, False), (plain_loss, False), (plain_loss, True))
+    ]
+    # Where both round alike, either may be ahead by chance. A kept tile rounds rare classes once more.
+    margins = {"loss": 1.01, "hidden": 1.1, "weight": 1.1, "rare classes": 1.3 if kind is flat else 1.1}
+    for name, got, plain, wanted in zip(margins, *[(*each, each[2][rare]) for each in results], strict=True):
+        assert relative_error(got, wanted) <= margins[name] * relative_error(plain, wanted) + 1e-6, name
+
+
+def tiled(monkeypatch, rows, columns, slots):
+    monkeypatch.setattr(schedules, "choose_tiling", lambda *_, **__: Tiling(rows, columns, slots))
+
+
+# One tile; four, of which some are lodged, kept and projected again; and blocks of tokens as well.
+@pytest.mark.repeat(when=lambda kind, tiling, **_: tiling[1] != 128 and kind is not extreme)
+@pytest.mark.parametrize("tiling", [(16, 512, 1), (16, 128, 1), (8, 256, 3)], ids=str)
+@pytest.mark.parametrize("kind", [as_is, extreme, far_below_zero, confident, flat])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_is_as_accurate_as_eager(kernels, monkeypatch, dtype, kind, tiling):
+    tiled(monkeypatch, *tiling)
+    assert_as_accurate_as_eager(kind, dtype, reduction="sum")
+
+
 @pytest.mark.parametrize(
-    ("dtype", "reduction"),
+    "options",
+    [{"reduction": "none"}, {"label_smoothing": 0.1}, {"softcap": 3.0, "z_loss": 0.01}, EVERYTHING],
+    ids=lambda options: "+".join(options),
+)
+def test_each_option_in_bf16(kernels, monkeypatch, options):
+    tiled(monkeypatch, 16, 176, 1)
+    assert_as_accurate_as_eager(as_is, torch.bfloat16, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
     [
-        (torch.float16, "mean"),
-        (torch.float16, "none"),
-        (torch.bfloat16, "mean"),
-        pytest.param(torch.bfloat16, "none", marks=needs_gpu),
+        (as_is, torch.bfloat16, {"softcap": 3.0, "logit_scale": 0.7}),
+        (extreme, torch.bfloat16, {}),
+        (far_below_zero, torch.float16, {}),
     ],
 )
-def test_half_precision_is_as_accurate_as_eager(kernels, dtype, reduction, monkeypatch):
-    if DEVICE.type == "cpu" and dtype == torch.bfloat16:  # the interpreter truncates where a GPU rounds
-        monkeypatch.setattr(triton_tiles, "narrow", engine.TileEngine._field_defaults["narrow"])
-    args = problem((24,), 32, 300, dtype, device=DEVICE)
-    exact = with_gradients(plain_loss, *args, reduction=reduction, fp64=True)
-    eager = with_gradients(plain_loss, *args, reduction=reduction)
-    actual = with_gradients(linear_cross_entropy, *args, reduction=reduction)
-    for got, plain, wanted in zip(actual, eager, exact, strict=True):
-        assert relative_error(got, wanted) < 2 * relative_error(plain, wanted) + 1e-6
+def test_the_gemm_with_an_epilogue(epilogue, monkeypatch, kind, dtype, options):
+    tiled(monkeypatch, 16, 272, 1)
+    assert_as_accurate_as_eager(kind, dtype, reduction="sum", **options)
+    assert epilogue.call_count > 1
 
 
-@pytest.mark.parametrize("size", [1, 2048, 2049])
-def test_a_gradient_is_scaled_before_it_is_rounded(size):
-    gradient, factor = 1e-8 * torch.randn(size, device=DEVICE), torch.tensor(2.0**20, device=DEVICE)
-    assert triton_tiles.narrow(gradient, factor, torch.float16).equal((gradient * factor).half())
+@pytest.mark.parametrize("outcome", ["faster", "slower", "wrong"])
+def test_that_gemm_is_used_only_if_it_is_right_and_wins_one_race(kernels, monkeypatch, outcome):
+    pytest.importorskip("triton", minversion="3.4", reason="tensor descriptors")
+    right = triton_tiles.absorb_in_epilogue
+    wrong = lambda hidden, *others: right(2 * hidden, *others)  # noqa: E731
+    monkeypatch.setattr(
+        triton_tiles, "absorb_in_epilogue", ours := Mock(wraps=wrong if outcome == "wrong" else right)
+    )
+    monkeypatch.setattr(
+        race,
+        "milliseconds",
+        lambda run, _: 1 + (run.func is ours) * (outcome == "slower") - (run.func is ours) / 2,
+    )
+    for name, value in {"FEWEST_LOGITS": 0, "_winners": {}, "_CHECKED_TOKENS": 3}.items():
+        monkeypatch.setattr(race, name, value)
+    assert_as_accurate_as_eager(as_is, torch.bfloat16)
+    ours.reset_mock()
+    linear_cross_entropy(*problem((2,), 8, 512, torch.bfloat16, device=DEVICE)[:3])
+    assert ours.call_count == (outcome == "faster")
 
 
 def test_fp16_tiles_keep_probabilities_below_fp16s_range(kernels):
@@ -127,27 +201,34 @@ def test_fp16_tiles_keep_probabilities_below_fp16s_range(kernels):
 
 def test_bf16_gemms_add_up_in_fp32(monkeypatch):
     monkeypatch.setattr(engine, "engine_for", lambda device, dtype: engine.TileEngine(dtype))
-    args = problem((16384,), 8, 64, torch.bfloat16)[:3]
+    args = problem((4096,), 8, 64, torch.bfloat16)[:3]
     exact = with_gradients(plain_loss, *args, fp64=True)[2]
     one, many = (
         relative_error(with_gradients(linear_cross_entropy, *args, chunk_bytes=size)[2], exact)
-        for size in (16384 * 64 * 2, 32 * 64 * 2)
+        for size in (2**24, 2**15)
     )
     assert many < 1.5 * one
 
 
-def test_offsets_past_32_bits(kernels):
+def test_offsets_past_32_bits(kernels, monkeypatch):
     # Row 2 starts at element 2**31. Only the pages that are touched take memory.
     tile = torch.empty(2**31 + 300, dtype=torch.float16, device=DEVICE).as_strided((3, 300), (2**30, 1))
     logits = torch.randn(3, 300, device=DEVICE).half()
     tile.copy_(logits)
-    target, settings = torch.tensor([0, 5, 299], device=DEVICE), Settings(torch.float16)
-    peak, total, at_target = triton_tiles.summarize(tile, target, None, settings)[:3]
+    tile = Tile(tile, 0, torch.tensor([0, 5, 299], device=DEVICE), None)
+    monkeypatch.setattr(triton_tiles, "project", lambda *_: None)
+    running = Running.first(logits, torch.float32, None, overwrites=True)
+    summary, shift, _ = triton_tiles.absorb(logits, logits, None, tile, running, Settings(torch.float16))
+    peak, total, at_target = summary[:3]
     torch.testing.assert_close(peak + total.log(), logits.float().logsumexp(1))
     zero = torch.zeros_like(peak)
-    softmax_only = torch.stack([peak, at_target, 1 / total, zero, zero, zero])
-    triton_tiles.write_gradient(tile, target, None, softmax_only, settings)
-    torch.testing.assert_close(tile.clone(), logits.float().softmax(1).half())
+    softmax_only = torch.stack([peak, at_target, 1 / total, zero, (at_target - peak).exp() / total, zero])
+    triton_tiles.finish(tile, shift, softmax_only, logits, wholly=True)
+    torch.testing.assert_close(tile.values.clone(), logits.float().softmax(1).half())
+    tile.values.copy_(logits)
+    softmax_only[4] = 0
+    triton_tiles.write_gradient(tile, softmax_only, Settings(torch.float16))
+    torch.testing.assert_close(tile.values.clone(), logits.float().softmax(1).half())
 
 
 @needs_gpu
@@ -161,10 +242,9 @@ def test_32768_tokens_by_262144_classes_in_one_chunk():
     assert relative_error(hidden.grad[-64:], last.grad) < 2e-2
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)]
-)
-def test_the_first_use_check_accepts_the_kernels_and_draws_no_random_numbers(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_first_use_check_accepts_the_kernels_and_draws_no_random_numbers(dtype, monkeypatch):
+    compute_like_a_gpu(monkeypatch)
     state = torch.get_rng_state()
     assert engine.checked_kernels(DEVICE, dtype).uses_kernels
     assert torch.get_rng_state().equal(state)
@@ -173,9 +253,10 @@ def test_the_first_use_check_accepts_the_kernels_and_draws_no_random_numbers(dty
 @pytest.mark.parametrize("fault", ["wrong", "missing"])
 def test_the_torch_path_takes_over_from_faulty_kernels(monkeypatch, fault):
     if fault == "wrong":
-        monkeypatch.setattr(triton_tiles, "write_gradient", lambda tile, *_: tile.zero_())
+        monkeypatch.setattr(triton_tiles, "write_gradient", lambda tile, *_: tile.values.zero_())
     else:
         monkeypatch.setitem(sys.modules, triton_tiles.__name__, None)
+        monkeypatch.delattr(_tiles, "triton_tiles")
     monkeypatch.setattr(engine, "engine_for", engine.checked_kernels)
     with pytest.warns(RuntimeWarning, match="slower torch path"):
         assert_matches(linear_cross_entropy, plain_loss, *problem(device=DEVICE))
@@ -207,11 +288,9 @@ def test_the_kernels_compile_ahead_of_time(target, matrix_instruction, shared_by
         pytest.skip("this Triton needs ROCm's linker")
     assert process.returncode == 0, process.stderr
     results = json.loads(process.stdout.splitlines()[-1])
-    assert len(results) == 12
+    assert len(results) == 14
     for name, result in results.items():
         assert result["binary_bytes"] > 0
         assert result["shared_bytes"] <= shared_bytes, name
-        # Hopper's wide block spills, and is still the faster one there.
-        wide = (target, name) == ("sm_90", "projection_summary_kernel bf16 plain")
-        assert result["spilled"] <= (512 if wide else 0), name
-    assert matrix_instruction in results["projection_summary_kernel bf16 plain"]["assembly"]
+        assert result["spilled"] == 0, name
+    assert matrix_instruction in results["epilogue_kernel bf16 plain"]["assembly"]

@@ -1,7 +1,7 @@
-"""Show the sweeps to autograd and to the compiler.
+"""Show the sweeps to autograd.
 
-*Token values* take any upstream gradient, and project again in backward. The *summed loss* makes its
-gradients in forward, and is faster. A compiler sees each sweep as one custom op, at any number of tokens.
+*Token values* take any upstream gradient, and finish their gradients in backward. The *summed loss* of an
+fp32 head makes them in forward.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,30 +11,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat import define_op, is_traced
 from .._precision import accumulation_dtype, autocast_as
-from .._tiles import engine
-from .._tiles.settings import SETTINGS_SCHEMA, Settings
+from .._tiles.settings import Settings
 from .._tiles.summary import (
-    SUMMARY_ROWS,
     Summary,
     TokenValues,
     cross_entropy,
-    cross_entropy_upstream,
     target_weights,
     token_values,
     values_of_logits,
 )
 from .._whole import backward_is_differentiated, differentiable_gradients
-from .sweep import Operands, empty_gradients, run_backward, run_forward
+from . import ops
+from .sweep import Operands
 
 
 def fused_values(operands: Operands, settings: Settings) -> tuple[TokenValues, Tensor]:
-    """Return each token's values and its predicted class. It takes one GEMM, and backward projects again."""
+    """Return each token's values and its predicted class."""
     # A view keeps the weight's present storage for backward, as `F.linear` does, even if `.data` is swapped.
     operands = Operands(operands.hidden, operands.weight.view_as(operands.weight), *operands[2:])
-    values, predicted = _TokenValuesFunction.apply(*operands, settings, _needs(operands))
-    return TokenValues(*values.unbind()), predicted
+    *values, predicted = _TokenValuesFunction.apply(*operands, settings, _needs(operands))
+    return TokenValues(*values), predicted
+
+
+def sums_at_once(operands: Operands, settings: Settings) -> bool:
+    """Tell whether `fused_loss_sum` takes fewer GEMMs, and needs no wider copy of the weight's gradient."""
+    needs_hidden, needs_weight, needs_bias = _needs(operands)
+    if needs_weight:
+        return operands.weight.dtype == accumulation_dtype(settings.dtype)
+    return needs_bias or (needs_hidden and not settings.suits_exponentials)
 
 
 def fused_loss_sum(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -63,21 +68,38 @@ class _TokenValuesFunction(torch.autograd.Function):
         class_weight: Tensor | None,
         settings: Settings,
         needs: tuple[bool, ...],
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         operands = Operands(hidden, weight, bias, target, class_weight)
-        summary = _forward_sweep(operands, settings, (False, False, False))[0]
+        summary = ops.forward(operands, settings, needs)
         ctx.settings, ctx.needs = settings, needs
-        ctx.save_for_backward(*operands, summary)
-        return torch.stack(list(token_values(summary))), Summary(*summary.unbind()).predicted.long()
+        if torch.compiler.is_compiling():
+            ctx.save_for_backward(*operands, summary)
+        else:
+            ctx.save_for_backward(*operands)
+            ctx.summary = summary  # out of reach of hooks that would put a copy in its place
+            ctx.set_materialize_grads(False)
+        return *token_values(summary), Summary(*summary.unbind()).predicted.long()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
+        summary = saved[5] if torch.compiler.is_compiling() else ctx.summary
+        upstream = torch.stack([torch.zeros_like(summary[0]) if g is None else g for g in gradients[:4]])
         if backward_is_differentiated():
             return _with_a_graph(ctx, lambda values: torch.stack(list(values)), upstream)
-        return _to_inputs(
-            _backward_sweep(Operands(*saved[:5]), ctx.settings, ctx.needs, saved[5], upstream), ctx.needs
+        settings = _for_backward(
+            ctx.settings, smoothed=gradients[2] is not None, entropy=gradients[3] is not None
         )
+        return _to_inputs(
+            ops.backward(Operands(*saved[:5]), settings, ctx.needs, summary, upstream), ctx.needs
+        )
+
+
+def _for_backward(settings: Settings, *, smoothed: bool, entropy: bool) -> Settings:
+    """Leave out the values that got no gradient."""
+    fields = dict(zip(Settings._fields, settings, strict=True))
+    fields["label_smoothing"] = settings.label_smoothing if smoothed else 0.0
+    return Settings(**{**fields, "entropy": settings.entropy and entropy, "only_reports": False})
 
 
 class _LossSumFunction(torch.autograd.Function):
@@ -93,13 +115,13 @@ class _LossSumFunction(torch.autograd.Function):
         needs: tuple[bool, ...],
     ) -> tuple[Tensor, Tensor]:
         operands = Operands(hidden, weight, bias, target, class_weight)
-        summary, *gradients = _forward_sweep(operands, settings, needs)
+        summary, *gradients = ops.at_once(operands, settings, needs)
         ctx.settings, ctx.needs = settings, needs
         if torch.compiler.is_compiling():
             ctx.save_for_backward(*gradients)
         else:
-            ctx.gradients, ctx.weight_dtype = gradients, weight.dtype
-            ctx.save_for_backward(*operands, summary)
+            ctx.gradients = gradients
+            ctx.save_for_backward(*operands)
         weights = target_weights(target, class_weight, settings.ignore_index)
         return cross_entropy(token_values(summary), weights, settings).sum(), summary.clone()
 
@@ -108,20 +130,16 @@ class _LossSumFunction(torch.autograd.Function):
         if torch.compiler.is_compiling():
             return _to_inputs([gradient * scale for gradient in ctx.saved_tensors], ctx.needs)
         if backward_is_differentiated():
-            _, _, _, target, class_weight, _ = ctx.saved_tensors
+            _, _, _, target, class_weight = ctx.saved_tensors
             weights = target_weights(target, class_weight, ctx.settings.ignore_index)
             return _with_a_graph(
                 ctx, lambda values: cross_entropy(values, weights, ctx.settings).sum(), scale
             )
         # Scaled in place and handed over, so that no second weight-sized tensor exists.
         # Another backward through a retained graph has to make them again.
-        (hidden, weight, bias), ctx.gradients = ctx.gradients or _remake_gradients(ctx), None
-        if ctx.needs[1] and ctx.weight_dtype.itemsize < weight.itemsize and not is_traced(weight):
-            narrow = engine.engine_for(weight.device, ctx.settings.dtype).narrow
-            weight = narrow(weight, scale, ctx.weight_dtype)
-        else:
-            weight.mul_(scale)
-        return _to_inputs([hidden.mul_(scale), weight, bias.mul_(scale)], ctx.needs)
+        gradients, ctx.gradients = ctx.gradients, None
+        gradients = gradients or ops.at_once(Operands(*ctx.saved_tensors), ctx.settings, ctx.needs)[1:]
+        return _to_inputs([gradient.mul_(scale) for gradient in gradients], ctx.needs)
 
 
 def _with_a_graph(
@@ -149,66 +167,9 @@ def _with_a_graph(
     return _to_inputs(differentiable_gradients(result, head, upstream), ctx.needs)
 
 
-def _remake_gradients(ctx: Any) -> list[Tensor]:
-    *tensors, summary = ctx.saved_tensors
-    operands = Operands(*tensors)
-    weights = target_weights(operands.target, operands.class_weight, ctx.settings.ignore_index)
-    upstream = cross_entropy_upstream(token_values(summary), weights, ctx.settings)
-    return _backward_sweep(operands, ctx.settings, ctx.needs, summary, torch.stack(upstream))
-
-
 def _to_inputs(gradients: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """Return one gradient for each argument of `forward`.
 
     Autograd casts each gradient to its owner's dtype.
     """
     return (*[gradients[index] if needs[index] else None for index in range(3)], None, None, None, None)
-
-
-_ARGUMENTS = (
-    f"Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, {SETTINGS_SCHEMA}, "
-    "bool[] needs"
-)
-
-
-def _forward_sweep(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
-    # Eager calls skip the op, so that FLOP counters and other dispatch modes see the GEMMs.
-    if is_traced(operands.hidden):
-        return list(_forward_op(*operands, *settings, list(needs)))
-    return run_forward(operands, settings, needs)
-
-
-def _backward_sweep(
-    operands: Operands, settings: Settings, needs: Sequence[bool], summary: Tensor, upstream: Tensor
-) -> list[Tensor]:
-    if is_traced(operands.hidden):
-        return list(_backward_op(*operands, *settings, list(needs), summary, upstream))
-    return run_backward(operands, settings, needs, summary, upstream)
-
-
-def _regroup(flat: Sequence[Any]) -> tuple[Any, ...]:
-    middle = len(Operands._fields)
-    end = middle + len(Settings._fields)
-    return Operands(*flat[:middle]), Settings(*flat[middle:end]), *flat[end:]
-
-
-def _forward_shapes(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
-    shape = (SUMMARY_ROWS, operands.target.shape[0])
-    summary = operands.hidden.new_empty(shape, dtype=accumulation_dtype(settings.dtype))
-    return [summary, *empty_gradients(operands, settings, needs)]
-
-
-_forward_op = define_op(
-    "forward",
-    f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    run=lambda *flat: tuple(run_forward(*_regroup(flat))),
-    shapes=lambda *flat: tuple(_forward_shapes(*_regroup(flat))),
-)
-
-
-_backward_op = define_op(
-    "backward",
-    f"({_ARGUMENTS}, Tensor summary, Tensor upstream) -> (Tensor, Tensor, Tensor)",
-    run=lambda *flat: tuple(run_backward(*_regroup(flat))),
-    shapes=lambda *flat: tuple(empty_gradients(*_regroup(flat)[:3])),
-)

@@ -1,32 +1,25 @@
-"""Loop over *blocks* of tokens and *tiles* of the vocabulary. Nothing here is traced or differentiated."""
+"""Sweep over *strips* of the vocabulary, and in each over *blocks* of tokens, forward and then backward.
 
-from collections.abc import Iterator, Sequence
+Forward sums up each token's softmax, and with it the *weighted* mean of the weight's rows, which is all that
+the hidden states' gradient needs. Backward finishes the weight's gradient strip by strip, from the tiles that
+were kept and from the others, projected again. Nothing here is traced or differentiated.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._checks import check_class_weight
-from .._counting import over_counted
 from .._precision import accumulate, accumulation_dtype
 from .._tiles import engine
 from .._tiles.settings import Settings
-from .._tiles.summary import (
-    Coefficients,
-    Summary,
-    TokenValues,
-    blank_summary,
-    coefficients,
-    cross_entropy_upstream,
-    merge,
-    target_weights,
-    token_values,
-)
-from .._tiles.torch_tiles import exponentials_to_gradient, exponentiate
-from .._tiling import choose_tiling
+from .._tiles.summary import Coefficients, with_whole_target
+from .._tiles.tile import Running, Tile, project
+from .room import Place, Room
 from .vocabulary import Vocabulary
-
-_TERMS = slice(Coefficients._fields.index("softmax"), None)  # those that are in units of the gradient
 
 
 class Operands(NamedTuple):
@@ -37,222 +30,159 @@ class Operands(NamedTuple):
     class_weight: Tensor | None
 
 
-def run_forward(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
-    """Return the summary, then the gradients of the summed cross-entropy that `needs` asks for.
+@dataclass
+class Kept:
+    """Holds what forward leaves for backward."""
 
-    `needs` and the gradients are in the order hidden, weight, bias; unneeded ones are empty.
-    """
-    target, vocabulary = operands.target, Vocabulary.locate(operands.weight, operands.target, settings.group)
+    room: Room
+    shifts: dict[Place, Tensor] = field(default_factory=dict)  # of the tiles that hold exponentials
+    weighted: Tensor | None = None
+    last_shift: Tensor | None = None  # that of `weighted`
 
-    def over(counted: Tensor) -> list[Tensor]:
-        sweep = _Sweep(operands, settings, needs, vocabulary, counted, summarizes=True)
-        summary = blank_summary(len(target), sweep.wide, sweep.device)
-        weights = target_weights(target, operands.class_weight, settings.ignore_index)
-        for block in sweep.blocks():
-            summary[:, block.rows] = part = sweep.summarize(block)
-            if any(needs):
-                upstream = cross_entropy_upstream(token_values(part), weights[block.rows], settings)
-                if block.first:
-                    sweep.choose_lift(part, upstream, at_least=weights * settings.scale)
-                sweep.differentiate(block, part, upstream)
-        return [summary, *sweep.finish()]
-
-    with torch.autocast(operands.hidden.device.type, enabled=False):
-        return over_counted(target, settings.ignore_index, vocabulary.size, over)
+    @property
+    def has_exponentials(self) -> bool:
+        return len(self.shifts) > 0 or self.weighted is not None
 
 
-def run_backward(
-    operands: Operands, settings: Settings, needs: Sequence[bool], summary: Tensor, upstream: Tensor
-) -> list[Tensor]:
-    """Return the gradients for any `upstream`, a ``(4, tokens)`` stack of `TokenValues`."""
-    target, vocabulary = operands.target, Vocabulary.locate(operands.weight, operands.target, settings.group)
+class Sweep:
+    """Holds a head, and sweeps it for any of its tokens."""
 
-    def over(counted: Tensor) -> list[Tensor]:
-        sweep = _Sweep(operands, settings, needs, vocabulary, counted, summarizes=False)
-        for block in sweep.blocks():
-            if block.first:
-                sweep.choose_lift(summary[:, counted], TokenValues(*upstream[:, counted]))
-            sweep.differentiate(block, summary[:, block.rows], TokenValues(*upstream[:, block.rows]))
-        return sweep.finish()
-
-    with torch.autocast(operands.hidden.device.type, enabled=False):
-        return over_counted(target, settings.ignore_index, vocabulary.size, over, again=True)
-
-
-def empty_gradients(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
-    shapes = (operands.hidden.shape, operands.weight.shape, operands.weight.shape[:1])
-    dtype = accumulation_dtype(settings.dtype)
-    return [
-        operands.hidden.new_empty(shape if needed else (0,), dtype=dtype)
-        for shape, needed in zip(shapes, needs, strict=True)
-    ]
-
-
-class _TokenBlock(NamedTuple):
-    first: bool
-    rows: Tensor
-    hidden: Tensor
-    target: Tensor
-
-
-class _Sweep:
-    def __init__(
-        self,
-        operands: Operands,
-        settings: Settings,
-        needs: Sequence[bool],
-        vocabulary: Vocabulary,
-        counted: Tensor,
-        *,
-        summarizes: bool,
-    ):
-        hidden, weight, bias, target, class_weight = operands
-        self.hidden, self.target, self.settings, self.needs = hidden, target, settings, needs
-        self.device, self.wide = hidden.device, accumulation_dtype(settings.dtype)
+    def __init__(self, operands: Operands, settings: Settings, needs: Sequence[bool]) -> None:
+        self.operands, self.settings, self.needs = operands, settings, needs
+        self.weight, self.device = operands.weight, operands.hidden.device
+        self.vocabulary = Vocabulary.locate(self.weight, operands.target, settings.group)
         self.engine = engine.engine_for(self.device, settings.dtype)
-        dtype = self.engine.gemm_dtype
+        self.dtype, self.wide = self.engine.gemm_dtype, accumulation_dtype(settings.dtype)
+        self.bias = None if operands.bias is None else operands.bias.to(self.dtype)
+        self.smoothing = self._smoothing_weights(operands.class_weight)
 
-        self.vocabulary, self.counted = vocabulary, counted
-        self.smoothing = self._smoothing_weights(class_weight, len(weight))
-        self.lift: Tensor | None = None
+    def tokens_at(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the hidden states and the targets of some rows, which are all in order if they are all."""
+        hidden, target = self.operands.hidden, self.operands.target
+        if len(rows) < len(target):
+            hidden, target = hidden.index_select(0, rows), target[rows]
+        return hidden.to(self.dtype).contiguous(), target.contiguous()
 
-        # Narrowing is done once, as autocast does it. Widening is done by the tile, to spare a large copy.
-        self.weight = weight if weight.dtype.itemsize < dtype.itemsize else weight.to(dtype)
-        self.bias = None if bias is None else bias.to(dtype)
-        self.gradients = empty_gradients(operands, settings, needs)
-        self.gradients[0].zero_()
-        self.gradients[2].zero_()
+    def sums_strips(self, dtype: torch.dtype, in_blocks: bool) -> bool:
+        """Tell whether a strip of a gradient in `dtype` is made in fp32 first, and not by one GEMM."""
+        return dtype.itemsize == 2 and (in_blocks or not dtype == self.dtype == torch.bfloat16)
 
-        self.fused = None if any(needs) else self.engine.project_and_summarize
-        # The torch path too can work inside the tile, which spares the gradient a second exp().
-        plain = dtype == self.wide and settings.softcap is None and not settings.entropy
-        self.exponentiates = plain and not self.engine.uses_kernels
-        self.tile_peaks: dict[int, Tensor] = {}
-        reads_twice = summarizes and any(needs)
-        self.tiling = choose_tiling(
-            max(1, len(self.counted)),
-            self.vocabulary.widest,
-            dtype,
-            self.device,
-            settings.chunk_bytes,
-            reads_twice=reads_twice,
-            in_place=self.engine.uses_kernels or (reads_twice and plain and self.weight.dtype == dtype),
-        )
-        self.buffer: Tensor | None = None
-
-    def blocks(self) -> Iterator[_TokenBlock]:
-        size = max(1, len(self.counted)) if self.fused else self.tiling.rows
-        for start in range(0, len(self.counted), size):
-            rows = self.counted[start : start + size]
-            hidden = self.hidden.index_select(0, rows).to(self.engine.gemm_dtype)
-            yield _TokenBlock(start == 0, rows, hidden, self.target[rows])
-
-    def summarize(self, block: _TokenBlock) -> Tensor:
-        target = block.target - self.vocabulary.start
-        if self.fused:
-            weight = self.weight.to(block.hidden.dtype)
-            summary = merge(
-                self.fused(block.hidden, weight, self.bias, target, self.smoothing, self.settings)
+    def forward(self, hidden: Tensor, target: Tensor, room: Room) -> tuple[Tensor, Kept]:
+        """Return the summary of these tokens over the whole vocabulary."""
+        kept, size = Kept(room), room.tiling.rows
+        overwrites = any(self.needs) and self.settings.suits_exponentials
+        if overwrites and self.needs[0]:
+            kept.weighted = torch.zeros_like(hidden, dtype=self.wide)
+        states = {
+            row: Running.first(
+                hidden[row : row + size],
+                self.wide,
+                None if kept.weighted is None else kept.weighted[row : row + size],
+                overwrites=overwrites,
             )
-        else:
-            parts, summarize = [], exponentiate if self.exponentiates else self.engine.summarize
-            for columns, weight, smoothing, tile in self._tiles(block):
-                self._project(block, columns, weight, tile)
-                parts.append(summarize(tile, target - columns.start, smoothing, self.settings))
-                if self.exponentiates and self.tiling.keeps_logits:
-                    self.tile_peaks[columns.start] = Summary(*parts[-1]).peak
-                if self.settings.predict:
-                    Summary(*parts[-1]).predicted.add_(columns.start)
-                if len(parts) == 32:  # keeps memory level however large the vocabulary
-                    parts = [merge(torch.stack(parts))]
-            summary = merge(torch.stack(parts))
-        if self.settings.predict:
-            Summary(*summary).predicted.add_(self.vocabulary.start)
-        return self.vocabulary.merge_ranks(summary)
+            for row in room.blocks
+        }
+        for column in room.strips:
+            weight, bias = self._strip(column, room)
+            for row in room.blocks:
+                tile = self._tile((column, row), target, room)
+                states[row] = state = self.engine.absorb(
+                    hidden[row : row + size], weight, bias, tile, states[row], self.settings
+                )
+                if state.shift is not None and room.holds((column, row)):
+                    kept.shifts[column, row] = state.shift
+                if state.weighted is not None:
+                    accumulate(state.weighted, tile.values, weight, first=column == 0)
+        if kept.weighted is not None:
+            kept.last_shift = torch.cat([state.shift for state in states.values() if state.shift is not None])
+        return self.vocabulary.merge_ranks(torch.cat([state.summary for state in states.values()], 1)), kept
 
-    def choose_lift(self, summary: Tensor, upstream: TokenValues, at_least: Tensor | None = None) -> None:
-        """Choose the power of two that lifts such a gradient near the top of fp16's range, until `finish`.
+    def backward(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        by: Coefficients,
+        kept: Kept,
+        totals: Sequence[Tensor],
+        lift: Tensor | None = None,
+        *,
+        adds: bool = False,
+    ) -> Tensor | None:
+        """Return this rank's share of the gradient of `hidden`. `totals` get the weight's and the bias's.
 
-        Probabilities of a large vocabulary would otherwise underflow before any loss scale reaches them.
+        Args:
+            by: the coefficients, which `lift` has multiplied. Only a 16-bit total is divided by it again.
+            adds: the totals hold the sums of other tokens. The bias's always starts from what it holds.
         """
-        if self.engine.gemm_dtype == torch.float16:
-            largest = torch.stack(coefficients(summary, upstream, self.settings.scale))[_TERMS].abs().max()
-            if at_least is not None:
-                largest = largest.maximum(at_least.abs().max())
-            lift = torch.exp2(11 - largest.log2().floor())
-            self.lift = lift.where((largest > 1e-30) & largest.isfinite(), 1)
+        (needs_hidden, needs_weight, needs_bias), room, size = self.needs, kept.room, kept.room.tiling.rows
+        whole = with_whole_target(by, self.settings.softcap)
+        blocks = [slice(row, row + size) for row in room.blocks]
+        summed = torch.zeros_like(hidden, dtype=self.wide) if needs_hidden and kept.weighted is None else None
+        if needs_weight or needs_bias or summed is not None:
+            by_block = [[torch.stack([row[rows] for row in each]) for each in (by, whole)] for rows in blocks]
+            for column in room.strips_for_backward():
+                columns = slice(column, column + room.tiling.columns)
+                is_projected = summed is not None or not all(room.holds((column, row)) for row in room.blocks)
+                weight, bias = self._strip(column, room) if is_projected else (self.weight, None)
+                strip = totals[0][columns]
+                is_summed = self.sums_strips(strip.dtype, len(blocks) > 1)
+                total = torch.empty_like(strip, dtype=self.wide) if is_summed else strip
+                for rows, (for_logits, for_exponentials) in zip(blocks[::-1], by_block[::-1], strict=True):
+                    place, right = (column, rows.start), hidden[rows]
+                    tile = self._tile(place, target, room)
+                    if room.holds(place) and place in kept.shifts:
+                        shift = kept.shifts[place]
+                        right = self.engine.finish(tile, shift, for_exponentials, right, wholly=needs_bias)
+                    else:
+                        if not room.holds(place):
+                            project(right, weight, bias, tile)
+                        self.engine.write_gradient(tile, for_logits, self.settings)
+                    if summed is not None:
+                        accumulate(summed[rows], tile.values, weight, first=False)
+                    if needs_weight:
+                        accumulate(total, tile.values.T, right, first=rows is blocks[-1] and not adds)
+                    if needs_bias:
+                        totals[1][columns].add_(tile.values.sum(0, dtype=self.wide))
+                if total is not strip:
+                    strip.copy_(total if lift is None else total.div_(lift))
+        return summed if kept.weighted is None else self._from_weighted(target, whole, kept, blocks)
 
-    def differentiate(self, block: _TokenBlock, summary: Tensor, upstream: TokenValues) -> None:
-        needs_hidden, needs_weight, needs_bias = self.needs
-        hidden_gradient, weight_gradient, bias_gradient = self.gradients
-        factors = coefficients(summary, upstream, self.settings.scale)
-        stacked = torch.stack(factors)
-        if self.lift is not None:
-            stacked[_TERMS].mul_(self.lift)
-        target = block.target - self.vocabulary.start
-        rows, width = block.hidden.shape
-        if needs_hidden:
-            block_gradient = self._matrix(summary.new_empty(rows * width), rows, width)
-        for columns, weight, smoothing, tile in self._tiles(block):
-            if not self.tiling.keeps_logits:
-                self._project(block, columns, weight, tile)
-            if (peak := self.tile_peaks.get(columns.start)) is not None:
-                exponentials_to_gradient(tile, peak, target - columns.start, smoothing, stacked)
-            else:
-                self.engine.write_gradient(tile, target - columns.start, smoothing, stacked, self.settings)
-            if needs_hidden:
-                accumulate(block_gradient, tile, weight, first=columns.start == 0)
-            if needs_weight:
-                accumulate(weight_gradient[columns], tile.T, block.hidden, first=block.first)
-            if needs_bias:
-                bias_gradient[columns].add_(tile.sum(0, dtype=self.wide))
-        if needs_hidden:
-            hidden_gradient.index_copy_(0, block.rows, block_gradient)
+    def _from_weighted(self, target: Tensor, by: Coefficients, kept: Kept, blocks: list[slice]) -> Tensor:
+        assert kept.weighted is not None
+        assert kept.last_shift is not None
+        gradient = kept.weighted.mul_((kept.last_shift - by.peak).exp_().mul_(by.softmax)[:, None])
+        local = target - self.vocabulary.start
+        row = local.clamp(0, len(self.weight) - 1)
+        onehot = by.onehot.where(row == local, 0)[:, None]
+        for rows in blocks:
+            gradient[rows].addcmul_(self.weight.index_select(0, row[rows]).to(self.dtype), onehot[rows])
+        if self.smoothing is not None:
+            mean = gradient.new_zeros(1, gradient.shape[1])
+            weights = (self.smoothing * self.vocabulary.size).to(self.dtype)[None]  # near 1, for fp16
+            for column in kept.room.strips:
+                weight = self._strip(column, kept.room)[0]
+                accumulate(mean, weights[:, column : column + len(weight)], weight, first=False)
+            gradient.addcmul_(by.smoothing[:, None], mean, value=1 / self.vocabulary.size)
+        return gradient
 
-    def finish(self) -> list[Tensor]:
-        if len(self.counted) == 0:
-            self.gradients[1].zero_()
-        if self.lift is not None:
-            for gradient in self.gradients:
-                gradient.div_(self.lift)
-        if self.needs[0]:
-            self.vocabulary.sum_ranks(self.gradients[0])
-        return self.gradients
+    def _strip(self, column: int, room: Room) -> tuple[Tensor, Tensor | None]:
+        columns = slice(column, column + room.tiling.columns)
+        return self.weight[columns].to(self.dtype), None if self.bias is None else self.bias[columns]
 
-    def _tiles(self, block: _TokenBlock) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor]]:
-        """Yield each range of columns with its weights, smoothing weights and memory for its logits."""
-        classes, (most_rows, width, keeps_logits) = len(self.weight), self.tiling
-        if self.buffer is None:
-            self.buffer = block.hidden.new_empty(most_rows * (classes if keeps_logits else width))
-        rows = len(block.rows)
-        for start in range(0, classes, width):
-            columns = slice(start, start + width)
-            weight = self.weight[columns].to(block.hidden.dtype)
-            memory = self.buffer[start * rows if keeps_logits else 0 :]
-            smoothing = None if self.smoothing is None else self.smoothing[columns]
-            yield columns, weight, smoothing, self._matrix(memory, rows, len(weight))
+    def _tile(self, place: Place, target: Tensor, room: Room) -> Tile:
+        (column, row), (rows, columns, _) = place, room.tiling
+        target, columns = target[row : row + rows], min(columns, len(self.weight) - column)
+        # A CPU's BLAS is faster on few rows if they are stored by columns.
+        by_columns = self.device.type == "cpu" and not self.engine.uses_kernels
+        values = room.tile(place, len(target), columns, by_columns=by_columns)
+        smoothing = None if self.smoothing is None else self.smoothing[column : column + columns]
+        return Tile(values, self.vocabulary.start + column, target, smoothing)
 
-    def _matrix(self, memory: Tensor, rows: int, columns: int) -> Tensor:
-        """View memory as a matrix, row-major for the kernels.
-
-        It is column-major for the CPU, whose BLAS is faster that way at few rows.
-        """
-        memory = memory[: rows * columns]
-        if self.device.type == "cpu" and not self.engine.uses_kernels:
-            return memory.view(columns, rows).T
-        return memory.view(rows, columns)
-
-    def _project(self, block: _TokenBlock, columns: slice, weight: Tensor, tile: Tensor) -> None:
-        if self.bias is None:
-            torch.mm(block.hidden, weight.T, out=tile)
-        else:
-            torch.addmm(self.bias[columns], block.hidden, weight.T, out=tile)
-
-    def _smoothing_weights(self, class_weight: Tensor | None, local_classes: int) -> Tensor | None:
+    def _smoothing_weights(self, class_weight: Tensor | None) -> Tensor | None:
         start, size = self.vocabulary.start, self.vocabulary.size
         check_class_weight(class_weight, self.device, size)
         if not self.settings.label_smoothing:
             return None
         if class_weight is None:
-            return torch.full((local_classes,), 1 / size, dtype=self.wide, device=self.device)
-        return class_weight[start : start + local_classes].to(self.wide) / size
+            return torch.full((len(self.weight),), 1 / size, dtype=self.wide, device=self.device)
+        return class_weight[start : start + len(self.weight)].to(self.wide) / size

@@ -18,7 +18,7 @@ from .._chunked.chunks import map_chunks
 from .._chunked.formula import Formula
 from .._compat import is_traced
 from .._counting import Expectation, over_counted
-from .._fused.autograd import fused_loss_sum, fused_values
+from .._fused.autograd import fused_loss_sum, fused_values, sums_at_once
 from .._fused.sweep import Operands
 from .._precision import accumulation_dtype
 from .._tiles.settings import Settings
@@ -81,8 +81,9 @@ def head_cross_entropy(
     if expectation is not None:
         expectation.apply_to(flat)
     kept: Tensor | TokenValues
-    if isinstance(head, LinearHead) and reduction != "none":
-        losses, kept = fused_loss_sum(_operands(head, flat, class_weight), settings)
+    operands = _operands(head, flat, class_weight) if isinstance(head, LinearHead) else None
+    if operands is not None and reduction != "none" and sums_at_once(operands, settings):
+        losses, kept = fused_loss_sum(operands, settings)
     else:
         kept = _values(head, flat, class_weight, settings)[0]
         losses = cross_entropy(kept, weights, settings)

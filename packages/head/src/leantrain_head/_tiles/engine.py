@@ -12,29 +12,24 @@ import torch
 from torch import Tensor
 
 from .._compat import has_mixed_addmm
-from .._precision import accumulation_dtype
+from .._precision import accumulation_dtype, autocast_as
 from . import torch_tiles
+from .comparison import Absorb, Comparison
 from .settings import Settings
-from .summary import Summary, TokenValues, coefficients, merge, token_values
+from .tile import Tile
 
 
 class TileEngine(NamedTuple):
     """Holds the functions that work on a tile, and the dtype of the GEMMs around them."""
 
     gemm_dtype: torch.dtype
-    summarize: Callable[[Tensor, Tensor, Tensor | None, Settings], Tensor] = torch_tiles.summarize
-    write_gradient: Callable[[Tensor, Tensor, Tensor | None, Tensor, Settings], None] = (
-        torch_tiles.write_gradient
-    )
-    # Kernels only: the summaries of parts of the vocabulary, straight from the head's operands.
-    project_and_summarize: (
-        Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Settings], Tensor] | None
-    ) = None
-    narrow: Callable[[Tensor, Tensor, torch.dtype], Tensor] = torch_tiles.narrow
+    absorb: Absorb = torch_tiles.absorb
+    write_gradient: Callable[[Tile, Tensor, Settings], None] = torch_tiles.write_gradient
+    finish: Callable[..., Tensor] = torch_tiles.finish
 
     @property
     def uses_kernels(self) -> bool:
-        return self.project_and_summarize is not None
+        return self.absorb is not torch_tiles.absorb
 
 
 @functools.cache
@@ -51,13 +46,14 @@ def engine_for(device: torch.device, dtype: torch.dtype) -> TileEngine:
 def checked_kernels(device: torch.device, dtype: torch.dtype) -> TileEngine:
     """Return the Triton engine if it agrees with the torch path on this device, and else the torch path."""
     try:
-        from .triton_tiles import narrow, project_and_summarize, summarize, write_gradient
-
-        kernels = TileEngine(dtype, summarize, write_gradient, project_and_summarize, narrow)
-        plain = Settings(dtype)
+        kernels = unchecked_kernels(dtype)
         full = Settings(dtype, label_smoothing=0.1, scale=0.7, softcap=3.0, entropy=True, predict=True)
-        for settings in (plain, full):
-            _compare_with_torch(kernels, device, settings)
+        for settings, steep in ((Settings(dtype), False), (Settings(dtype), True), (full, False)):
+            with autocast_as(None, device):
+                comparison = Comparison(device, settings, steep=steep)
+                comparison.check_absorb(kernels.absorb)
+                comparison.check_write_gradient(kernels.write_gradient)
+                comparison.check_finish(kernels.finish)
     except Exception as error:  # a missing module, a compiler error and a wrong result all end alike
         warnings.warn(
             f"leantrain_head cannot use its Triton kernels for {dtype} on {device}, so the slower torch path "
@@ -70,34 +66,7 @@ def checked_kernels(device: torch.device, dtype: torch.dtype) -> TileEngine:
     return kernels
 
 
-def _compare_with_torch(kernels: TileEngine, device: torch.device, settings: Settings) -> None:
-    assert kernels.project_and_summarize is not None
-    tokens, width, classes = 5, 24, 1031
-    generator = torch.Generator().manual_seed(0)
+def unchecked_kernels(dtype: torch.dtype) -> TileEngine:
+    from . import race, triton_tiles
 
-    def draw(low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=generator, device="cpu").to(device)
-
-    # Small multiples of 1/4 make the projection exact in every dtype, TF32 included.
-    hidden = (draw(-1, 2, tokens, width) / 4).to(settings.dtype)
-    weight = draw(-2, 3, classes, width).to(settings.dtype)
-    target = draw(0, classes, tokens)
-    smoothing = draw(1, 4, classes).float() / classes if settings.label_smoothing else None
-    tile = hidden @ weight.T
-
-    expected = torch_tiles.summarize(tile, target, smoothing, settings)
-    fused = merge(kernels.project_and_summarize(hidden, weight, None, target, smoothing, settings))
-    computed = None if settings.entropy else TokenValues._fields.index("entropy")
-    for summary in (kernels.summarize(tile, target, smoothing, settings), fused):
-        actual, wanted = token_values(summary)[:computed], token_values(expected)[:computed]
-        torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=1e-4)
-        torch.testing.assert_close(Summary(*summary).predicted, Summary(*expected).predicted)
-
-    upstream = TokenValues(*draw(1, 4, len(TokenValues._fields), tokens).float())
-    factors = torch.stack(coefficients(expected, upstream, settings.scale))
-    gradient = tile.clone()
-    kernels.write_gradient(gradient, target, smoothing, factors, settings)
-    torch_tiles.write_gradient(tile, target, smoothing, factors, settings)
-    tolerance = max(1e-4, 2 * torch.finfo(settings.dtype).eps)
-    torch.testing.assert_close(gradient, tile, rtol=tolerance, atol=1e-5)
-    torch.testing.assert_close(kernels.narrow(tile.float(), factors.new_full((), 2), tile.dtype), 2 * tile)
+    return TileEngine(dtype, race.absorb, triton_tiles.write_gradient, triton_tiles.finish)

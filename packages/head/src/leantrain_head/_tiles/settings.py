@@ -21,9 +21,17 @@ class Settings(NamedTuple):
     predict: bool = False
     chunk_bytes: int | None = None
     group: str | None = None  # name of the process group that shards the vocabulary
+    only_reports: bool = (
+        False  # entropy and the smoothed term are for metrics, and will hardly get a gradient
+    )
+
+    @property
+    def suits_exponentials(self) -> bool:
+        """Tell whether a tile's gradient follows from its exponentials, without the logits themselves."""
+        return self.only_reports or not (self.entropy or (self.label_smoothing and self.softcap))
 
 
 SETTINGS_SCHEMA = (
     "ScalarType dtype, int ignore_index, float label_smoothing, float z_loss, float scale, float? softcap, "
-    "bool entropy, bool predict, int? chunk_bytes, str? group"
+    "bool entropy, bool predict, int? chunk_bytes, str? group, bool only_reports"
 )

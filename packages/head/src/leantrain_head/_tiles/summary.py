@@ -122,6 +122,12 @@ def coefficients(summary: Tensor, upstream: TokenValues, scale: float) -> Coeffi
     )
 
 
+def with_whole_target(by: Coefficients, softcap: float | None) -> Coefficients:
+    """Put all of the target's gradient but the smoothing into `onehot`, since exponentials are zero there."""
+    whole = torch.addcmul(by.onehot, by.softmax, (by.target - by.peak).exp())
+    return by._replace(onehot=whole if softcap is None else whole * (1 - (by.target / softcap).square()))
+
+
 def target_weights(target: Tensor, class_weight: Tensor | None, ignore_index: int) -> Tensor:
     """Return what each token counts for in a mean: its class weight, or 1; and 0 if it is ignored."""
     counted = target != ignore_index

@@ -5,84 +5,95 @@ from torch import Tensor
 
 from .._precision import accumulation_dtype
 from .settings import Settings
-from .summary import SUMMARY_ROWS, Coefficients, Summary
+from .summary import Coefficients, Summary, merge
+from .tile import LOWEST, Running, Tile, project, shift_rule
 
 
-def summarize(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: Settings) -> Tensor:
-    """Summarize a tile of projections and leave it unchanged. Columns count from the tile's first."""
-    return exponentiate(tile.to(accumulation_dtype(tile.dtype), copy=True), target, smoothing, settings)
-
-
-def exponentiate(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: Settings) -> Tensor:
-    """Summarize an fp32 or fp64 tile, and overwrite it with ``exp(logits - peak)``."""
-    logits = _to_logits(tile, settings)
-    summary = logits.new_zeros(SUMMARY_ROWS, len(tile))
-    rows = Summary(*summary)
-    lowest = torch.finfo(logits.dtype).min
-    # A floor keeps a tile of -inf from turning into NaN.
-    torch.clamp(logits.amax(1), min=lowest, out=rows.peak)
-    column, inside = _locate(target, tile)
+def absorb(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, running: Running, settings: Settings
+) -> Running:
+    """Project a tile and extend the summary by it. If `running` has a shift, leave the exponentials in it."""
+    project(hidden, weight, bias, tile)
+    values, overwrites = tile.values, running.shift is not None
+    logits = _to_logits(values.to(running.summary.dtype, copy=not overwrites), settings)
+    slope = _slope(logits, settings) if overwrites else None
+    part = torch.zeros_like(running.summary)
+    rows = Summary(*part)
+    best = logits.amax(1)
+    torch.maximum(best, Summary(*running.summary).peak, out=rows.peak)
+    column, inside = _locate(tile)
     rows.target.copy_(logits.gather(1, column).where(inside, 0)[:, 0])
     if settings.predict:
-        rows.predicted.copy_(logits.argmax(1))
+        rows.predicted.copy_(logits.argmax(1).add_(tile.start))
     shifted = logits.sub_(rows.peak[:, None])
-    if smoothing is not None:
-        rows.mass.copy_(smoothing.sum())
-        rows.gap.sub_(shifted.mv(smoothing))
-    floored = shifted.clamp(min=lowest) if settings.entropy else None
-    torch.sum(shifted.exp_(), 1, out=rows.total)
+    if tile.smoothing is not None:
+        rows.mass.copy_(tile.smoothing.sum())
+        rows.gap.sub_(shifted.mv(tile.smoothing))
+    floored = shifted.clamp(min=LOWEST) if settings.entropy else None
+    exponentials = shifted.exp_()
+    torch.sum(exponentials, 1, out=rows.total)
     if floored is not None:
-        torch.sum(floored.mul_(tile), 1, out=rows.moment)
-    return summary
+        torch.sum(floored.mul_(exponentials), 1, out=rows.moment)
+    summary = merge(torch.stack([running.summary, part]))
+    if running.shift is None:
+        return Running(summary, None, None)
+
+    if slope is not None:
+        exponentials.mul_(slope)
+    exponentials.scatter_(1, column, exponentials.gather(1, column).masked_fill_(inside, 0))
+    shift = rows.peak.clone()
+    if exponentials is not values:
+        step, headroom = shift_rule(values.dtype)
+        shift = step * ((shift - headroom) / step).ceil()
+        torch.mul(exponentials, (rows.peak - shift).exp_()[:, None], out=values)
+    if running.weighted is not None:
+        running.weighted.mul_((running.shift - shift).exp_()[:, None])
+    return Running(summary, shift, running.weighted)
 
 
-def write_gradient(
-    tile: Tensor, target: Tensor, smoothing: Tensor | None, coefficients: Tensor, settings: Settings
-) -> None:
+def write_gradient(tile: Tile, coefficients: Tensor, settings: Settings) -> None:
     """Overwrite a tile of projections with their gradient."""
     by = Coefficients(*coefficients[:, :, None])
-    logits = _to_logits(tile.to(accumulation_dtype(tile.dtype)), settings)
-    slope = None if settings.softcap is None else logits.div(settings.softcap).square_().neg_().add_(1)
+    logits = _to_logits(tile.values.to(coefficients.dtype), settings)
+    slope = _slope(logits, settings)
     shifted = logits.sub_(by.peak)
     factor = by.softmax
     if settings.entropy:
         # exp() is zero long before the floor, which keeps -inf out of the product.
         factor = shifted.clamp(min=-1e3).mul_(by.entropy).add_(by.softmax)
-    gradient = _add_targets(shifted.exp_().mul_(factor), target, smoothing, by)
-    if slope is not None:
-        gradient.mul_(slope)
-    if gradient is not tile:
-        tile.copy_(gradient)
+    gradient = _add_targets(shifted.exp_().mul_(factor), tile, by)
+    tile.values.copy_(gradient if slope is None else gradient.mul_(slope))
 
 
-def exponentials_to_gradient(
-    tile: Tensor, peak: Tensor, target: Tensor, smoothing: Tensor | None, coefficients: Tensor
-) -> None:
-    """Do `write_gradient` for a tile that `exponentiate` left with this `peak`.
+def finish(tile: Tile, shift: Tensor, coefficients: Tensor, hidden: Tensor, *, wholly: bool) -> Tensor:
+    """Make ``tile.T @ result`` the weight's gradient, for a tile of exponentials.
 
-    Soft-caps and entropy need the logits themselves.
+    Here, and with `wholly` in any engine, the tile becomes the gradient of the logits.
     """
     by = Coefficients(*coefficients[:, :, None])
-    _add_targets(tile.mul_((peak[:, None] - by.peak).exp_().mul_(by.softmax)), target, smoothing, by)
+    factor = (shift[:, None] - by.peak).exp_().mul_(by.softmax)
+    wide = tile.values.to(accumulation_dtype(tile.values.dtype))
+    tile.values.copy_(_add_targets(wide.mul_(factor), tile, by))
+    return hidden
 
 
-def narrow(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return ``gradient * factor`` in `dtype`. This may overwrite `gradient`."""
-    return gradient.mul_(factor).to(dtype)
-
-
-def _add_targets(gradient: Tensor, target: Tensor, smoothing: Tensor | None, by: Coefficients) -> Tensor:
-    column, inside = _locate(target, gradient)
+def _add_targets(gradient: Tensor, tile: Tile, by: Coefficients) -> Tensor:
+    column, inside = _locate(tile)
     gradient.scatter_add_(1, column, by.onehot.where(inside, 0))
-    return gradient if smoothing is None else gradient.addcmul_(by.smoothing, smoothing)
+    return gradient if tile.smoothing is None else gradient.addcmul_(by.smoothing, tile.smoothing)
 
 
-def _to_logits(tile: Tensor, settings: Settings) -> Tensor:
+def _to_logits(values: Tensor, settings: Settings) -> Tensor:
     if settings.softcap is not None:
-        return tile.mul_(settings.scale / settings.softcap).tanh_().mul_(settings.softcap)
-    return tile if settings.scale == 1 else tile.mul_(settings.scale)
+        return values.mul_(settings.scale / settings.softcap).tanh_().mul_(settings.softcap)
+    return values if settings.scale == 1 else values.mul_(settings.scale)
 
 
-def _locate(target: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:
-    column = target.clamp(0, tile.shape[1] - 1)
+def _slope(logits: Tensor, settings: Settings) -> Tensor | None:
+    return None if settings.softcap is None else logits.div(settings.softcap).square_().neg_().add_(1)
+
+
+def _locate(tile: Tile) -> tuple[Tensor, Tensor]:
+    target = tile.target - tile.start
+    column = target.clamp(0, tile.values.shape[1] - 1)
     return column[:, None], (column == target)[:, None]

@@ -1,5 +1,6 @@
 """Launch the Triton kernels on a tile, with the signatures of `torch_tiles`."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,119 +8,133 @@ import torch
 import triton
 from torch import Tensor
 
-from .._kernels.logits_gradient import logits_gradient_kernel
-from .._kernels.logits_summary import projection_summary_kernel, tile_summary_kernel
-from .._kernels.narrow import narrow_kernel
+from .._kernels.logits_gradient import finish_kernel, logits_gradient_kernel
+from .._kernels.logits_summary import epilogue_kernel, merge_kernel, pass_kernel
+from .._tiling import MOST_COLUMNS
 from .settings import Settings
-from .summary import SUMMARY_ROWS
+from .tile import Running, Tile, project, shift_rule
 
-SUMMARY_COLUMNS = 4096
+PASS_CONFIG = {"PART_COLUMNS": 4096, "num_warps": 8}
+MERGE_CONFIG = {"BLOCK": 1024, "num_warps": 2}
 GRADIENT_CONFIG = {"BLOCK_COLUMNS": 4096, "num_warps": 8}
-NARROW_CONFIG = {"BLOCK": 2048, "num_warps": 4}
-# Enough programs to fill the largest GPUs several times over.
-_TARGET_PROGRAMS = 2048
+FINISH_CONFIG = {"BLOCK": 2048, "num_warps": 4}
 
 
-def summary_config(*, extras: bool) -> dict[str, int]:
-    return {"BLOCK_COLUMNS": SUMMARY_COLUMNS, "num_warps": 8 if extras else 4}
-
-
-def projection_config(dtype: torch.dtype, *, extras: bool, architecture: str) -> dict[str, int]:
-    """Size blocks for each family's least shared memory: 227 KiB on Hopper, 99 on sm_86, 64 on CDNA.
-
-    Entropy, prediction and smoothing are `extras`; they spill registers unless the block is narrower.
-    So does everything on RDNA, which has fewer.
-    """
+def epilogue_config(architecture: str, *, capped: bool) -> dict[str, int]:
+    """Size blocks for each family's registers and least shared memory: 227 KiB on Hopper, 99 on sm_86."""
     rocm, hopper = architecture.startswith("gfx"), architecture.startswith("sm_9")
-    is_wide = dtype.itemsize == 2 and not extras and not architecture.startswith("gfx1")
     return {
-        "BLOCK_ROWS": 128 if dtype.itemsize == 2 else 64,
-        "BLOCK_COLUMNS": (256 if hopper else 128) if is_wide else 64,
-        "BLOCK_WIDTH": 64 if dtype.itemsize == 2 else 32,
+        "BLOCK_ROWS": 128,
+        "PART_COLUMNS": 64
+        if architecture.startswith(("gfx1", "sm_8"))
+        else 256
+        if hopper and not capped
+        else 128,
+        "BLOCK_WIDTH": 64,
+        "GROUP_ROWS": 8,
         "num_warps": 8,
         "num_stages": 2 if rocm else 3,
     }
 
 
-def summarize(tile: Tensor, target: Tensor, smoothing: Tensor | None, settings: Settings) -> Tensor:
-    rows, columns = tile.shape
-    summary = tile.new_empty(SUMMARY_ROWS, rows, dtype=torch.float32)
-    with _on_device(tile):
-        tile_summary_kernel[(rows,)](
-            tile,
-            target,
-            smoothing,
-            summary,
-            rows,
-            columns,
-            tile.stride(0),
-            **_logit_arguments(settings),
-            PREDICT=settings.predict,
-            **summary_config(extras=_has_extras(settings, smoothing)),
-        )
-    return summary
+def absorb(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, running: Running, settings: Settings
+) -> Running:
+    """Use the vendor's GEMM, and one pass over the tile."""
+    project(hidden, weight, bias, tile)
+    values, (rows, columns) = tile.values, tile.values.shape
+
+    def summarize(parts: Tensor, shared: dict[str, Any]) -> None:
+        pass_kernel[(rows, len(parts))](
+            values, tile.target, tile.smoothing, running.summary, parts, rows, columns, values.stride(0),
+            tile.start, ENTROPY=settings.entropy, PREDICT=settings.predict, **shared, **PASS_CONFIG,
+        )  # fmt: skip
+
+    return _in_parts(summarize, PASS_CONFIG["PART_COLUMNS"], tile, running, settings)
 
 
-def write_gradient(
-    tile: Tensor, target: Tensor, smoothing: Tensor | None, coefficients: Tensor, settings: Settings
-) -> None:
-    rows, columns = tile.shape
-    with _on_device(tile):
-        logits_gradient_kernel[(rows, triton.cdiv(columns, GRADIENT_CONFIG["BLOCK_COLUMNS"]))](
-            tile,
-            target,
-            smoothing,
-            coefficients,
-            rows,
-            columns,
-            tile.stride(0),
-            **_logit_arguments(settings),
-            **GRADIENT_CONFIG,
-        )
+def absorb_in_epilogue(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, running: Running, settings: Settings
+) -> Running:
+    """Use a GEMM of our own and no pass, where `suits_epilogue`. It never leaves projections in the tile."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # from Triton 3.4
+
+    config = epilogue_config(_architecture_of(hidden.device), capped=settings.softcap is not None)
+    down, across, deep = config["BLOCK_ROWS"], config["PART_COLUMNS"], config["BLOCK_WIDTH"]
+    blocks = (hidden, [down, deep]), (weight, [across, deep]), (tile.values, [down, across])
+    rows, columns = tile.values.shape
+
+    def summarize(parts: Tensor, shared: dict[str, Any]) -> None:
+        epilogue_kernel[(triton.cdiv(rows, down) * len(parts),)](
+            *[TensorDescriptor.from_tensor(*block) for block in blocks], tile.target, running.summary, parts,
+            rows, columns, hidden.shape[1], tile.start, **shared, **config,
+        )  # fmt: skip
+
+    return _in_parts(summarize, across, tile, running, settings)
 
 
-def project_and_summarize(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    smoothing: Tensor | None,
+def suits_epilogue(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, settings: Settings
+) -> bool:
+    """Tell whether that GEMM can serve. More sums than the plain loss's would not fit its registers."""
+    if bias is not None or tile.smoothing is not None or settings.entropy or settings.predict:
+        return False
+    return all(
+        matrix.element_size() == 2
+        and matrix.stride(1) == 1
+        and matrix.stride(0) % 8 == matrix.data_ptr() % 16 == 0
+        for matrix in (hidden, weight, tile.values)
+    )
+
+
+def _in_parts(
+    summarize: Callable[[Tensor, dict[str, Any]], None],
+    part_columns: int,
+    tile: Tile,
+    running: Running,
     settings: Settings,
-) -> Tensor:
-    (rows, width), columns = hidden.shape, len(weight)
-    extras, architecture = _has_extras(settings, smoothing), _architecture_of(hidden.device)
-    config = projection_config(hidden.dtype, extras=extras, architecture=architecture)
-    row_blocks = triton.cdiv(rows, config["BLOCK_ROWS"])
-    column_blocks = triton.cdiv(columns, config["BLOCK_COLUMNS"])
-    blocks_per_part = triton.cdiv(column_blocks, triton.cdiv(_TARGET_PROGRAMS, row_blocks))
-    parts = triton.cdiv(column_blocks, blocks_per_part)
-    summaries = hidden.new_empty(parts, SUMMARY_ROWS, rows, dtype=torch.float32)
-    with _on_device(hidden):
-        projection_summary_kernel[(row_blocks, parts)](
-            hidden.contiguous(),
-            weight.contiguous(),
-            None if bias is None else bias.contiguous(),
-            target,
-            smoothing,
-            summaries,
-            rows,
-            columns,
-            width,
-            blocks_per_part * config["BLOCK_COLUMNS"],
-            **_logit_arguments(settings),
-            PREDICT=settings.predict,
-            **config,
-        )
-    return summaries
+) -> Running:
+    values, (rows, columns), weighted = tile.values, tile.values.shape, running.weighted
+    parts = running.summary.new_empty(triton.cdiv(columns, part_columns), *running.summary.shape)
+    summary = torch.empty_like(running.summary)
+    shift = None if running.shift is None else torch.empty_like(running.shift)
+    rule = dict(zip(("STEP", "HEADROOM"), shift_rule(values.dtype), strict=True))
+    with _on_device(values):
+        summarize(parts, {"OVERWRITES": shift is not None, **rule, **_logit_arguments(settings)})
+        merge_kernel[(rows,)](
+            running.summary, parts, summary, shift, values, weighted, rows, len(parts), columns,
+            values.stride(0), 0 if weighted is None else weighted.shape[1],
+            SMOOTHED=tile.smoothing is not None, ENTROPY=settings.entropy, PREDICT=settings.predict,
+            PART_COLUMNS=part_columns, PLACES=2 * MOST_COLUMNS // part_columns, **rule, **MERGE_CONFIG,
+        )  # fmt: skip
+    return Running(summary, shift, weighted)
 
 
-def narrow(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    result, size = torch.empty_like(gradient, dtype=dtype), gradient.numel()
-    with _on_device(gradient):
-        narrow_kernel[(triton.cdiv(size, NARROW_CONFIG["BLOCK"]),)](
-            gradient, result, factor, size, **NARROW_CONFIG
-        )
-    return result
+def write_gradient(tile: Tile, coefficients: Tensor, settings: Settings) -> None:
+    values, (rows, columns) = tile.values, tile.values.shape
+    with _on_device(values):
+        logits_gradient_kernel[(rows, triton.cdiv(columns, GRADIENT_CONFIG["BLOCK_COLUMNS"]))](
+            values, tile.target, tile.smoothing, coefficients, rows, columns, values.stride(0), tile.start,
+            ENTROPY=settings.entropy, **_logit_arguments(settings), **GRADIENT_CONFIG,
+        )  # fmt: skip
+
+
+def finish(tile: Tile, shift: Tensor, coefficients: Tensor, hidden: Tensor, *, wholly: bool) -> Tensor:
+    """Put each token's factor on its hidden state, which spares a pass over the tile.
+
+    The one tile that holds a token's target takes the factor itself. That term is by far the largest, and
+    so it is rounded once, as in plain PyTorch.
+    """
+    values, (rows, columns) = tile.values, tile.values.shape
+    # In fp16 the scaled hidden states would underflow.
+    wholly = wholly or tile.smoothing is not None or values.dtype == torch.float16
+    scaled = None if wholly else torch.empty_like(hidden)
+    with _on_device(values):
+        finish_kernel[(rows,)](
+            values, tile.target, tile.smoothing, coefficients, shift, hidden, scaled,
+            rows, columns, values.stride(0), tile.start, hidden.shape[1], **FINISH_CONFIG,
+        )  # fmt: skip
+    return hidden if scaled is None else scaled
 
 
 def _architecture_of(device: torch.device) -> str:
@@ -129,17 +144,9 @@ def _architecture_of(device: torch.device) -> str:
     return str(gpu.gcnArchName) if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
-def _has_extras(settings: Settings, smoothing: Tensor | None) -> bool:
-    return settings.entropy or settings.predict or smoothing is not None
-
-
 def _logit_arguments(settings: Settings) -> dict[str, Any]:
-    return {
-        "scale": float(settings.scale),
-        "softcap": float(settings.softcap or 0),
-        "CAPPED": settings.softcap is not None,
-        "ENTROPY": settings.entropy,
-    }
+    softcap = settings.softcap
+    return {"scale": float(settings.scale), "softcap": float(softcap or 0), "CAPPED": softcap is not None}
 
 
 def _on_device(tensor: Tensor) -> AbstractContextManager[Any]:
