@@ -18,17 +18,22 @@ NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"
 LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2", "bitsandbytes>=0.48"]
 # The interpreter of an older Triton reads an array of one element as a number, which NumPy 2.4 refuses.
 NUMPY_FOR_OLDER_TRITON = "numpy<2.4"
+# Its trainers read the logits. The tests find it in a folder of the environment, beside the present release.
+OLD_TRL = "trl==0.26.2"
 BENCHMARKS = {
     "headline": "integration-tests/benchmarks/headline.py",
     "compile": "packages/compile/benchmarks/cold_start.py",
     "fsdp": "packages/fsdp/benchmarks/two_ranks.py",
     "gemm": "packages/gemm/benchmarks/shapes.py",
     "head": "packages/head/benchmarks/losses.py",
+    "traffic": "packages/head/benchmarks/traffic.py",
+    "trl": "packages/head/benchmarks/trainers.py",
     "host": "integration-tests/benchmarks/host.py",
     "limit": "packages/sac/benchmarks/ragged.py",
     "sac": "packages/sac/benchmarks/budgets.py",
     "saving": "packages/fsdp/benchmarks/saving.py",
 }
+BENCHMARK_NEEDS = {"head": ["trainers"], "traffic": ["triton"], "trl": ["trainers"]}
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
@@ -86,6 +91,9 @@ def tests(session: nox.Session) -> None:
     """Run the tests on the default torch. `-- --thorough` adds the repeats."""
     # Most of the libraries' files are never imported, so compiling them all would be wasted.
     install(session, "--no-compile", DEFAULT_TORCH, *group("test", "recipe", "trainers", "triton", "plot"))
+    old_trl = Path(session.virtualenv.location, "old-trl")
+    if not old_trl.exists():
+        session.install("--no-deps", "--no-compile", f"--target={old_trl}", OLD_TRL)
     pytest(session)
 
 
@@ -160,7 +168,7 @@ def docs(session: nox.Session) -> None:
 @nox.parametrize("name", list(BENCHMARKS), ids=list(BENCHMARKS))
 def bench(session: nox.Session, name: str) -> None:
     """Measure one package, or all together, beside the peers. Run nothing else meanwhile."""
-    install_for_this_gpu(session, *group("recipe"), *gpu_peers())
+    install_for_this_gpu(session, *group("recipe", *BENCHMARK_NEEDS.get(name, ())), *gpu_peers())
     session.run("python", BENCHMARKS[name], *session.posargs)
 
 

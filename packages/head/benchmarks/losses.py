@@ -31,6 +31,7 @@ SIZE = (
     else Size(2048, 576, 49152, torch.float32)
 )
 CURVE_MIB = (4200, 3200, 2048, 1024, 512, 256, 128)
+TARGETS = {"4,200 MiB": 1.1, "1,024 MiB": 1.3, "256 MiB": 1.5}  # for the curve on an H100 or H200
 
 
 class Problem:
@@ -94,23 +95,11 @@ def curve(size: Size, rounds: int) -> None:
     )
     steps = {name: problem.step(loss) for name, loss in losses.items()}
     times = time_side_by_side({"bare": bare, **steps}, rounds, DEVICE)
-    print_table(
-        (
-            f"`chunk_bytes`; the bare GEMMs take {times['bare']} ms",
-            "ms",
-            "multiple",
-            "MiB above the gradients",
-        ),
-        *(
-            (
-                name,
-                times[name],
-                f"{times[name].median / times['bare'].median:.2f}",
-                f"{problem.scratch_mib(loss):,.0f}",
-            )
-            for name, loss in losses.items()
-        ),
-    )
+    rows = [("the three bare GEMMs", times["bare"], "1.00", "", "")]
+    for name, loss in losses.items():
+        multiple, scratch = times[name].median / times["bare"].median, problem.scratch_mib(loss)
+        rows.append((name, times[name], f"{multiple:.2f}", TARGETS.get(name, ""), f"{scratch:,.0f}"))
+    print_table(("`chunk_bytes`", "ms", "multiple", "target", "MiB above the gradients"), *rows)
 
 
 def scaling(size: Size, rounds: int) -> None:

@@ -89,16 +89,24 @@ def test_on_a_side_stream():
         assert_matches(linear_cross_entropy, plain_loss, *problem((700,), 64, 5003, device=DEVICE))
 
 
-@pytest.mark.parametrize("classes", [50257, 65536])
+@pytest.mark.parametrize("epilogue", [False, True])
+@pytest.mark.parametrize(("classes", "chunk_bytes"), [(50257, 2**27), (65536, 2**27), (65536, 2**30)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
     ("function", "reference"),
     [(linear_cross_entropy, plain_loss), (token_logprobs, lambda *args: plain_scores(*args)[0])],
 )
-def test_real_sizes_are_as_accurate_as_eager(function, reference, dtype, classes):
+def test_real_sizes_are_as_accurate_as_eager(
+    function, reference, dtype, classes, chunk_bytes, epilogue, monkeypatch
+):
+    from leantrain_head._tiles import race
+
+    monkeypatch.setattr(race, "FEWEST_LOGITS", 0)
+    monkeypatch.setattr(race, "_winners", {})
+    monkeypatch.setattr(race, "_epilogue_wins", lambda *_: epilogue)
     args = problem((3001,), 768, classes, dtype, masked=0.1, device=DEVICE)
     exact = with_gradients(reference, *args, fp64=True)
     eager = with_gradients(reference, *args)
-    actual = with_gradients(function, *args, chunk_bytes=2**27)
+    actual = with_gradients(function, *args, chunk_bytes=chunk_bytes)
     for got, plain, wanted in zip(actual, eager, exact, strict=True):
-        assert relative_error(got, wanted) < 2 * relative_error(plain, wanted) + 1e-5
+        assert relative_error(got, wanted) < 1.1 * relative_error(plain, wanted) + 1e-5

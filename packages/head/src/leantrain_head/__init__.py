@@ -8,6 +8,7 @@ from ._loss.objectives import TokenScores
 from ._model.chunking import chunk_head, unchunk_head
 from ._model.mixin import ChunkedHeadMixin
 from ._model.verify import HeadVerdict, verify_head
+from ._trainers.trainer import chunk_trainer, unchunk_trainer
 from ._whole import FullLogitsWarning
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "HeadVerdict",
     "TokenScores",
     "chunk_head",
+    "chunk_trainer",
     "chunked_cross_entropy",
     "chunked_logprobs",
     "distillation_loss",
@@ -23,6 +25,7 @@ __all__ = [
     "linear_logits",
     "token_logprobs",
     "unchunk_head",
+    "unchunk_trainer",
     "verify_head",
 ]
 __version__ = "0.1.0"

@@ -164,6 +164,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any([len(table) > 0 for table in tables])
 
 
+def remove_forward_hooks(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """Remove a hook without its handle, which a copy of the module does not have."""
+    for key in [key for key, each in module._forward_hooks.items() if each is hook]:
+        del module._forward_hooks[key]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """Return the most bytes that `run` holds on `device` at once, above what is live at its start."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

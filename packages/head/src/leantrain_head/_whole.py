@@ -10,7 +10,20 @@ from ._compat import runs_while_tracing
 
 
 class FullLogitsWarning(UserWarning):
-    """A head that was meant to be chunked computed all of its logits."""
+    """A head that was meant to be chunked computed all of its logits, or was bypassed."""
+
+
+_chunked_losses = 0
+
+
+def note_a_chunked_loss() -> None:
+    global _chunked_losses
+    _chunked_losses += 1
+
+
+def chunked_losses() -> int:
+    """Return a number that rises whenever a chunked loss runs forward or backward."""
+    return _chunked_losses
 
 
 @runs_while_tracing

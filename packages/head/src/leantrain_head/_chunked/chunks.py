@@ -9,7 +9,7 @@ from torch import Tensor
 from .._compat import is_ordinary, is_traced
 from .._precision import accumulate, accumulation_dtype, autocast_as, autocast_dtype
 from .._tiling import byte_limit
-from .._whole import backward_is_differentiated, differentiable_gradients
+from .._whole import backward_is_differentiated, differentiable_gradients, note_a_chunked_loss
 from .formula import Evaluator, Formula, Node
 
 # A graph unrolls the loop, so there the number of chunks may not depend on the number of tokens.
@@ -140,6 +140,7 @@ class _ChunkLoop:
         return part.new_zeros(self.tokens, *part.shape[1:]).index_copy(0, rows, part)
 
     def _run(self, evaluator: Evaluator, inputs: list[Tensor]) -> Tensor:
+        note_a_chunked_loss()
         remaining = iter(inputs)
         values = [evaluator.run(root, remaining, device) for root, device in self.roots]
         with autocast_as(self.autocast, self.device):

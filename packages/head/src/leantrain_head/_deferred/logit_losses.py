@@ -54,7 +54,7 @@ def chunked_cross_entropy(
     }
     if isinstance(logits, (list, tuple)):
         return _list_cross_entropy(logits, target, reduction, denominator, options)
-    formula, source = _formula_and_source("logits", logits)
+    formula, source = formula_and_source("logits", logits)
     loss = head_cross_entropy(
         formula,
         target,
@@ -100,9 +100,9 @@ def chunked_logprobs(
 ) -> Any:
     """Return `token_logprobs` for the logits of a chunked model, or for an ordinary tensor."""
     check_number("temperature", temperature, positive=True)
-    formula, source = _formula_and_source("logits", logits)
+    formula, source = formula_and_source("logits", logits)
     result = head_logprobs(
-        _tempered(formula, temperature),
+        tempered(formula, temperature),
         target,
         ignore_index,
         entropy,
@@ -143,8 +143,8 @@ def distillation_loss(
     if not 0 < beta < 1:
         raise ValueError(f"beta must lie strictly between 0 and 1, got {beta}; its limits are the two KLs.")
     (students, student_source), (teachers, teacher_source) = (
-        _formula_and_source("student", student),
-        _formula_and_source("teacher", teacher),
+        formula_and_source("student", student),
+        formula_and_source("teacher", teacher),
     )
     if teachers.shape != students.shape or teachers.device != students.device:
         raise ValueError(
@@ -166,7 +166,7 @@ def distillation_loss(
         log_m = mixture.clamp(min=torch.finfo(dtype).tiny).log()
         return beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
 
-    formulas = [_tempered(students, temperature), _tempered(teachers, temperature)]
+    formulas = [tempered(students, temperature), tempered(teachers, temperature)]
     temporaries = 12 if divergence == "jensen_shannon" else 6
     losses = map_chunks(
         diverge, formulas, student_source.head_pass.chunk_bytes, counted=mask, temporaries=temporaries
@@ -182,7 +182,7 @@ def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (p * (log_p - log_q).where(p > 0, 0)).sum(-1)
 
 
-def _tempered(formula: Formula, temperature: float) -> Formula:
+def tempered(formula: Formula, temperature: float) -> Formula:
     if temperature == 1:
         return formula
     wide = Formula.call("cast", _widen, [formula])
@@ -193,7 +193,7 @@ def _widen(logits: Tensor) -> Tensor:
     return logits.to(accumulation_dtype(logits.dtype))
 
 
-def _formula_and_source(name: str, logits: Any) -> tuple[Formula, LogitsSource]:
+def formula_and_source(name: str, logits: Any) -> tuple[Formula, LogitsSource]:
     check_tensor(name, logits)
     if isinstance(logits, DeferredLogits):
         source = logits.pending_source()

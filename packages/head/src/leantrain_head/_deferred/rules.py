@@ -14,7 +14,7 @@ from .._chunked.chunks import map_chunks
 from .._chunked.formula import Formula, slice_classes
 from .._compat import runs_while_tracing
 from .._loss.objectives import head_cross_entropy
-from .._precision import autocast_dtype
+from .._precision import accumulation_dtype, autocast_dtype
 from .checksum import Checksum
 from .source import LogitsSource
 
@@ -51,7 +51,7 @@ _ELEMENTWISE = (
 )
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
-_REDUCTIONS = ("logsumexp", "sum", "mean", "amax", "amin", "argmax", "argmin")
+_REDUCTIONS = ("logsumexp", "sum", "nansum", "mean", "amax", "amin", "argmax", "argmin")
 _SYNONYMS = {
     "radd": "add",
     "rmul": "mul",
@@ -76,7 +76,7 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "div_": torch.div,
     "tanh_": torch.tanh,
 }
-_Outcome = LogitsSource | list[LogitsSource] | Tensor | None
+_Outcome = LogitsSource | list[LogitsSource] | Tensor | tuple[Tensor, ...] | None
 
 
 @runs_while_tracing
@@ -110,20 +110,23 @@ def _derive(source: LogitsSource, formula: Formula) -> LogitsSource:
     return LogitsSource(formula, source.checksums, source.head_pass)
 
 
+def _combine(sources: list[LogitsSource], formula: Formula) -> LogitsSource:
+    checksums: list[Checksum] = []
+    for each in sources:
+        checksums += [new for new in each.checksums if not any([new is known for known in checksums])]
+    return LogitsSource(formula, checksums, sources[0].head_pass)
+
+
 def _elementwise(op: Operation) -> LogitsSource | None:
     sources = [arg for arg in op.args if isinstance(arg, LogitsSource)]
     if not sources or op.kwargs.get("inplace") or any([isinstance(v, Tensor) for v in op.kwargs.values()]):
         return None
     shape = sources[0].formula.shape
     args: list[Any] = []
-    checksums: list[Checksum] = []
     for arg in op.args:
         if isinstance(arg, LogitsSource):
             if arg.formula.shape != shape:
                 return None
-            checksums += [
-                checksum for checksum in arg.checksums if not any([checksum is known for known in checksums])
-            ]
             args.append(arg.formula)
         elif isinstance(arg, Tensor):
             operand = _operand(arg, shape)
@@ -132,7 +135,7 @@ def _elementwise(op: Operation) -> LogitsSource | None:
             args.append(operand)
         else:
             args.append(arg)
-    return LogitsSource(Formula.call(op.name, op.function, args, op.kwargs), checksums, sources[0].head_pass)
+    return _combine(sources, Formula.call(op.name, op.function, args, op.kwargs))
 
 
 def _operand(tensor: Tensor, shape: tuple[int, ...]) -> Formula | Tensor | None:
@@ -230,7 +233,7 @@ def _index(source: LogitsSource, op: Operation) -> LogitsSource | None:
     index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
     basic = [item is None or item is Ellipsis or isinstance(item, (int, slice)) for item in index]
     if not index or not all(
-        [plain or isinstance(item, Tensor) for plain, item in zip(basic, index, strict=True)]
+        [plain or isinstance(item, (Tensor, list)) for plain, item in zip(basic, index, strict=True)]
     ):
         return None
     dimensions = sum([_dimensions_indexed(item) for item in index])
@@ -289,13 +292,12 @@ def _join(sources: Any, op: Operation) -> LogitsSource | None:
     inputs = [
         op.function([each.formula.inputs[i] for each in sources], dim) for i in range(len(first.inputs))
     ]
-    checksums: list[Checksum] = []
-    for each in sources:
-        checksums += [new for new in each.checksums if not any([new is known for known in checksums])]
-    return LogitsSource(first.with_inputs(inputs), checksums, head_pass)
+    return _combine(sources, first.with_inputs(inputs))
 
 
 def _dimensions_indexed(item: Any) -> int:
+    if isinstance(item, list):
+        return _dimensions_indexed(torch.tensor(item))
     if isinstance(item, Tensor):
         return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
@@ -319,6 +321,8 @@ def _softmax(source: LogitsSource, op: Operation) -> LogitsSource | None:
 
 
 def _reduce(source: LogitsSource, op: Operation) -> Tensor | None:
+    if op.name in ("sum", "nansum", "mean") and len(op.args) == 1 and not op.kwargs:
+        return _reduce_all(source, getattr(torch, op.name))
     if not _along_classes(source, op):
         return None
     function = getattr(torch, op.name)
@@ -327,6 +331,37 @@ def _reduce(source: LogitsSource, op: Operation) -> Tensor | None:
         lambda logits: function(logits, -1, **dtype), [source.checked_formula()], source.head_pass.chunk_bytes
     )
     return (result.unsqueeze(-1) if op.argument(2, "keepdim") else result).clone()
+
+
+def _reduce_all(source: LogitsSource, function: Callable[..., Tensor]) -> Tensor:
+    formula = source.checked_formula()
+    wide = accumulation_dtype(formula.dtype)
+    rows = map_chunks(
+        lambda logits: function(logits, -1, dtype=wide), [formula], source.head_pass.chunk_bytes
+    )
+    return function(rows).to(formula.dtype)
+
+
+def _best(source: LogitsSource, op: Operation) -> Any:
+    """Find the classes of `max`, `min` or `topk` along the vocabulary, and then gather their logits."""
+    position = 2 if op.name == "topk" else 1
+    dim = op.argument(position, "dim", -1 if op.name == "topk" else None)
+    if not isinstance(dim, int) or dim not in (-1, len(source.formula.shape) - 1):
+        return None
+    if op.name == "topk":
+        options = {name: op.argument(at, name, True) for at, name in ((3, "largest"), (4, "sorted"))}
+        options["k"] = op.argument(1, "k")
+    else:
+        options = {"keepdim": True}
+    find, formula = getattr(torch, op.name), source.checked_formula().detach()
+    indices = map_chunks(
+        lambda logits: find(logits, dim=-1, **options)[1], [formula], source.head_pass.chunk_bytes
+    )
+    values = _gather(source, Operation("gather", torch.gather, (source, -1, indices), {}))
+    assert values is not None
+    if op.name != "topk" and not op.argument(2, "keepdim"):
+        values, indices = values.squeeze(-1), indices.squeeze(-1)
+    return getattr(torch.return_types, op.name)((source.hand_out(values), indices))
 
 
 def _gather(source: LogitsSource, op: Operation) -> Tensor | None:
@@ -372,6 +407,7 @@ _RULES: dict[str, Callable[[LogitsSource, Operation], _Outcome]] = {
     "softmax": _softmax,
     "log_softmax": _softmax,
     "gather": _gather,
+    **dict.fromkeys(("max", "min", "topk"), _best),
     "transpose": _transpose,
     "cross_entropy": _cross_entropy,
     "nll_loss": _cross_entropy,

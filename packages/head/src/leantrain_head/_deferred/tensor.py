@@ -188,7 +188,7 @@ def _dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
             return tuple([_derived(part, deferred) for part in result])
         if result is not None:
             head_pass.accounted_for = True
-            return first.source.hand_out(result)
+            return result if isinstance(result, tuple) else first.source.hand_out(result)
 
     if name in ("register_hook", "retain_grad") and not (args[1:] and _is_machinery(args[1])):
         args[0].source.hooks.is_hooked = True

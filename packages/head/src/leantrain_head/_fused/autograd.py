@@ -21,7 +21,7 @@ from .._tiles.summary import (
     token_values,
     values_of_logits,
 )
-from .._whole import backward_is_differentiated, differentiable_gradients
+from .._whole import backward_is_differentiated, differentiable_gradients, note_a_chunked_loss
 from . import ops
 from .sweep import Operands
 
@@ -97,7 +97,7 @@ class _TokenValuesFunction(torch.autograd.Function):
 
 def _for_backward(settings: Settings, *, smoothed: bool, entropy: bool) -> Settings:
     """Leave out the values that got no gradient."""
-    fields = dict(zip(Settings._fields, settings, strict=True))
+    fields: dict[str, Any] = dict(zip(Settings._fields, settings, strict=True))
     fields["label_smoothing"] = settings.label_smoothing if smoothed else 0.0
     return Settings(**{**fields, "entropy": settings.entropy and entropy, "only_reports": False})
 
@@ -135,6 +135,7 @@ class _LossSumFunction(torch.autograd.Function):
             return _with_a_graph(
                 ctx, lambda values: cross_entropy(values, weights, ctx.settings).sum(), scale
             )
+        note_a_chunked_loss()
         # Scaled in place and handed over, so that no second weight-sized tensor exists.
         # Another backward through a retained graph has to make them again.
         gradients, ctx.gradients = ctx.gradients, None

@@ -53,6 +53,10 @@ def _summary_shape(operands: Operands, settings: Settings, needs: Sequence[bool]
     return operands.hidden.new_empty(shape, dtype=accumulation_dtype(settings.dtype))
 
 
+def _backward_shapes(operands: Operands, settings: Settings, needs: Sequence[bool]) -> tuple[Tensor, ...]:
+    return tuple(empty_gradients(operands, settings, needs, operands.hidden.dtype))
+
+
 def _at_once_shapes(operands: Operands, settings: Settings, needs: Sequence[bool]) -> tuple[Tensor, ...]:
     summary = _summary_shape(operands, settings, needs)
     return summary, *empty_gradients(operands, settings, needs, summary.dtype)
@@ -68,7 +72,7 @@ _backward_op = define_op(
     "differentiate",
     f"({_ARGUMENTS}, Tensor summary, Tensor upstream) -> (Tensor, Tensor, Tensor)",
     run=lambda *flat: tuple(run_backward(*_regroup(flat))),
-    shapes=lambda *flat: tuple(empty_gradients(*_regroup(flat)[:3], flat[0].dtype)),
+    shapes=lambda *flat: _backward_shapes(*_regroup(flat)[:3]),
 )
 _at_once_op = define_op(
     "sum_at_once",

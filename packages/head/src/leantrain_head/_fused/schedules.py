@@ -26,6 +26,7 @@ from .._tiles.summary import (
     token_values,
 )
 from .._tiling import Tiling, byte_limit, choose_tiling, whole_rows
+from .._whole import note_a_chunked_loss
 from .room import Room
 from .sweep import Kept, Operands, Sweep
 
@@ -155,6 +156,7 @@ def empty_gradients(
 
 def _start(operands: Operands, settings: Settings, needs: Sequence[bool]) -> Sweep:
     """Take the room from earlier sweeps that still wait, so that all of them hold one limit together."""
+    note_a_chunked_loss()
     for waiting in list(_waiting[operands.hidden.device].values()):
         waiting.kept.room.give_up(lodged_too=needs[1])
     return Sweep(operands, settings, needs)
@@ -204,7 +206,7 @@ def _lift_for(sweep: Sweep, by: Coefficients, at_least: Tensor | None = None) ->
     """
     if sweep.dtype != torch.float16:
         return None
-    largest = torch.stack(by[_TERMS]).abs().max()
+    largest = torch.stack(list(by)[_TERMS]).abs().max()
     if at_least is not None:
         largest = largest.maximum(at_least.abs().max())
     return torch.exp2(11 - largest.log2().floor()).where((largest > 1e-30) & largest.isfinite(), 1)

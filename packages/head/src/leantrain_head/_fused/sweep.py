@@ -114,38 +114,53 @@ class Sweep:
             by: the coefficients, which `lift` has multiplied. Only a 16-bit total is divided by it again.
             adds: the totals hold the sums of other tokens. The bias's always starts from what it holds.
         """
-        (needs_hidden, needs_weight, needs_bias), room, size = self.needs, kept.room, kept.room.tiling.rows
+        (needs_hidden, needs_weight, needs_bias), room = self.needs, kept.room
         whole = with_whole_target(by, self.settings.softcap)
-        blocks = [slice(row, row + size) for row in room.blocks]
+        blocks = [slice(row, row + room.tiling.rows) for row in room.blocks]
         summed = torch.zeros_like(hidden, dtype=self.wide) if needs_hidden and kept.weighted is None else None
-        if needs_weight or needs_bias or summed is not None:
-            by_block = [[torch.stack([row[rows] for row in each]) for each in (by, whole)] for rows in blocks]
-            for column in room.strips_for_backward():
-                columns = slice(column, column + room.tiling.columns)
-                is_projected = summed is not None or not all(room.holds((column, row)) for row in room.blocks)
-                weight, bias = self._strip(column, room) if is_projected else (self.weight, None)
-                strip = totals[0][columns]
-                is_summed = self.sums_strips(strip.dtype, len(blocks) > 1)
-                total = torch.empty_like(strip, dtype=self.wide) if is_summed else strip
-                for rows, (for_logits, for_exponentials) in zip(blocks[::-1], by_block[::-1], strict=True):
-                    place, right = (column, rows.start), hidden[rows]
-                    tile = self._tile(place, target, room)
-                    if room.holds(place) and place in kept.shifts:
-                        shift = kept.shifts[place]
-                        right = self.engine.finish(tile, shift, for_exponentials, right, wholly=needs_bias)
-                    else:
-                        if not room.holds(place):
-                            project(right, weight, bias, tile)
-                        self.engine.write_gradient(tile, for_logits, self.settings)
-                    if summed is not None:
-                        accumulate(summed[rows], tile.values, weight, first=False)
-                    if needs_weight:
-                        accumulate(total, tile.values.T, right, first=rows is blocks[-1] and not adds)
-                    if needs_bias:
-                        totals[1][columns].add_(tile.values.sum(0, dtype=self.wide))
-                if total is not strip:
-                    strip.copy_(total if lift is None else total.div_(lift))
+        is_swept = needs_weight or needs_bias or summed is not None
+        stacks = [
+            [torch.stack([row[rows] for row in each]) for each in (by, whole)] for rows in blocks if is_swept
+        ]
+        for column in room.strips_for_backward() if is_swept else ():
+            columns = slice(column, column + room.tiling.columns)
+            is_read = summed is not None or not all(room.holds((column, row)) for row in room.blocks)
+            head = self._strip(column, room) if is_read else (self.weight, None)
+            strip = total = totals[0][columns]
+            if self.sums_strips(strip.dtype, len(blocks) > 1):
+                total = torch.empty_like(strip, dtype=self.wide)
+            for rows, stack in zip(blocks[::-1], stacks[::-1], strict=True):
+                left, right = self._factors((column, rows.start), hidden[rows], target, head, stack, kept)
+                if summed is not None:
+                    accumulate(summed[rows], left, head[0], first=False)
+                if needs_weight:
+                    accumulate(total, left.T, right, first=rows is blocks[-1] and not adds)
+                if needs_bias:
+                    totals[1][columns].add_(left.sum(0, dtype=self.wide))
+                del right  # before the next is made
+            if total is not strip:
+                strip.copy_(total if lift is None else total.div_(lift))
         return summed if kept.weighted is None else self._from_weighted(target, whole, kept, blocks)
+
+    def _factors(
+        self,
+        place: Place,
+        hidden: Tensor,
+        target: Tensor,
+        head: tuple[Tensor, Tensor | None],
+        coefficients: list[Tensor],
+        kept: Kept,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the two matrices whose product is a tile's share of the weight's gradient."""
+        tile, (for_projections, for_exponentials) = self._tile(place, target, kept.room), coefficients
+        if not kept.room.holds(place):
+            project(hidden, *head, tile)
+        elif place in kept.shifts:
+            return tile.values, self.engine.finish(
+                tile, kept.shifts[place], for_exponentials, hidden, wholly=self.needs[2]
+            )
+        self.engine.write_gradient(tile, for_projections, self.settings)
+        return tile.values, hidden
 
     def _from_weighted(self, target: Tensor, by: Coefficients, kept: Kept, blocks: list[slice]) -> Tensor:
         assert kept.weighted is not None

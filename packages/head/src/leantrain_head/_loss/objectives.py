@@ -115,6 +115,40 @@ def head_logprobs(
     )
 
 
+def head_report(
+    formula: Formula,
+    target: Tensor,
+    chunk_bytes: int | None,
+    expectation: Expectation | None,
+    *,
+    entropy: bool = False,
+    mean: bool = False,
+    predict: bool = False,
+) -> tuple[TokenValues, Tensor]:
+    """Return log-probabilities to train on, and more values for metrics, all in the shape of `target`.
+
+    With `mean`, ``logsumexp - smoothed`` is the mean logit. A gradient for the metrics is right, but slower.
+    """
+    head, flat = _prepare(formula, target, None, chunk_bytes)
+    if expectation is not None:
+        expectation.apply_to(flat)
+    # A compiled backward gets a gradient for every value.
+    only_reports = not torch.compiler.is_compiling()
+    settings = _settings(
+        head,
+        -100,
+        chunk_bytes,
+        label_smoothing=float(mean),
+        entropy=entropy,
+        predict=predict,
+        only_reports=only_reports,
+    )
+    values, predicted = _values(head, flat, None, settings)
+    return TokenValues(*[each.reshape(target.shape).clone() for each in values]), predicted.reshape(
+        target.shape
+    )
+
+
 def mean_over(losses: Tensor, weights: Tensor, denominator: float | Tensor | None) -> Tensor:
     """Divide the summed losses by `denominator`, or by the sum of the weights.
 
@@ -156,6 +190,7 @@ def _settings(
     z_loss: float = 0.0,
     entropy: bool = False,
     predict: bool = False,
+    only_reports: bool = False,
 ) -> Settings:
     if not isinstance(ignore_index, int):
         raise TypeError(f"ignore_index must be an int, got {ignore_index!r}.")
@@ -173,6 +208,7 @@ def _settings(
         predict,
         chunk_bytes,
         group,
+        only_reports,
     )
 
 

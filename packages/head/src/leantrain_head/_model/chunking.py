@@ -4,6 +4,7 @@ The *owner* is the module, perhaps inside wrappers, whose forward calls the head
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,7 +17,8 @@ from .._checks import check_chunk_bytes
 from .._compat import runs_while_tracing
 from .._deferred.head_pass import HeadPass
 from .._joining import Mixin, accelerate_calls_the_class, join, leave
-from .projection import DeferringProjection, call_deferring, join_projections
+from .bypass import stop_watching, watch_the_body
+from .projection import DeferringProjection, call_deferring, find_projections, is_deferring, join_projections
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -31,6 +33,11 @@ class Chunking:
     reported: list[str] = field(default_factory=list)
     shift: int | None = 1  # see `Expectation`
 
+    def head_of(self, owner: nn.Module) -> nn.Module:
+        for name in self.head_path:
+            owner = getattr(owner, name)
+        return owner
+
 
 class ChunkedModel(Mixin):
     """This mixin makes each call of a model one `HeadPass`."""
@@ -38,42 +45,52 @@ class ChunkedModel(Mixin):
     _chunking: Chunking | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        chunking = self._chunking
-        if chunking is None:
+        if self._chunking is None:
             return super().forward(*args, **kwargs)
-        position = chunking.labels_position
-        labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
-        for_loss = labels is not None or kwargs.get("shift_labels") is not None
-        head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
-        shift = chunking.shift if head_pass.is_hurried else None
-        if (
-            shift is not None
-            and isinstance(labels, Tensor)
-            and labels.ndim
-            and _counting.runs_ahead(labels.device)
-        ):
-            head_pass.expectation = _counting.Expectation(labels, shift)
-        _join_head(self)
-        output = call_deferring(_head_of(self), head_pass, super().forward, args, kwargs)
-        if for_loss:
-            if not head_pass.accounted_for:
-                head_pass.fall_back("the model did not compute a loss by calling its head")
-            head_pass.end_the_forward()
-        if head_pass.expectation is not None:
-            chunking.shift = head_pass.expectation.shift
-        return output
+        return run_pass(self, super().forward, args, kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._chunking is not None:
+            watch_the_body(self)
 
 
-def _head_of(model: Any) -> nn.Module:
-    head: nn.Module = model
-    for name in model._chunking.head_path:
-        head = getattr(head, name)
-    return head
+def run_pass(owner: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the owner's forward as one pass, unless the call is part of one."""
+    chunking = owner._chunking
+    _join_head(owner)
+    if is_deferring(find_projections(chunking.head_of(owner))[0]):
+        return forward(*args, **kwargs)
+    position = chunking.labels_position
+    labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
+    for_loss = labels is not None or kwargs.get("shift_labels") is not None
+    head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
+    shift = chunking.shift if head_pass.is_hurried else None
+    if (
+        shift is not None
+        and isinstance(labels, Tensor)
+        and labels.ndim
+        and _counting.runs_ahead(labels.device)
+    ):
+        head_pass.expectation = _counting.Expectation(labels, shift)
+    output = call_deferring(chunking.head_of(owner), head_pass, forward, args, kwargs)
+    if for_loss:
+        if not head_pass.accounted_for:
+            head_pass.fall_back("the model did not compute a loss by calling its head")
+        head_pass.end_the_forward()
+    if head_pass.expectation is not None:
+        chunking.shift = head_pass.expectation.shift
+    return output
+
+
+def call_in_pass(owner: Any, head_pass: HeadPass, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    _join_head(owner)
+    return call_deferring(owner._chunking.head_of(owner), head_pass, forward, args, kwargs)
 
 
 @runs_while_tracing
-def _join_head(model: ChunkedModel) -> None:
-    join_projections(_head_of(model))
+def _join_head(owner: Any) -> None:
+    join_projections(owner._chunking.head_of(owner))
 
 
 def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int | None = None) -> _Model:
@@ -92,13 +109,19 @@ def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}.")
     owner: nn.Module | None = chunked_part(model)
-    if isinstance(owner, ChunkedModel) and owner._chunking is not None:
-        if head is not None:
-            owner._chunking.head_path = _path_to(head, owner)
-        if chunk_bytes is not None:
-            owner._chunking.chunk_bytes = chunk_bytes
-        return model
+    if owner is None:
+        owner, head = owner_and_head(model, head)
+        if "forward" in vars(owner) and not accelerate_calls_the_class(owner):
+            raise RuntimeError(
+                f"The forward of this {type(owner).__name__} was replaced on the instance, which would hide "
+                "the chunking. Call chunk_head first, before compile_model, Accelerator.prepare or other "
+                "patches. If a trainer holds the model, call chunk_trainer(trainer)."
+            )
+    join_owner(owner, head, chunk_bytes)
+    return model
 
+
+def owner_and_head(model: nn.Module, head: nn.Module | None = None) -> tuple[nn.Module, nn.Module]:
     # Wrappers forward `get_output_embeddings` to the model inside, so only the class is asked.
     owner = next((part for part in model.modules() if hasattr(type(part), "get_output_embeddings")), None)
     if head is None and owner is not None:
@@ -108,23 +131,24 @@ def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int
             f"{type(model).__name__} does not name its head through get_output_embeddings(). "
             "Pass the module that makes the logits: chunk_head(model, head=model.lm_head)."
         )
-    if owner is None or head not in owner.modules():
-        owner = model
-    if "forward" in vars(owner) and not accelerate_calls_the_class(owner):
-        raise RuntimeError(
-            f"The forward of this {type(owner).__name__} was replaced on the instance, which would hide the "
-            "chunking. Call chunk_head first, before compile_model, Accelerator.prepare or other patches."
-        )
-    chunking = Chunking(_path_to(head, owner), _labels_position(owner), chunk_bytes)
+    return (model if owner is None or head not in owner.modules() else owner), head
+
+
+def join_owner(owner: nn.Module, head: nn.Module | None, chunk_bytes: int | None) -> None:
+    """Chunk the owner. If it is chunked, change only the options that are given."""
+    path = None if head is None else _path_to(head, owner)
+    chunking = vars(owner).get("_chunking") or Chunking([], _labels_position(owner), None)
+    chunking.head_path, chunking.chunk_bytes = path or chunking.head_path, chunk_bytes or chunking.chunk_bytes
     join(owner, ChunkedModel)
-    join_projections(head)
     vars(owner)["_chunking"] = chunking
-    return model
+    _join_head(owner)
+    watch_the_body(owner)
 
 
 def unchunk_head(model: _Model) -> _Model:
     """Undo `chunk_head`. A model that is not chunked is left alone."""
     for module in model.modules():
+        stop_watching(module)
         for mixin, state in ((ChunkedModel, "_chunking"), (DeferringProjection, "_head_pass")):
             if isinstance(module, mixin):
                 vars(module).pop(state, None)

@@ -59,6 +59,10 @@ def call_deferring(
         _set_pass(projections, None)
 
 
+def is_deferring(projection: nn.Module) -> bool:
+    return getattr(projection, "_head_pass", None) is not None
+
+
 def _set_pass(projections: list[nn.Module], head_pass: HeadPass | None) -> None:
     for projection in projections:
         projection._head_pass = head_pass  # type: ignore[assignment]

@@ -46,6 +46,7 @@ class Comparison:
         self._assert_close(tiles[0].values, tiles[1].values)
 
     def check_finish(self, finish: Callable[..., Tensor]) -> None:
+        assert self._running.shift is not None
         products = []
         for function in (finish, torch_tiles.finish):
             tile = self._new_tile(_CLASSES)
