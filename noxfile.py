@@ -29,11 +29,13 @@ BENCHMARKS = {
     "traffic": "packages/head/benchmarks/traffic.py",
     "trl": "packages/head/benchmarks/trainers.py",
     "host": "integration-tests/benchmarks/host.py",
+    "long": "integration-tests/benchmarks/long_sequences.py",
+    "prediction": "integration-tests/benchmarks/predicted_length.py",
     "limit": "packages/sac/benchmarks/ragged.py",
     "sac": "packages/sac/benchmarks/budgets.py",
     "saving": "packages/fsdp/benchmarks/saving.py",
 }
-BENCHMARK_NEEDS = {"head": ["trainers"], "traffic": ["triton"], "trl": ["trainers"]}
+BENCHMARK_NEEDS = {"head": ["trainers"], "prediction": ["triton"], "traffic": ["triton"], "trl": ["trainers"]}
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))

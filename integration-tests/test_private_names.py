@@ -12,12 +12,14 @@ NOT_TORCHS = {
     *("_asdict", "_current_frames", "_fields", "_getframe", "_replace"),  # Python's
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
     "_gradient_checkpointing_func",  # transformers' and diffusers'
+    "_fused_forward",  # TRL's
     "_old_forward",  # accelerate's
     *(
         "_compiled_forward",
         "_governor",
         "_layout",
         "_ledger",
+        "_leantrain_inert",
         "_leantrain_joined",
         "_policy_key",
         "_wrapper",

@@ -9,6 +9,8 @@ import contextlib
 
 import torch
 
+from leantrain_compile import find_blocks, uncompile_model
+from leantrain_sac import Policy, apply_policy, remove_policy
 from setups import LLAMA_8B, ON_GPU
 from trials import (
     OURS,
@@ -27,15 +29,19 @@ LLAMA = LLAMA_8B if ON_GPU else LLAMA_8B._replace(width=32, inner=112, heads=4, 
 DEPTHS = (2, 4)
 LENGTHS = (4096, 16384, 32768, 65536) if ON_GPU else (512, 1024)
 USABLE = 0.9  # of the device; the rest is for what the allocator reserves
+LEANEST, TARGET = Policy(tiles=16, offload=True), 400_000  # tokens in 80 GB
 Peaks = dict[int, int]  # by length
 
 
 def peaks_of(setup: str, layers: int, lengths: tuple[int, ...]) -> Peaks:
-    """Stops at the first length that does not fit. Growing lengths keep `limit_memory` at its least."""
+    """Stops at the first length that does not fit. Ours stays where `limit_memory` ends up at the longest."""
     run, peaks = Run(setup, LLAMA._replace(layers=layers), max(lengths)), {}
+    if setup == OURS:
+        blocks = find_blocks(uncompile_model(run.trainee.model))
+        apply_policy(remove_policy(blocks), LEANEST)
     with run.trainee.context(), contextlib.suppress(*OUT_OF_MEMORY):
         for length in lengths:
-            run.step(run.batch(1, length if setup != OURS else length - 8))  # compiling is not measured
+            run.step(run.batch(1, min(length, LENGTHS[-1])))  # a first step is not measured
             peaks[length] = run.peak_of_a_step(run.batch(1, length))
     return peaks
 
@@ -99,6 +105,8 @@ def main() -> None:
             )
     if isinstance(ours := outcomes[OURS], Growth) and (length := ours.longest(memory)) > 8:
         ours = confirm(ours, length)
+        host = format_bytes(LLAMA.layers * length * LLAMA.width * 2)
+        print(f"\nAll layers would offload {host} to the host. The target in 80 GB is {TARGET:,} tokens.")
     exit_on_faults([ours._replace(is_fault=True)] if isinstance(ours, Absence) else [])
 
 

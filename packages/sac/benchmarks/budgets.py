@@ -202,7 +202,7 @@ def solving() -> None:
     profile = profile_step(subject.blocks, subject.step, DEVICE)
     for share in SHARES:
         start = time.perf_counter()
-        model = StepModel(profile, 120, compiled=False, can_offload=False)
+        model = StepModel(profile, 120, compiled=False)
         model.solve(int(share * model.peak((None,) * 120)))
         print(f"Solving for 120 blocks at {share}: {time.perf_counter() - start:.2f} s")
 

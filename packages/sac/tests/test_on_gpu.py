@@ -65,6 +65,22 @@ def test_offloading_goes_below_what_recomputation_can():
 
 
 @needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_tiles_and_offloading_over_a_real_stream(compiled):
+    model, x = stack(8, 256).cuda(), torch.randn(65536, 256, device="cuda")
+    expected, floor = (
+        outcome(copy.deepcopy(model), x),
+        peak_of(apply_policy(model, Policy()), step_of(model, x)),
+    )
+    for block in model if compiled else ():
+        block.compile()
+    apply_policy(model, Policy(tiles=16, offload=True))
+    for _ in range(3):  # later steps reuse the pool
+        torch.testing.assert_close(outcome(model, x), expected, rtol=1e-3, atol=1e-4)
+    assert peak_of(model, step_of(model, x)) < 0.75 * floor
+
+
+@needs_gpu
 def test_planning_works_where_the_plain_step_runs_out_of_memory():
     model, x = stack(24, 256).cuda(), torch.randn(32768, 256, device="cuda")
     torch.cuda.empty_cache()

@@ -108,6 +108,8 @@ class CompiledForward:
 
 
 class _RefuseShallowCopies:
+    _leantrain_inert = True
+
     def __call__(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling():
             return

@@ -246,7 +246,11 @@ def test_32768_tokens_by_262144_classes_in_one_chunk():
 def test_the_first_use_check_accepts_the_kernels_and_draws_no_random_numbers(dtype, monkeypatch):
     compute_like_a_gpu(monkeypatch)
     state = torch.get_rng_state()
-    assert engine.checked_kernels(DEVICE, dtype).uses_kernels
+    torch.set_default_dtype(dtype)
+    try:
+        assert engine.checked_kernels(DEVICE, dtype).uses_kernels
+    finally:
+        torch.set_default_dtype(torch.float32)
     assert torch.get_rng_state().equal(state)
 
 

@@ -20,6 +20,8 @@ class OwnLoss(transformers.Trainer):
         for logits, labels in zip(output.logits, inputs["labels"], strict=True):
             logits = logits[:-1].clone().float().div_(0.8)
             loss = loss + F.cross_entropy(logits, labels[1:]) + logits.topk(3).values.mean() + logits.mean()
+        some = output.logits.index_select(0, torch.tensor([2, 0])).narrow(1, -30, 20)
+        loss = loss + some.select(0, 1).logsumexp(-1).mean() + some[[1]].nansum() / 1000
         return (loss, output) if return_outputs else loss
 
 

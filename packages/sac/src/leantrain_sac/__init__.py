@@ -12,6 +12,7 @@ from ._planning.planner import BudgetError, plan
 from ._policy.decisions import PolicyReport
 from ._policy.policy import Policy, PolicyWarning
 from ._policy.rules import OpCall, Rule
+from ._stepping import step_in_backward
 
 __all__ = [
     "BlockPlan",
@@ -31,6 +32,7 @@ __all__ = [
     "plan",
     "policy_report",
     "remove_policy",
+    "step_in_backward",
 ]
 __version__ = "0.1.0"
 

@@ -6,7 +6,8 @@ The compiler is imported inside the functions: importing it is slow, and patches
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -14,12 +15,14 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.traceback import has_preserved_node_meta
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -117,7 +120,7 @@ def after_each_backward(callback: Callable[[bool], None]) -> Any:
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        if is_in_backward() or is_tracing():
+        if is_in_backward() or is_tracing() or not _is_observed.get():
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
@@ -322,6 +325,97 @@ def profiler_is_on() -> bool:
     return torch._C._autograd._profiler_enabled()
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a module has hooks that would notice being called on a tile, or twice."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return not all([is_inert(hook) for table in tables for hook in table.values()])
+
+
+def is_inert(hook: Any) -> bool:
+    """Tell whether another of our packages has marked a hook so; see docs/architecture.md."""
+    return hasattr(getattr(hook, "__self__", hook), "_leantrain_inert")
+
+
+def compiled_call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    return vars(module).get("_compiled_call_impl") or module.forward
+
+
+def subclasses_disabled() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def tensor_without_storage(cls: type[Tensor], like: Tensor) -> Any:
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+def is_hooked(tensor: Tensor) -> bool:
+    """Tell whether anyone waits for a tensor's gradient, but for FLOP counters and memory trackers."""
+    hooks = (tensor._backward_hooks or {}).values()
+    return tensor.retains_grad or any(
+        getattr(hook, "__module__", "") != "torch.autograd.graph" for hook in hooks
+    )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether a tensor is all in its values, unlike a quantised weight."""
+    return type(tensor) in (Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def define_op(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    """Register an op under this package's import path, so that vendored copies never share one."""
+    namespace, name = __name__.rpartition(".")[0].replace(".", "__"), schema.partition("(")[0]
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    library.define(
+        schema, tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    )
+    library.impl(name, never_compiled(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{name}", shapes, lib=library)
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+_libraries: list[torch.library.Library] = []  # an op lives as long as its library
+_AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+
+
+@contextmanager
+def as_at_the_top_level() -> Iterator[None]:
+    """Bring back autograd, which is off inside an operator, and hide the hooks on saved tensors."""
+    with ExitStack() as contexts:
+        for key in _AUTOGRAD_KEYS:
+            contexts.enter_context(
+                torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, key), False)
+            )
+        contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        yield
+
+
+_is_observed = ContextVar("is_observed", default=True)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide a trial, and its backward passes, from tapes, watches and the compiler."""
+    token = _is_observed.set(False)
+    try:
+        with without_modes(), as_at_the_top_level(), torch.inference_mode(False):
+            yield
+    finally:
+        _is_observed.reset(token)
+
+
+@contextmanager
+def fake_tensors() -> Iterator[Callable[[Tensor], Tensor]]:
+    """Make tensors without values meanwhile, and yield the function that gives a real one such a double."""
+    with FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True) as mode:
+        yield mode.from_tensor
+
+
 # Tracing and partitioning
 
 
@@ -345,6 +439,31 @@ def at_trace_time(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_being_traced: "list[ref[torch.nn.Module]]" = []
+
+
+def unguarded(module: torch.nn.Module) -> torch.nn.Module | None:
+    """Return what stands for a module as an argument `at_trace_time`, until the next such call.
+
+    Dynamo would guard on the identity of the module itself, and so compile each block anew.
+    """
+    if not torch.compiler.is_compiling():
+        return module
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_the_module)
+    return None
+
+
+def _note_the_module(context: Any) -> None:
+    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    _being_traced[:] = [ref(module)]
+
+
+def module_behind(stand_in: torch.nn.Module | None) -> torch.nn.Module:
+    return _being_traced[0]() if stand_in is None else stand_in  # type: ignore[return-value]
 
 
 _SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"  # from 2.10

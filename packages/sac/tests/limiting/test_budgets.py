@@ -45,7 +45,7 @@ def test_control_groups_count(membership, groups, free, total, tmp_path, monkeyp
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(budget, "_ROOT", tmp_path)
+    monkeypatch.setattr("leantrain_sac._offloading.host._ROOT", tmp_path)
 
     def bytes_of(text):
         return budget.BudgetSpec.parse(text).bytes_on(torch.device("cpu"), GIB)

@@ -263,7 +263,7 @@ def test_the_step_of_an_optimizer_that_is_not_torchs_counts():
 
 @pytest.mark.parametrize("trains", [True, False])
 def test_a_batch_stops_before_the_host_would_kill_the_process(trains, monkeypatch):
-    monkeypatch.setattr("leantrain_sac._limiting.budget._host_memory", lambda: (2**21, 2**30))
+    monkeypatch.setattr("leantrain_sac._limiting.budget.host_memory", lambda: (2**21, 2**30))
     model, blocks = own_model()
     limit_memory(model, blocks)[2].register_forward_hook(pytest.fail)
     with pytest.raises(BudgetError, match="more than the device has"), torch.set_grad_enabled(trains):

@@ -45,7 +45,7 @@ def test_it_draws_the_frontier_and_the_timeline(found, tmp_path):
 def test_it_saves_and_loads_whole(found, tmp_path):
     rule = Rule(["mm", "addmm"], module="mlp.*", occurrence=[0, 2])
     policy = Policy(
-        prefer_save=[rule], must_recompute=["gelu"], default="must_save", strict=True, offload=True
+        prefer_save=[rule], must_recompute=["gelu"], default="must_save", strict=True, offload=True, tiles=4
     )
     for original in (found, Plan((BlockPlan(policy), BlockPlan(None)))):
         original.save(tmp_path / "plan.json")
@@ -101,7 +101,7 @@ def test_another_model_is_refused_and_left_alone(found, model, message):
         pytest.param("[" * 100_000, "recursion|Expecting value", id="deep"),
         pytest.param(" " * (17 << 20), "larger than 16 MiB", id="large"),
         ('{"format": 1, "format": 2}', "appears twice"),
-        ({"version": 2}, "version is 2"),
+        ({"version": 3}, "version is 3"),
         ({"budgte": 1}, "'budgte' in the plan is not one of"),
         ({"budget": "much"}, "must be of type int"),
         ({"blocks": []}, 'no "blocks"'),

@@ -104,7 +104,7 @@ profile = profile_step(list(model), step_of(model, torch.randn(64, 16)), torch.d
 for index, call in enumerate(profile.calls):
     timed = tuple(op._replace(nanoseconds=10**5 * len(op.op)) for op in call.graph.operations)
     profile.calls[index] = call._replace(graph=call.graph._replace(operations=timed))
-step = StepModel(profile, 12, compiled=False, can_offload=False)
+step = StepModel(profile, 12, compiled=False)
 print([step.solve(step.least_peak() * factor) for factor in (1, 2, 3)])
 """
 

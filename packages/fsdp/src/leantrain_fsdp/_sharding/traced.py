@@ -251,6 +251,8 @@ class _GatherOnRecompute:
     A checkpoint inside a unit calls its part again in backward, when the unit holds only shards.
     """
 
+    _leantrain_inert = True
+
     def __init__(self, settings: _GatherSettings, places: list[list[_Place]], markers: list[Tensor]) -> None:
         self.settings, self.places, self.markers = settings, places, markers
         self.shards: list[list[Tensor] | None] = []

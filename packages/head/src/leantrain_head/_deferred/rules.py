@@ -254,6 +254,21 @@ def _index(source: LogitsSource, op: Operation) -> LogitsSource | None:
     return result
 
 
+def _select(source: LogitsSource, op: Operation) -> LogitsSource | None:
+    """Do `select`, `index_select` and `narrow` along the tokens, as indexing."""
+    dim, ndim = op.argument(1, "dim"), len(source.formula.shape)
+    item = op.argument(2, "start" if op.name == "narrow" else "index")
+    if not isinstance(dim, int) or not -ndim <= dim < ndim or dim % ndim == ndim - 1:
+        return None
+    if op.name == "narrow":
+        start = item % source.formula.shape[dim] if item < 0 else item
+        item = slice(
+            start, start + op.function(_shaped_like(source.formula), *op.args[1:], **op.kwargs).shape[dim]
+        )
+    item = item.reshape(-1) if op.name == "index_select" else item
+    return _index(source, Operation("getitem", _getitem, (source, (*[slice(None)] * (dim % ndim), item)), {}))
+
+
 def _split(source: LogitsSource, op: Operation) -> list[LogitsSource] | None:
     """Cut along the tokens, as `unbind`, `split`, `chunk` and `tensor_split` do."""
     shape, unbinds = source.formula.shape, op.name == "unbind"
@@ -404,6 +419,7 @@ _RULES: dict[str, Callable[[LogitsSource, Operation], _Outcome]] = {
     "detach": _detach,
     **dict.fromkeys(("unbind", "split", "chunk", "tensor_split"), _split),
     "getitem": _index,
+    **dict.fromkeys(("select", "index_select", "narrow"), _select),
     "softmax": _softmax,
     "log_softmax": _softmax,
     "gather": _gather,

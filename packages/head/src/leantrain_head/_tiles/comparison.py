@@ -23,7 +23,7 @@ class Comparison:
         self._hidden = (self._draw(-1, 2, tokens, _WIDTH) * (4 if steep else 1 / 4)).to(settings.dtype)
         self._weight = self._draw(-2, 3, _CLASSES, _WIDTH).to(settings.dtype)
         self._target = self._draw(0, 2 * _CLASSES, tokens)
-        self._smoothing = self._draw(1, 4, _CLASSES) / _CLASSES if settings.label_smoothing else None
+        self._smoothing = self._draw(1, 4, _CLASSES).float() / _CLASSES if settings.label_smoothing else None
         self._tolerance = max(1e-4, 4 * torch.finfo(settings.dtype).eps)
         self._tile, self._running = self._two_tiles(torch_tiles.absorb)
         upstream = TokenValues(*self._draw(1, 4, len(TokenValues._fields), tokens).float())

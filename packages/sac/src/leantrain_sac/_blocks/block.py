@@ -3,6 +3,7 @@
 The block's *attachment* holds the policy. Its *key* is a string for that policy, on which Dynamo guards.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,18 +18,26 @@ from torch import nn
 from .. import _compat
 from .._compiled.annotation import Annotator
 from .._compiled.partition import choose_saved
+from .._compiled.surroundings import Surroundings, awaits_a_reader
 from .._eager.call_log import CallLog, first_tensor_shape
 from .._eager.tape import Tape
 from .._joining import Mixin, join, leave
+from .._offloading import courier
 from .._policy.module_paths import ModulePaths, traced_module_path
 from .._policy.policy import Policy, PolicyWarning
 from .._policy.verdicts import IndexedPolicy, RuleMatcher
+from .._tiling.parts import findings_in, leave_candidates, set_tiles
 
 # Dynamo guards on strings, but not on what a function closes over. So each policy has a key.
 _keys: dict[tuple[Policy, bool], str] = {}
 _contexts: dict[str, Callable[[], Any]] = {}
 _key_numbers = itertools.count()
 STATE = ("_attachment", "_policy_key", "_planned_elements", "_measured", "_auditor")  # of a block
+
+
+def in_a_graph(policy: Policy | None) -> Policy | None:
+    """Return a policy without what acts outside a block's graph."""
+    return policy and dataclasses.replace(policy, recompute_output=False, offload=False)
 
 
 class Attachment:
@@ -39,9 +48,12 @@ class Attachment:
     ) -> None:
         self.policy, self.planned, self.indexed = policy, planned, IndexedPolicy(policy)
         self.new_log, self.eager_calls = new_log, 0
+        self.owes_tiles = policy.tiles > 0 and not planned  # until a call has shown whether any part is fit
+        self.acts_outside = policy.recompute_output or policy.offload
+        policy = in_a_graph(policy) or policy
         if (policy, planned) not in _keys:
             key = _keys[policy, planned] = f"{policy!r} {next(_key_numbers)}"
-            _contexts[key] = _context_function(self.indexed, key, planned)
+            _contexts[key] = _context_function(IndexedPolicy(policy), key, planned)
         self.key = _keys[policy, planned]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,7 +84,13 @@ def governor_of(module: nn.Module) -> Any:
 def follow(block: nn.Module, attachment: Attachment | None) -> None:
     """Switch a joined block to another attachment, at next to no cost."""
     state = block.__dict__
+    if _tiles_of(state["_attachment"]) != _tiles_of(attachment):
+        set_tiles(block, _tiles_of(attachment))
     state["_attachment"], state["_policy_key"] = attachment, attachment and attachment.key
+
+
+def _tiles_of(attachment: Attachment | None) -> int:
+    return 0 if attachment is None else attachment.policy.tiles
 
 
 def attach(
@@ -93,7 +111,11 @@ def attach(
         )
     before = type(block)
     (leave if attachment is None and planned_elements is None else join)(block, PolicyBlock)
-    if type(block) is not before:
+    if tiles := _tiles_of(attachment):
+        set_tiles(block, tiles)
+    else:
+        leave_candidates(block)
+    if type(block) is not before or tiles != _tiles_of(attachment_of(block)):
         _compat.after_a_change_of_class()
     for name in STATE:
         vars(block).pop(name, None)
@@ -116,8 +138,6 @@ def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
 
 def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements: int | None) -> None:
     key = None if attachment is None else attachment.key
-    if attachment is not None and (attachment.policy.recompute_output or attachment.policy.offload):
-        key = "eager"
     vars(block).update(_attachment=attachment, _policy_key=key, _planned_elements=planned_elements)
 
 
@@ -131,15 +151,19 @@ class PolicyBlock(Mixin):
     _auditor: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            if (governor := self.__dict__.get("_governor")) is not None:
-                return governor.run_block(self, super().__call__, args, kwargs)
-            if _watchers or self._planned_elements is not None:
-                _before_call(self, (args, kwargs))
-            if self._auditor is not None and torch.is_grad_enabled() and not _watchers:
-                return self._auditor.run(self, super().__call__, args, kwargs)
-        outputs = super().__call__(*args, **kwargs)
-        if not torch.compiler.is_compiling() and _watchers:
+        if torch.compiler.is_compiling():
+            if self._attachment is not None and self._attachment.acts_outside:
+                return _run_outside_the_graph(self, super().__call__, args, kwargs)
+            return super().__call__(*args, **kwargs)
+        call = functools.partial(_surrounded, self, super().__call__)
+        if (governor := self.__dict__.get("_governor")) is not None:
+            return governor.run_block(self, call, args, kwargs)
+        if _watchers or self._planned_elements is not None:
+            _before_call(self, (args, kwargs))
+        if self._auditor is not None and torch.is_grad_enabled() and not _watchers:
+            return self._auditor.run(self, call, args, kwargs)
+        outputs = call(*args, **kwargs)
+        if _watchers:
             _after_call((args, kwargs), outputs)
         return outputs
 
@@ -149,8 +173,6 @@ class PolicyBlock(Mixin):
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return _run_taped(self, forward, args, kwargs, None)
-        if key == "eager":
-            return _run_taped(self, forward, args, kwargs, _EAGER_ONLY)
 
         def region() -> Any:
             _compat.region_began()
@@ -170,7 +192,35 @@ class PolicyBlock(Mixin):
         _set_state(self, self._attachment, self._planned_elements)  # keys belong to one process
 
 
-_EAGER_ONLY = "recompute_output and offload work only in eager mode. Drop them to compile it"
+def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a block, with what its policy and its predecessor's do around the call."""
+    attachment = block._attachment
+    acts = attachment is not None and (attachment.acts_outside or awaits_a_reader())
+    if acts and torch.is_grad_enabled() and _compat.is_compiled(block):
+        assert attachment is not None
+        with Surroundings(block, attachment.policy, args, kwargs) as surroundings:
+            outputs = call(*args, **kwargs)
+        if reason := surroundings.close(outputs):
+            warn(f"A compiled {type(block).__name__} cannot follow recompute_output, because {reason}.")
+    else:
+        outputs = call(*args, **kwargs)
+    if courier.couriers:
+        courier.after_a_block((args, kwargs), outputs)
+    if attachment is not None and attachment.owes_tiles:
+        _warn_if_nothing_is_tiled(block, attachment)
+    return outputs
+
+
+@_compat.never_compiled
+def _run_outside_the_graph(block: PolicyBlock, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and block._attachment is not None and not block._attachment.eager_calls:
+        warn(f"A {type(block).__name__} follows its policy but is not compiled, because {_IN_ONE_GRAPH}.")
+    return _surrounded(block, call, *args, **kwargs)
+
+
+_IN_ONE_GRAPH = (
+    "recompute_output and offload act between graphs. Compile each block, by compile_model or block.compile()"
+)
 _GRAPH_BREAK = "it has a graph break. TORCH_LOGS=graph_breaks shows where"
 
 
@@ -205,6 +255,18 @@ def _before_call(block: PolicyBlock, inputs: Any) -> None:
         warn(
             f"A {type(block).__name__} {excess}, so the step may exceed its memory budget. Plan on the "
             "largest batch, and on two if gradients accumulate; or use limit_memory."
+        )
+
+
+@_compat.never_compiled
+def _warn_if_nothing_is_tiled(block: PolicyBlock, attachment: Attachment) -> None:
+    attachment.owes_tiles, findings = False, findings_in(block)
+    # Of the blocks that share a graph, only the first has findings.
+    if (findings or attachment.eager_calls) and all(isinstance(each, str) for each in findings.values()):
+        reasons = "; ".join(f"{path} {reason}" for path, reason in findings.items())
+        warn(
+            f"No part of a {type(block).__name__} is tiled: {reasons or 'it calls none'}. A part is a "
+            "submodule with weights that takes one tensor, and treats each token alone."
         )
 
 

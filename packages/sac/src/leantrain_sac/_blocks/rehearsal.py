@@ -8,6 +8,8 @@ from torch import nn
 
 from .._compat import before_optimizer_steps, reshard
 from .._snapshot import Snapshot, local_part
+from .._stepping import without_steps
+from .._tiling.twins import OWN_STATE
 from .block import STATE
 
 
@@ -28,7 +30,7 @@ def rehearsal(
         for g in gradients.values()
         if accumulates and g is not None
     ]
-    snapshot = Snapshot(model, ignored=STATE)
+    snapshot = Snapshot(model, ignored=(*STATE, *OWN_STATE))
 
     def reset() -> None:
         for parameter, gradient in gradients.items():
@@ -38,7 +40,7 @@ def rehearsal(
         snapshot.restore()
 
     try:
-        with before_optimizer_steps(_refuse_optimizer):
+        with before_optimizer_steps(_refuse_optimizer), without_steps():
             yield reset
     finally:
         reset()

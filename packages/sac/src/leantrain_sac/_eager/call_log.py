@@ -46,7 +46,7 @@ class CallLog:
         self.linked_bytes = sum(storage.nbytes() for storage in storages if storage in self._outputs_before)
         self._enter_phase(self, FORWARD)
 
-    def timed(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def timed(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         stop = _start_clock(self._device)
         result = op(*args, **kwargs)
         self._clock = stop()

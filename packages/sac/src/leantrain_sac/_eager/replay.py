@@ -23,6 +23,7 @@ from .._compat import (
     set_grad_enabled,
     write_count,
 )
+from .._offloading.courier import Courier, Parcel
 from .._policy.operators import OpTraits, tensors_in
 
 _IF_SHARDED = "If the block contains sharded modules, give the policy to those, or to parts of them."
@@ -34,8 +35,8 @@ class Value:
     """Stands for the content of one storage between two writes. All views of that storage share it."""
 
     __slots__ = (
-        *("__weakref__", "_write_count", "alias", "device", "external", "joins_blocks", "layout"),
-        *("must_be_dropped", "nbytes", "readers", "recorded", "storage"),
+        *("__weakref__", "_write_count", "alias", "device", "external", "is_fleeting", "joins_blocks"),
+        *("layout", "must_be_dropped", "nbytes", "parcel", "readers", "recorded", "storage"),
     )
 
     def __init__(self, storage: UntypedStorage, external: bool = False) -> None:
@@ -44,9 +45,11 @@ class Value:
         self.alias: Tensor | None = None  # of `storage`, outside autograd
         self.layout: _Layout | None = None  # of `alias`
         self.recorded: RecordedOp | None = None
+        self.parcel: Parcel | None = None  # in place of `storage`, while that is offloaded
         self._write_count: int | None = None
         self.readers = 0
         self.joins_blocks = self.must_be_dropped = False
+        self.is_fleeting = False  # so cheap that it is made again rather than held for a later reader
 
     def keep(self, storage: UntypedStorage, alias: Tensor | None = None) -> None:
         self.storage, self.alias, self.recorded = storage, alias, None
@@ -59,19 +62,21 @@ class Value:
             self.keep(tensor.untyped_storage(), tensor.detach())
             self._write_count = write_count(tensor)
 
-    def offload(self) -> None:
-        assert self.storage is not None
-        host = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        self.storage = host.copy_(_as_bytes(self.storage), non_blocking=True).untyped_storage()
+    def offload(self, courier: Courier, tensor: Tensor) -> None:
+        """Send the kept storage, which `tensor` views, to the host if that has room."""
+        self.parcel = courier.send(tensor)
+        if self.parcel is None:
+            self.watch(tensor)
+        else:
+            self.storage = self.alias = None
 
     def load(self) -> UntypedStorage:
+        if self.parcel is not None:
+            self.storage, self.parcel = self.parcel.take(), None
         assert self.storage is not None
-        if self.alias is None:
-            if self.storage.device != self.device:
-                self.storage = _as_bytes(self.storage).to(self.device, non_blocking=True).untyped_storage()
-        elif self._write_count is None:
+        if self.alias is not None and self._write_count is None:
             return self.storage  # a replay has made it, so nobody else has it
-        elif self._write_count != write_count(self.alias):
+        if self.alias is not None and self._write_count != write_count(self.alias):
             raise RuntimeError(
                 f"A tensor of shape {list(self.alias.shape)} that backward needs was modified by an "
                 "in-place operation after its block ran. Modify a clone, or wait until after backward."
@@ -204,7 +209,7 @@ def materialise(view: View, call: int) -> Tensor:
     """Return the tensor that `view` stands for, in the backward pass of `call`."""
     if view.live is not None and write_count(view.live[0]) == view.live[1]:
         return view.on(view.live[0].untyped_storage())
-    if view.value.storage is None:
+    if view.value.storage is None and view.value.parcel is None:
         _Loan.begin(call)
         with autocast_disabled(), torch.no_grad():
             _replay(view.value, call)
@@ -217,8 +222,9 @@ def _replay(target: Value, call: int) -> None:
     Results of this call stay while they are needed. Of earlier blocks, only the outputs do.
     """
     pending_ops = _ops_towards(target)
-    spans_calls = pending_ops[-1].call != call
-    pending = Counter(value for recorded in pending_ops for value in recorded.reads) if spans_calls else None
+    target.is_fleeting = False
+    lets_go = pending_ops[-1].call != call or any([recorded.traits.is_own for recorded in pending_ops])
+    pending = Counter(value for recorded in pending_ops for value in recorded.reads) if lets_go else None
     passing: dict[Value, UntypedStorage] = {}
     while pending_ops:
         _run(pending_ops.pop(), call, pending, passing)
@@ -241,7 +247,7 @@ def _run(
     results = recorded.run(elsewhere)
     for position, reference in recorded.makes:
         made = reference()
-        if made is None or made.storage is not None:
+        if made is None or made.storage is not None or made.parcel is not None:
             continue
         storage = results[position].untyped_storage()
         if storage.nbytes() != made.nbytes:
@@ -249,7 +255,7 @@ def _run(
                 f"{recorded.traits.name} gave another shape when it ran again. Put it in must_save. "
                 f"{_IF_SHARDED}"
             )
-        if recorded.call == call or made.joins_blocks:
+        if (recorded.call == call and not made.is_fleeting) or made.joins_blocks:
             if loan is not None and not made.joins_blocks:
                 loan.values.append((reference, made.recorded))
             made.keep(storage, results[position])

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, marks_of, write_count
+from .._offloading.courier import courier_for
 from .._policy.operators import (
     NEVER_TENSORS,
     UNKNOWN,
@@ -128,7 +129,7 @@ class Tape(UnguardedDispatchMode):
             if value.storage is not None and value.readers:
                 value.keep(copy_of(value.storage))
 
-        result = traits.call(*args, **kwargs) if log is None else log.timed(op, args, kwargs)
+        result = traits.call(*args, **kwargs) if log is None else log.timed(traits.call, args, kwargs)
 
         outputs = [result] if type(result) is Tensor else tensors_in(result)
         obstacle = obstacle or why_never_repeated(traits, inputs, outputs)
@@ -149,6 +150,7 @@ class Tape(UnguardedDispatchMode):
         if recorded is not None:
             for position, value in made:
                 value.recorded, value.must_be_dropped = recorded, verdict.binding
+                value.is_fleeting = traits.is_own and args[-1]
                 recorded.makes.append((position, ref(value)))
         for tensor, before in written:
             self._hand_over(before, tensor)
@@ -288,8 +290,10 @@ class Tape(UnguardedDispatchMode):
                 continue
             if reference in state:
                 value.keep(copy_of(value.storage))  # the next call would write to it again
-            elif offloads and tensor.is_cuda and (not value.external or reference in inputs):
-                value.offload()
+            elif (
+                offloads and (not value.external or reference in inputs) and (courier := courier_for(tensor))
+            ):
+                value.offload(courier, tensor)
             else:
                 value.watch(tensor)
         if self._log is not None:

@@ -13,7 +13,7 @@ from .._text import format_bytes, format_least
 from .._watching.residents import Residents
 from .._watching.watch import Stretch
 from .budget import BudgetSpec
-from .forecast import CHEAP, FLOOR, PLAIN
+from .forecast import CHEAP, OFFLOADED, PLAIN, TILED
 from .report import MemoryReport, ShapeRow, describe
 
 _MOST_ROWS = 10_000
@@ -30,7 +30,7 @@ _FEWER_OTHERS = (
     "Other tensors are other models, data on this device, or logits that an evaluation gathers (Trainer has "
     "preprocess_logits_for_metrics for those)."
 )
-_Row = tuple[tuple[int, ...], int, int, int]
+_Row = tuple[tuple[int, ...], int, int, int, int, int]
 
 
 class DeviceIsFull(BudgetError, torch.cuda.OutOfMemoryError):
@@ -81,7 +81,8 @@ class Account:
             )
 
     def count(self, shape: tuple[int, ...], rungs: list[int], peak: int | None) -> None:
-        key = shape, rungs.count(PLAIN), rungs.count(CHEAP), rungs.count(FLOOR)
+        plain, cheap, offloaded = rungs.count(PLAIN), rungs.count(CHEAP), rungs.count(OFFLOADED)
+        key = shape, plain, cheap, len(rungs) - plain - cheap, rungs.count(TILED) + offloaded, offloaded
         if rungs and (key in self._passes or len(self._passes) < _MOST_ROWS):
             self._passes[key] += 1
             if peak is not None:
@@ -138,7 +139,9 @@ class Account:
         return DeviceIsFull(f"{error}\n{self._describe_a_stop(shape)}", self.budget + 1)
 
     def report(self) -> MemoryReport:
-        rows = [ShapeRow(*key, passes, self._peaks.get(key)) for key, passes in self._passes.items()]
+        rows = [
+            ShapeRow(*key[:4], passes, self._peaks.get(key), *key[4:]) for key, passes in self._passes.items()
+        ]
         rows.sort(key=lambda row: (math.prod(row.shape), row[:4]))
         rest = {"what no watch saw": self._peak - sum(self._contents.values())}
         contents = self._contents | {name: size for name, size in rest.items() if size > 0}

@@ -1,19 +1,17 @@
 """Read a budget, and turn a share of the device into bytes."""
 
-import os
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from .._blocks.block import warn
 from .._compat import allowed_share_of
+from .._offloading.host import host_memory
 from .._text import format_bytes, parse_bytes
 
 # The rest is for what the allocator reserves beyond the tensors, and for the libraries' workspaces.
 _USABLE = 0.9
-_ROOT = Path("/")
 
 
 class BudgetSpec(NamedTuple):
@@ -49,8 +47,7 @@ class BudgetSpec(NamedTuple):
         elif self.size is not None:
             return self.size
         else:
-            ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            free, total = (size // ranks for size in _host_memory())
+            free, total = host_memory()
             room = free + in_tensors
         usable = int(_USABLE * room)
         if self.size is not None and self.size > usable:
@@ -59,38 +56,3 @@ class BudgetSpec(NamedTuple):
                 f"its allocator reserves. limit_memory keeps to {format_bytes(usable)}."
             )
         return min(usable, self.size or int((self.share or 1) * total))
-
-
-def _host_memory() -> tuple[int, int]:
-    """Return the bytes that this process may still use, and may use in all, under its control groups."""
-    try:
-        fields = _fields(_ROOT / "proc/meminfo")
-        memberships = (_ROOT / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        raise ValueError("A CPU's free memory is known only on Linux. Give a size such as '20GiB'.") from None
-    free, total = 1024 * fields["MemAvailable"], 1024 * fields["MemTotal"]
-    for _, controllers, path in (line.split(":", 2) for line in memberships):
-        if controllers not in _CONTROL_FILES:
-            continue
-        limit_file, usage_file, cache_field = _CONTROL_FILES[controllers]
-        for group in (Path(path), *Path(path).parents):
-            folder = _ROOT / "sys/fs/cgroup" / controllers / group.relative_to("/")
-            if (folder / limit_file).exists() and (
-                text := (folder / limit_file).read_text().strip()
-            ) != "max":
-                used = int((folder / usage_file).read_text()) - _fields(folder / "memory.stat")[cache_field]
-                free, total = min(free, int(text) - used), min(total, int(text))
-    return free, total
-
-
-# For versions 2 and 1 of control groups: the limit, the usage, and the part of it that the kernel can drop.
-_CONTROL_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
-
-
-def _fields(path: Path) -> dict[str, int]:
-    return {
-        name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", path.read_text(), re.MULTILINE)
-    }

@@ -12,11 +12,18 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from .._policy.policy import Policy
+from .._tiling.parts import TILES
 from .inputs import Inputs
 
-PLAIN, CHEAP, FLOOR = range(3)
+PLAIN, CHEAP, FLOOR, TILED, OFFLOADED = range(5)
 RECOMPUTE_ALL = Policy()
-LADDER = (None, Policy([*Policy.save_gemms().must_save, *Policy.save_attention().must_save]), RECOMPUTE_ALL)
+LADDER = (
+    None,
+    Policy([*Policy.save_gemms().must_save, *Policy.save_attention().must_save]),
+    RECOMPUTE_ALL,
+    Policy(tiles=TILES),
+    Policy(tiles=TILES, offload=True),
+)
 _MARGIN = 1.02
 MOST_GENERATIONS = 3
 _NEAR = 1.05  # a basis that is so much larger is not worth another watched step
@@ -60,6 +67,7 @@ class ObservedCall(NamedTuple):
     peak_before: int  # since the call before
     peak: int  # in its forward or its backward
     transient: int  # the part of its forward's peak that it does not keep
+    untiled: int = 0  # by how much more it would peak without its tiles
 
 
 class Observation(NamedTuple):
@@ -71,12 +79,13 @@ class Observation(NamedTuple):
     overhead: int  # what the gauge showed after the forward, beside tensors
     generation: int  # how many observations of nearly this batch went before it
     reserve: int = 0  # for passes that follow before its backward, in place of `last_peak`
+    lowest: int = FLOOR  # the lowest rung that such a batch may take
 
     def followed_by(self, later: list["Observation"]) -> "Observation":
         """Leave room for larger passes than these, since nothing can be given back once they run."""
         held = peak = 0
         for other in later:
-            floor = [FLOOR] * len(other.calls)
+            floor = [max(FLOOR, rung) for rung in other.rungs]
             peaks = _peaks(other, other.last_peak, floor)
             held += _FOLLOWER * (other.held + other.kept(floor))
             # The earlier peaks also hold the gradients, which do not grow with the batch.
@@ -92,9 +101,11 @@ class Observation(NamedTuple):
 
     def peak_of_call(self, index: int, rung: int) -> int:
         call, observed = self.calls[index], self.rungs[index]
+        if observed >= FLOOR and rung >= FLOOR:
+            return call.peak + (call.untiled if rung < TILED else 0)
         if rung > observed:
             return call.peak + call.transient
-        return call.peak + max(0, call.kept[rung] - call.kept[observed])
+        return call.peak + call.untiled + max(0, call.kept[rung] - call.kept[observed])
 
     def kept(self, rungs: Rungs | list[int]) -> int:
         return sum(call.kept[rung] for call, rung in zip(self.calls, rungs, strict=True))
@@ -177,7 +188,13 @@ class Experience:
     def _choice(self, basis: Observation, room: int) -> Choice:
         reserved = max(basis.last_peak, *(other.reserve for other in self._families[basis.batch.family]))
         rungs = [FLOOR] * len(basis.calls)
-        for rung in (CHEAP, PLAIN):
+        is_tiled = max(basis.rungs, default=FLOOR) >= TILED
+        if basis.lowest > FLOOR and max(_peaks(basis, basis.last_peak, rungs)) > room / _MARGIN:
+            # What tiles save is known only once they have run.
+            rungs = [basis.lowest] * len(rungs)
+            if is_tiled and basis.lowest == OFFLOADED:
+                _climb(basis, reserved, rungs, TILED, room / _MARGIN)
+        for rung in () if is_tiled else (CHEAP, PLAIN):  # which a tiled pass tells too little of
             if max(rungs, default=PLAIN) == rung + 1:
                 _climb(basis, reserved, rungs, rung, room / _MARGIN)
         peak = max(_peaks(basis, basis.last_peak, rungs))

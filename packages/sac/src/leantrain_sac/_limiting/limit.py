@@ -13,7 +13,7 @@ from .. import _compat
 from .._blocks.block import Attachment, follow, warn
 from .._policy.operators import tensors_in
 from .budget import BudgetSpec
-from .forecast import FLOOR, LADDER
+from .forecast import FLOOR, LADDER, TILED
 from .inputs import Inputs
 from .passes import Pass
 from .run import Run
@@ -74,10 +74,10 @@ class Limit:
             undo = run.undo_for(current, arguments, inputs)
             outputs = run.forward(current, call)
         except torch.cuda.OutOfMemoryError as error:
-            if all(rung == FLOOR for each in (*run.steps.passes, current) for rung in each.rungs):
+            if all(map(Pass.went_lowest, (*run.steps.passes, current))):
                 run.steps.lookout.after_running_out()
                 raise run.account.out_of_memory(error, current.shape) from error
-            if undo is None or not undo.is_complete() or set(current.rungs) <= {FLOOR}:
+            if undo is None or not undo.is_complete() or min(current.rungs, default=FLOOR) >= current.safest:
                 raise
         else:
             if not current.rungs and not self._has_trained:
@@ -119,6 +119,8 @@ class Limit:
         assert current is not None
         if current.checks_calls:
             inputs = tensors_in([*args, *kwargs.values()])
+        if inputs and not current.rungs:
+            run.size_up(current, inputs[0], len(self._blocks))
         shapes = (
             tuple([(each.numel(),) if each.is_nested else each.shape for each in inputs]) if inputs else ()
         )
@@ -134,9 +136,9 @@ class Limit:
             outputs = call(*args, **kwargs)
         finally:
             self._depth -= 1
-            follow(block, self._ladder[FLOOR])
+            follow(block, self._ladder[TILED if rung >= TILED else FLOOR])  # for evaluations too
         if recording is not None:
-            recording.end_call(inputs, outputs)
+            recording.end_call(block, inputs, outputs)
         current.follow_the_graph(outputs, run.after_a_graph_has_gone)
         return outputs
 

@@ -29,6 +29,9 @@ class Pass:
         self.recording: Recording | None = None
         self.reading: Reading | None = None  # of the gauge, at the start
         self.rungs: list[int] = []
+        self.lowest = self.safest = (
+            FLOOR  # the rung that it may go down to, and the one that it takes unknown
+        )
         self.is_alone = True  # no pass of this step, of any model, came before it
         self.checks_calls = True  # against the sizes that its basis had
         self.has_ended = self.had_backward = False
@@ -37,11 +40,14 @@ class Pass:
     def next_rung(self, block: int, inputs: Shapes) -> int | None:
         """Return the rung of the next call, or None if the choice's basis had no such call."""
         if self.choice is None:
-            return FLOOR
+            return self.safest
         index, calls = len(self.rungs), self.choice.basis.calls
         if index < len(calls) and calls[index].block == block and all_covered(inputs, calls[index].inputs):
             return self.choice.rungs[index]
         return None
+
+    def went_lowest(self) -> bool:
+        return all(rung >= self.lowest for rung in self.rungs)
 
     def is_over_at(self, block: int) -> bool:
         """Tell whether a call of this block, from outside the model's forward, begins another pass."""

@@ -13,12 +13,14 @@ from .._compat import backward_keeps_the_graph
 from .._eager.call_log import CallLog
 from .._planning.frontier import usage_under
 from .._policy.operators import last_nodes, tensors_in
+from .._tiling.parts import expansion_of
 from .._watching.watch import Stretch, Watch
 from .._weak import weakly
-from .forecast import FLOOR, LADDER, RECOMPUTE_ALL, Batch, Observation, ObservedCall, Shapes
+from .forecast import FLOOR, LADDER, OFFLOADED, RECOMPUTE_ALL, TILED, Batch, Observation, ObservedCall, Shapes
 
 # A compiled block shows only the buffers that it passes to torch's operators, and not what other rungs keep.
 _UNSEEN_SHARE, _KEPT_FOR_WORKING = 0.5, 1.5
+_UNTILED_MARGIN = 1.15
 
 
 @dataclass
@@ -29,6 +31,8 @@ class _Call:
     rung: int
     forward: int  # the number of its stretch
     is_compiled: bool
+    input_bytes: int
+    expansion: float = 0
     end: int = 0
     log: CallLog | None = None
 
@@ -51,7 +55,8 @@ class Recording:
         """Return an attachment with a log, if one is needed to tell what the other rungs would keep."""
         tensors = [*inputs, *block.parameters()]
         kind = type(block), block.training, *((t.shape, t.dtype, t.requires_grad) for t in tensors)
-        self.calls.append(call := _Call(id(block), kind, shapes, rung, self.watch.mark(), is_compiled))
+        size = inputs[0].nbytes if inputs and not inputs[0].is_nested else 0
+        self.calls.append(call := _Call(id(block), kind, shapes, rung, self.watch.mark(), is_compiled, size))
         self._labels[call.forward] = 2 * len(self.calls) - 1
         self._collectives = self.watch.functional_collectives
         self.watch.sees_compiled_code |= is_compiled
@@ -64,7 +69,8 @@ class Recording:
 
         return Attachment(RECOMPUTE_ALL, planned=True, new_log=new_log)
 
-    def end_call(self, inputs: Any, outputs: Any) -> None:
+    def end_call(self, block: nn.Module, inputs: Any, outputs: Any) -> None:
+        self.calls[-1].expansion = expansion_of(block) if self.calls[-1].rung >= TILED else 0
         self.watch.ledger.note(self.watch.ledger.storages(tensors_in(outputs)))
         self.calls[-1].end = self.watch.mark()
         self._labels[self.calls[-1].end] = 2 * len(self.calls)
@@ -96,7 +102,7 @@ class Recording:
             self._backwards[index] = self.watch.mark()
             self._labels[self._backwards[index]] = 2 * index + 1
 
-    def observation(self, basis: Observation | None) -> Observation | None:
+    def observation(self, basis: Observation | None, lowest: int) -> Observation | None:
         """Return what the pass showed, once the watch has stopped, unless it had no backward."""
         if not self.had_backward:
             return None
@@ -114,13 +120,16 @@ class Recording:
             unseen = int(_UNSEEN_SHARE * self._working(index, stretches)) if call.is_compiled else 0
             transient = max(s.bound for s in stretches[call.forward : call.end]) - stretches[call.end].start
             before, own = peaks[2 * index] - kept, peaks[2 * index + 1] - kept + unseen
-            calls.append(ObservedCall(call.block, call.inputs, keeps, before, own, transient))
+            # Of the blocks that share a graph, only the first knows its parts.
+            expansion = max(other.expansion for other in self.calls if other.kind == call.kind)
+            untiled = int(_UNTILED_MARGIN * expansion * call.input_bytes) if call.rung >= TILED else 0
+            calls.append(ObservedCall(call.block, call.inputs, keeps, before, own, transient, untiled))
             kept += keeps[call.rung]
         held = stretches[self._turn or self.calls[-1].end].start - self.residents - kept
         generation = basis.generation + 1 if basis is not None and basis.is_near(self.batch) else 0
         rungs = tuple(call.rung for call in self.calls)
         return Observation(
-            self.batch, rungs, tuple(calls), peaks[-1] - kept, held, self._overhead, generation
+            self.batch, rungs, tuple(calls), peaks[-1] - kept, held, self._overhead, generation, 0, lowest
         )
 
     def _working(self, index: int, stretches: list[Stretch]) -> int:
@@ -136,11 +145,19 @@ class Recording:
             known[call.kind, call.rung].append(growth)
         graphs = {call.kind: call.log.graph({}) for call in self.calls if call.log is not None}
         simulated = {
-            kind: [usage_under(g, policy).held[0] for policy in LADDER] for kind, g in graphs.items()
+            kind: [usage_under(g, policy).held[0] for policy in LADDER[: FLOOR + 1]]
+            for kind, g in graphs.items()
         }
 
         def kept_on(rung: int, index: int) -> int:
             call, growth = self.calls[index], growths[index]
+            if call.rung > FLOOR and rung != call.rung:
+                # An input leaves the device one call late, and two are on their way at the peak.
+                is_credited = index > 1 if call.rung == TILED else index > 0
+                shift = (call.rung == OFFLOADED) - (rung == OFFLOADED)
+                return growth + shift * call.input_bytes * is_credited
+            if rung > FLOOR:
+                return growth if rung == call.rung else kept_on(FLOOR, index)
             # By differences, since a growth also has parts that no rung changes, such as FSDP's buffers.
             differences = []
             if held := simulated.get(call.kind):

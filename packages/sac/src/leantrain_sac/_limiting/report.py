@@ -17,6 +17,8 @@ class ShapeRow(NamedTuple):
     recomputed: int
     passes: int
     peak: int | None
+    tiled: int = 0  # of the recomputed calls
+    offloaded: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,11 @@ class MemoryReport:
     watched_steps: int
 
     def __str__(self) -> str:
-        header = "shape", "passes", "blocks kept", "GEMMs kept", "recomputed", "peak"
+        header = "shape", "passes", "blocks kept", "GEMMs kept", "recomputed", "tiled", "offloaded", "peak"
         rows = [
             (
                 " x ".join(map(str, row.shape)),
-                *map(str, (row.passes, row.plain, row.cheap, row.recomputed)),
+                *map(str, (row.passes, row.plain, row.cheap, row.recomputed, row.tiled, row.offloaded)),
                 "" if row.peak is None else format_bytes(row.peak),
             )
             for row in self.rows

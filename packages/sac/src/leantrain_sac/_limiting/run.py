@@ -6,19 +6,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
+from .._offloading.link import link_for
 from .._policy.operators import tensors_in
 from .._watching.watch import Watch
 from .._weak import weakly
 from .account import Account
 from .between_steps import Evaluations, OptimizerSteps
 from .budget import BudgetSpec
-from .forecast import FLOOR, MOST_GENERATIONS, Batch, Choice, Experience, Shapes, all_covered
+from .forecast import MOST_GENERATIONS, OFFLOADED, TILED, Batch, Choice, Experience, Shapes, all_covered
 from .inputs import Inputs
 from .passes import Pass, waiting_on
 from .retry import Buffers, Undo
 from .steps import Steps
+
+_LONG, _MANY_TOKENS = 1024, 4096  # below both, tiles are too small to be worth their launches
+_MOST_WORKING_WIDTHS = 128  # of a recomputed block. A Llama's has about 30.
 
 
 class Run:
@@ -129,6 +133,18 @@ class Run:
             self.steps.settle()
         return outputs
 
+    def size_up(self, current: Pass, hidden: Tensor, blocks: int) -> None:
+        """Decide at the first block whether the pass may go below the floor, and whether it starts there."""
+        if hidden.is_nested or hidden.ndim < 2 or not hidden.is_floating_point():
+            return
+        if hidden.shape[-2] >= _LONG or hidden.numel() >= _MANY_TOKENS * hidden.shape[-1]:
+            current.lowest = OFFLOADED if link_for(self.device) is not None else TILED
+            if (
+                self._room(current)
+                < (blocks + _MOST_WORKING_WIDTHS) * hidden.nbytes + self.account.residents.gradients
+            ):
+                current.safest = current.lowest
+
     def next_rung(self, current: Pass, block: int, inputs: Shapes) -> int:
         if not current.rungs:
             current.first_block = block
@@ -141,7 +157,7 @@ class Run:
             current.checks_calls = current.recording is not None or not is_roomy
         rung = current.next_rung(block, inputs)
         if rung is None:
-            rung, current.choice = FLOOR, None
+            rung, current.choice = current.safest, None
             self.account.watch_next()
         current.rungs.append(rung)
         return rung

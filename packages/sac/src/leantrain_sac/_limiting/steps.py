@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from .._blocks.block import warn
 from .._watching.watch import Watch
 from .account import Account
-from .forecast import FLOOR, Experience, Observation
+from .forecast import Experience, Observation
 from .lookout import Lookout
 from .passes import Pass
 from .recording import Recording
@@ -92,7 +92,7 @@ class Steps:
             stretches = stretches[: first_recording.last_own_stretch()]
         for each in passes:
             account.count(each.shape, each.rungs, max(stretch.peak for stretch in stretches))
-        was_safest = is_whole and all(rung == FLOOR for each in passes for rung in each.rungs)
+        was_safest = is_whole and all(map(Pass.went_lowest, passes))
         shape = max(passes, key=lambda each: each.batch.elements).shape
         account.judge_training(stretches, watch.level() if is_whole else None, shape, was_safest=was_safest)
         if passes[0].recording is None:
@@ -103,7 +103,9 @@ class Steps:
         for each in reversed(passes):
             if (recording := each.recording) is None:
                 continue
-            if (observation := recording.observation(each.choice and each.choice.basis)) is not None:
+            if (
+                observation := recording.observation(each.choice and each.choice.basis, each.lowest)
+            ) is not None:
                 self.experience.add(observation.followed_by(later) if recording.is_followed else observation)
                 later.append(observation)
             if recording.has_collectives and not self.in_lockstep:

@@ -28,6 +28,8 @@ def draw_run(budget: int, rows: Sequence[Any], path: Any) -> Any:
     peaks.set(title="Peak", xlabel="elements of the largest input", ylabel="MiB")
     calls.plot(sizes, [row.recomputed for row in rows], "o", label="whole")
     calls.plot(sizes, [row.cheap for row in rows], "x", label="all but the GEMMs")
+    calls.plot(sizes, [row.tiled for row in rows], "+", label="in tiles")
+    calls.plot(sizes, [row.offloaded for row in rows], "1", label="offloaded")
     calls.set(title="Recomputed", xlabel="elements of the largest input", ylabel="blocks")
     return _finished(figure, path)
 
@@ -38,7 +40,7 @@ def draw(model: StepModel, chosen: Assignment, budget: int, predicted_peak: int,
     def point(assignment: Assignment) -> tuple[float, float]:
         return (model.peak(assignment) + shift) / 2**20, 1000 * sum(s for _, s in model.costs(assignment))
 
-    shift, plain = predicted_peak - model.peak(chosen), (None,) * len(chosen)
+    shift, plain = predicted_peak - model.peak(chosen), (model.most_saving,) * len(chosen)
     least, span = model.least_peak(), model.peak(plain) - model.least_peak()
     budgets = [least + span * index // _FRONTIER_POINTS for index in range(_FRONTIER_POINTS + 1)]
     figure, frontier, timeline = _two_panels()
@@ -48,15 +50,30 @@ def draw(model: StepModel, chosen: Assignment, budget: int, predicted_peak: int,
     )
     frontier.plot(*point(chosen), "o", label="this plan")
     frontier.axvline(budget / 2**20, color="grey", linestyle="--", label="budget")
-    frontier.set(title="Memory and time", xlabel="predicted peak, MiB", ylabel="added time, ms")
+    frontier.set(
+        title=f"Memory and time{_below_the_floor(chosen)}",
+        xlabel="predicted peak, MiB",
+        ylabel="added time, ms",
+    )
 
-    for assignment, label in ((plain, "no plan"), (chosen, "this plan")):
+    for assignment, label in (
+        (plain, "no plan" if model.most_saving is None else "no recomputation beyond the tiles"),
+        (chosen, "this plan"),
+    ):
         timeline.plot([max(0, peak + shift) / 2**20 for peak in model.timeline(assignment)], label=label)
     timeline.axhline(budget / 2**20, color="grey", linestyle="--", label="budget")
     turn = next(index for index, interval in enumerate(model.profile.intervals) if interval.phase > WAITING)
     timeline.set_xticks([0, turn], ["forward", "backward"], ha="left")
     timeline.set(title="Memory through the step", ylabel="predicted, MiB")
     return _finished(figure, path)
+
+
+def _below_the_floor(chosen: Assignment) -> str:
+    counts = {
+        word: sum(bool(getattr(policy, name, False)) for policy in chosen)
+        for name, word in (("tiles", "tiled"), ("offload", "offloaded"), ("recompute_output", "in runs"))
+    }
+    return "".join(f", {count} {word}" for word, count in counts.items() if count)
 
 
 def _finished(figure: Any, path: Any) -> Any:

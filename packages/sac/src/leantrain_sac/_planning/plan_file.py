@@ -11,7 +11,7 @@ from .._drafts import write_atomically
 from .._policy.policy import LEVELS, Policy
 from .._policy.rules import Rule
 
-FORMAT, VERSION = "leantrain-sac-plan", 1
+FORMAT, VERSION = "leantrain-sac-plan", 2  # version 1 lacks only `tiles`
 MOST_BYTES = 16 * 2**20
 FIGURES = ("budget", "predicted_peak", "measured_peak")
 
@@ -23,7 +23,7 @@ _BLOCK = {"policy": str, "class_name": str, "added_seconds": float} | dict.fromk
 )
 _POLICY = (
     dict.fromkeys(LEVELS, list)
-    | {"default": str}
+    | {"default": str, "tiles": int}
     | dict.fromkeys(("strict", "recompute_output", "offload"), bool)
 )
 _RULE = {"op": object, "module": str, "occurrence": object}
@@ -66,9 +66,9 @@ def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, 
 def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any], _Measures]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'It lacks "format": "{FORMAT}".')
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"Its version is {document.get('version')!r}, and this release reads version {VERSION}."
+            f"Its version is {document.get('version')!r}, and this release reads up to version {VERSION}."
         )
     top = _fields(document, _TOP, "the plan")
     policies = {name: _policy_from_json(name, fields) for name, fields in top.get("policies", {}).items()}

@@ -4,6 +4,7 @@ A *trial* is such a run. An *assignment* is a policy, or None, for each block.
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,13 +14,16 @@ import torch.distributed as dist
 from torch import nn
 
 from .._blocks.apply import Blocks, list_blocks, warn_of_other_checkpointing
-from .._blocks.block import Attachment, Measured, attach, attachment_of, attachments_preserved
+from .._blocks.block import Attachment, Measured, attach, attachment_of, attachments_preserved, in_a_graph
 from .._blocks.rehearsal import rehearsal
-from .._compat import graphs_compiled
+from .._compat import graphs_compiled, is_compiled
 from .._eager.block_graph import FORWARD, WAITING
+from .._offloading.courier import host_room
+from .._offloading.link import link_for
 from .._policy.policy import Policy
 from .._snapshot import local_part
 from .._text import format_bytes, format_least, parse_bytes
+from .._tiling.parts import TILES
 from .plan import BlockPlan, Plan, class_name, parameter_count
 from .profile import measure_run, profile_step
 from .step_model import FLOOR, Assignment, StepModel
@@ -29,6 +33,8 @@ _Item = TypeVar("_Item")
 _MOST_TRIALS = 4
 _CLOSING_TRIALS = 2  # for a compiled step, among the policies whose memory has been measured
 _CLOSE_ENOUGH = 0.02
+_TILED, _OFFLOADED = Policy(tiles=TILES), Policy(tiles=TILES, offload=True)
+_FEWEST_TOKENS = 16 * TILES
 
 
 class BudgetError(ValueError):
@@ -97,6 +103,8 @@ class _Planner:
     Ranks take the same decisions from the same gathered numbers, so their steps stay in lockstep.
     """
 
+    last_run: MeasuredRun
+
     def __init__(
         self,
         model: nn.Module,
@@ -113,28 +121,71 @@ class _Planner:
         self.device = owned[0].device if owned else torch.device("cpu")
         self.kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in blocks]
         self.has_other_ranks = len(self.gather(None)) > 1
-        self.floor: Assignment = (FLOOR,) * len(blocks)
         self.measured: dict[Assignment, int] = {}
+        # The first floor on which the device does not run out.
+        floors = [FLOOR, _TILED, *[_OFFLOADED] * (link_for(self.device) is not None)]
+        first = next((floor for floor in floors[:-1] if self._survives(self._on(floor))), None)
+        if first is None:
+            self._measure(self._on(first := floors[-1]))
+        self.model = self._model_of(first)
+        if self.measured[self.floor] > (1 + _CLOSE_ENOUGH) * self.model.peak(self.floor):
+            self._measure(self.floor)  # the first step may have tuned kernels, or filled a cache
 
-        self._measure(self.floor)  # also makes whatever a first step allocates for good
-        ran_eagerly = any(attachment.eager_calls for attachment in map(attachment_of, blocks) if attachment)
+    @property
+    def floor(self) -> Assignment:
+        return self._on(self.model.floor)
+
+    def _on(self, policy: Policy) -> Assignment:
+        return (policy,) * len(self.blocks)
+
+    def _model_of(self, floor: Policy) -> StepModel:
+        """Profile a floor that has just run."""
+        ran_eagerly = any(
+            attachment.eager_calls for attachment in map(attachment_of, self.blocks) if attachment
+        )
         self.reset()
-        profiles = self.gather((profile_step(blocks, step, self.device), ran_eagerly))
+        profiles = self.gather((profile_step(self.blocks, self.step, self.device, floor), ran_eagerly))
         if not all(any(call.graph.stages for call in profile.calls) for profile, _ in profiles):
             raise ValueError(
                 "No backward pass went through these blocks. step must call them with gradients enabled, "
                 "and then call backward()."
             )
         profile, ran_eagerly = max(profiles, key=lambda item: max(i.peak for i in item[0].intervals))
-        on_gpu = self.device.type == "cuda"
-        self.model = StepModel(profile, len(blocks), compiled=not ran_eagerly, can_offload=on_gpu)
-        if self.measured[self.floor] > (1 + _CLOSE_ENOUGH) * self.model.peak(self.floor):
-            self._measure(self.floor)  # the first step may have tuned kernels, or filled a cache
+        return StepModel(profile, len(self.blocks), compiled=not ran_eagerly, floor=floor)
+
+    def _go_below_the_floor(self, budget: int) -> None:
+        """Offer runs and offloading, and change to a floor of tiles if that gets there sooner."""
+        # Runs and offloading act between graphs.
+        acts_between = not self.model.compiled or all(map(is_compiled, self.blocks))
+        rooms = self.gather(host_room(self.device))
+        host = min(rooms) if all(rooms) else None
+        whole, run = self.model, self.last_run
+        if acts_between:
+            whole.add_options_below_the_floor(host)
+        tokens = max(math.prod(call.input_shape[:-1]) for call in whole.profile.calls)
+        if whole.floor != FLOOR or tokens < _FEWEST_TOKENS or not self._survives(self._on(_TILED)):
+            return
+        if self.measured[self._on(_TILED)] < (1 - _CLOSE_ENOUGH) * self.measured[self.floor]:
+            tiled = self._model_of(_TILED)
+            if acts_between:
+                tiled.add_options_below_the_floor(host)
+            if self._outlook(tiled, budget) < self._outlook(whole, budget):
+                self.model = tiled
+                return
+        self.last_run = run
+        del self.measured[self._on(_TILED)]
+
+    def _outlook(self, model: StepModel, budget: int) -> tuple[int, float]:
+        """Return by how much a model's best plan would miss the budget, and its added time."""
+        floor = self._on(model.floor)
+        error = self.measured[floor] - model.peak(floor)
+        choice = model.solve(max(budget - error, model.least_peak())) or floor
+        return max(0, model.peak(choice) + error - budget), sum(seconds for _, seconds in model.costs(choice))
 
     def search(self, budget: int) -> Plan:
         budget = min(self.gather(budget))
-        if self.measured[self.floor] > budget and not self.model.compiled:
-            self.model.add_options_below_the_floor()
+        if self.measured[self.floor] > budget:
+            self._go_below_the_floor(budget)
         error = self._learn_from(self.floor) if self.model.compiled else 0
         predicted = {self.floor: self.model.peak(self.floor) + error}
         trials, margin, lost = _MOST_TRIALS + self.model.compiled * _CLOSING_TRIALS, 0, 0
@@ -169,13 +220,11 @@ class _Planner:
     def _solve(self, budget: int, *, explores: bool = True) -> Assignment | None:
         if not self.model.compiled:
             return self.model.solve(budget)
-        compiled = {pair for tried in self.measured for pair in zip(self.kinds, tried, strict=True)}
+        compiled = {pair for tried in self.measured for pair in self._graphs_of(tried)}
         choice = self.model.solve(budget) if explores else self._solve_among(budget, compiled)
         # Drop the policy that is missed least, until few enough are new. Two at a time leave room to correct.
         while choice is not None:
-            new = [
-                pair for pair in dict.fromkeys(zip(self.kinds, choice, strict=True)) if pair not in compiled
-            ]
+            new = [pair for pair in self._graphs_of(choice) if pair not in compiled]
             excess = [
                 pair for pair in new if _count(new, pair) > min(2, self.max_policies - _count(compiled, pair))
             ]
@@ -186,7 +235,12 @@ class _Planner:
         return choice
 
     def _solve_among(self, budget: int, pairs: set[tuple[Any, Policy | None]]) -> Assignment | None:
-        return self.model.solve(budget, lambda block, policy: (self.kinds[block], policy) in pairs)
+        return self.model.solve(
+            budget, lambda block, policy: (self.kinds[block], in_a_graph(policy)) in pairs
+        )
+
+    def _graphs_of(self, choice: Assignment) -> list[tuple[Any, Policy | None]]:
+        return list(dict.fromkeys(zip(self.kinds, map(in_a_graph, choice), strict=True)))
 
     def _seconds(self, choice: Assignment) -> float:
         return sum(seconds for _, seconds in self.model.costs(choice))
@@ -199,7 +253,7 @@ class _Planner:
         run, compiled = self._run(), graphs_compiled() > graphs
         if any(self.gather(compiled)):  # compiling allocates too
             run = self._run()
-        self.last_run: MeasuredRun = max(self.gather(run))
+        self.last_run = max(self.gather(run))
         self.measured[choice] = self.last_run.peak
         return self.measured[choice]
 
@@ -255,8 +309,8 @@ class _Planner:
             f"{format_bytes(max(0, smallest - kept - gradients))} of working memory, the loss and other "
             "gradients. Use a smaller batch, smaller blocks, fewer trained parameters or a chunked loss"
             + (
-                ", or plan an eager step, which can also drop the blocks' inputs."
-                if self.model.compiled
+                ", or compile the blocks one by one, so that their inputs can be dropped too."
+                if self.model.compiled and not all(map(is_compiled, self.blocks))
                 else "."
             ),
             smallest,

@@ -15,10 +15,13 @@ from .._eager.call_log import CallLog
 from .._policy.operators import last_nodes
 from .._policy.policy import Policy
 from .memory import MemoryMeter
+from .step_model import FLOOR
 from .timeline import Interval, MeasuredRun, Profile, ProfiledCall
 
 
-def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: torch.device) -> Profile:
+def profile_step(
+    blocks: list[nn.Module], step: Callable[[], object], device: torch.device, floor: Policy = FLOOR
+) -> Profile:
     meter, marks = MemoryMeter(device), []
     logs: dict[CallLog, int] = {}
     found_gradients: set[CallLog] = set()
@@ -35,7 +38,7 @@ def profile_step(blocks: list[nn.Module], step: Callable[[], object], device: to
         return log
 
     for index, block in enumerate(blocks):
-        attach(block, Attachment(Policy(), planned=True, new_log=functools.partial(new_log, index)))
+        attach(block, Attachment(floor, planned=True, new_log=functools.partial(new_log, index)))
     with compilation_suspended(), meter.running():
         step()
 

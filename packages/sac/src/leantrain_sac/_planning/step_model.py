@@ -10,19 +10,21 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._eager.block_graph import FIRST_REPLAY, WAITING, BlockGraph, PolicyUsage
+from .._offloading.courier import HostRoom, on_the_host
 from .._policy.policy import Policy
+from .._tiling.ops import TILED
 from .frontier import efficient_policies, usage_under
 from .solver import Move, fastest, least_peaks
 from .timeline import Interval, MeasuredRun, Profile
 
 FLOOR = Policy()
-_IN_A_RUN, _OFFLOADED = Policy(recompute_output=True), Policy(offload=True)
 _RECORDING_NANOSECONDS = 50_000  # for each operation of an eager block that has a policy
 _FUSION_GAIN = 4  # compiled, element-wise operations share their passes over memory
-_HOST_BYTES_PER_NANOSECOND = 20
+_COPYING_SHARE = 0.05  # of a hidden copy's time, by which it still slows the device
 
 Assignment = tuple[Policy | None, ...]  # for each block
 _Working = dict[Policy | None, dict[int, int]]  # what a call has shown; the latest policy comes last
@@ -36,8 +38,11 @@ class _Effect(NamedTuple):
 
 
 class StepModel:
-    def __init__(self, profile: Profile, blocks: int, *, compiled: bool, can_offload: bool) -> None:
-        self.profile, self.blocks, self.compiled, self.can_offload = profile, blocks, compiled, can_offload
+    def __init__(self, profile: Profile, blocks: int, *, compiled: bool, floor: Policy = FLOOR) -> None:
+        """If the profile's `floor` has tiles or offloads, so does every option."""
+        self.profile, self.blocks, self.compiled, self.floor = profile, blocks, compiled, floor
+        self.most_saving = None if floor == FLOOR else replace(floor, default="must_save")
+        self.bytes_per_nanosecond = math.inf  # to the host
         self._usage = functools.cache(usage_under)
         self._graphs = [_fused(call.graph) if compiled else call.graph for call in profile.calls]
         self._corrections: dict[tuple[BlockGraph, Policy | None], int] = {}
@@ -54,13 +59,18 @@ class StepModel:
         self._options: list[list[tuple[Assignment, Move]]] = []
         for position, block in enumerate(self._order):
             largest = max((self._graphs[call] for call in self._calls[block]), key=lambda g: sum(g.sizes))
-            menu = dict.fromkeys((None, FLOOR, *policies(largest)))
+            others = [replace(each, tiles=floor.tiles, offload=floor.offload) for each in policies(largest)]
+            menu = dict.fromkeys((self.most_saving, floor, *others))
             self._options.append([((policy,), self._move(position, (policy,))) for policy in menu])
 
-    def add_options_below_the_floor(self) -> None:
-        longest = 2 * math.isqrt(len(self._order)) + 2
+    def add_options_below_the_floor(self, host: HostRoom | None) -> None:
+        """Offer runs of blocks, and offloading to as many of the first blocks as the host has room for."""
+        longest, free = 2 * math.isqrt(len(self._order)) + 2, 0 if host is None else host.free
+        self.bytes_per_nanosecond = math.inf if host is None else host.bytes_per_second / 1e9
         for start, options in enumerate(self._options):
-            runs: list[Assignment] = [(_OFFLOADED,)] if self.can_offload else []
+            free -= sum(on_the_host(self._moved(call)) for call in self._calls[self._order[start]])
+            offloads = host is not None and free >= 0 and not self.floor.offload
+            runs: list[Assignment] = [(replace(self.floor, offload=True),)] if offloads else []
             for end in range(start + 1, min(start + longest, len(self._order))):
                 before, after = (self._calls[block] for block in self._order[end - 1 : end + 1])
                 if (
@@ -69,7 +79,7 @@ class StepModel:
                     or not self.profile.calls[after[0]].linked_bytes
                 ):
                     break
-                runs.append((*[_IN_A_RUN] * (end - start), FLOOR))
+                runs.append((*[replace(self.floor, recompute_output=True)] * (end - start), self.floor))
             options += [(run, self._move(start, run)) for run in runs]
 
     def calibrate(self, assignment: Assignment, run: MeasuredRun) -> None:
@@ -89,7 +99,7 @@ class StepModel:
             misses[self._graphs[index], assignment[call.block]].append(run.growths[index] - expected)
         for key, sizes in misses.items():
             self._corrections[key] = self._corrections.get(key, 0) + statistics.median_high(sizes)
-        if set(assignment) == {FLOOR}:  # what is left belongs to a call's place, and not to its policy
+        if set(assignment) == {self.floor}:  # what is left belongs to a call's place, and not to its policy
             for index, effect in self._all_effects(assignment):
                 self._growths[index] = run.growths[index] - effect.extra[WAITING]
 
@@ -143,11 +153,15 @@ class StepModel:
         owed = 0  # a run's last block is credited with all of the run's inputs, and hands that back
         for index, effect in reversed(list(self._all_effects(assignment))):
             call = self.profile.calls[index]
-            floor = call.input_bytes + self._usage_of(index, FLOOR).held[WAITING]
-            total = floor + effect.extra[WAITING] + (owed if assignment[call.block] == _IN_A_RUN else 0)
+            floor = 0 if self.floor.offload else self._moved(index)
+            total = floor + effect.extra[WAITING] + (owed if _is_in_a_run(assignment[call.block]) else 0)
             kept[call.block], owed = kept[call.block] + max(total, 0), min(total, 0)
             seconds[call.block] += effect.nanoseconds / 1e9
         return list(zip(kept, seconds, strict=True))
+
+    def _moved(self, call: int) -> int:
+        """Return the bytes that a call keeps on the floor."""
+        return self.profile.calls[call].input_bytes + self._usage_of(call, FLOOR).held[WAITING]
 
     def _usage_of(self, call: int, policy: Policy | None) -> PolicyUsage:
         return self._usage(self._graphs[call], policy)
@@ -162,7 +176,7 @@ class StepModel:
             for index in self._calls[block]:
                 call, operations = self.profile.calls[index], self._graphs[index].operations
                 floor = self._usage_of(index, FLOOR)
-                usage = floor if policy in (_IN_A_RUN, _OFFLOADED) else self._usage_of(index, policy)
+                usage = self._usage_of(index, policy)
                 extra = [held - least for held, least in zip(usage.held, floor.held, strict=True)]
                 if correction := self._corrections.get((self._graphs[index], policy)):
                     kept = usage.held[WAITING]  # backward frees the difference along with the rest
@@ -170,18 +184,23 @@ class StepModel:
                     extra = [
                         size + int(correction * share) for size, share in zip(extra, shares, strict=True)
                     ]
-                time = usage.nanoseconds
+                forward = sum(operation.nanoseconds for operation in operations)
+                time = usage.nanoseconds + sum(op.nanoseconds for op in operations if op.op == str(TILED))
                 if policy is not None and not self.compiled:
                     time += _RECORDING_NANOSECONDS * len(operations)
-                dropped = dropped + call.linked_bytes if previous == _IN_A_RUN else 0
-                if policy == _IN_A_RUN:
-                    time += sum(operation.nanoseconds for operation in operations)
+                dropped = dropped + call.linked_bytes if _is_in_a_run(previous) else 0
+                if _is_in_a_run(policy):
+                    time += forward
                 else:
                     extra[WAITING] -= dropped
-                if policy == _OFFLOADED:
-                    moved = call.input_bytes + floor.held[WAITING]
-                    extra[WAITING] -= moved
-                    time += 2 * moved // _HOST_BYTES_PER_NANOSECOND
+                if policy is not None and policy.offload and not self.floor.offload:
+                    # The block before has as much on its way, in forward and in backward.
+                    moved = self._moved(index)
+                    extra = [
+                        size + (-moved if phase == WAITING else moved) for phase, size in enumerate(extra)
+                    ]
+                    copying = moved / self.bytes_per_nanosecond
+                    time += 1 + int(2 * (max(0, copying - forward) + _COPYING_SHARE * copying))
                 yield index, _Effect(tuple(extra), time, self._working_of(index, policy))
             previous = policy
 
@@ -191,14 +210,14 @@ class StepModel:
         For a policy that this call has not run, a guess: from a like call, or from its last policy.
         """
         seen = self._working[call]
-        if policy in seen or FLOOR not in seen:
+        if policy in seen or self.floor not in seen:
             return seen.get(policy, {})
         like = self._like_calls.get((self._graphs[call], policy))
         if like is None:
             return next(reversed(seen.values()))
         return {
-            part: size + like[policy].get(part, 0) - like[FLOOR].get(part, 0)
-            for part, size in seen[FLOOR].items()
+            part: size + like[policy].get(part, 0) - like[self.floor].get(part, 0)
+            for part, size in seen[self.floor].items()
         }
 
     def _move(self, start: int, policies: Assignment) -> Move:
@@ -241,6 +260,10 @@ class StepModel:
             phases = tuple(alive[owner].items())
             owned[owner][phases] = max(peak, owned[owner].get(phases, peak))
         return owned
+
+
+def _is_in_a_run(policy: Policy | None) -> bool:
+    return policy is not None and policy.recompute_output
 
 
 def _part(phase: int) -> int:

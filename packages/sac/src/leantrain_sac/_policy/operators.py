@@ -31,6 +31,7 @@ class OpTraits:
     overwrites: bool  # without reading what was there
     is_seeded: bool
     is_known: bool  # to do nothing but what its schema and tags say
+    is_own: bool
     is_collective: bool
     has_hidden_state: bool
     is_uninitialised: bool
@@ -39,6 +40,8 @@ class OpTraits:
 
 
 _traits: dict[int, OpTraits] = {}  # by id, because operators hash slowly
+# These are pure. Each has the Python behind it, and a last argument that tells whether it is cheap.
+own_operators: dict[OpOverload, Callable[..., Any]] = {}
 
 
 def traits_of(op: OpOverload) -> OpTraits:
@@ -61,12 +64,12 @@ def _read_traits(op: OpOverload) -> OpTraits:
         writes = [argument for argument in arguments if argument.startswith("running_")]
     elif name.startswith("rrelu_with_noise") and "backward" not in name and "functional" not in name:
         writes = list({*writes, "noise"})
-    is_known = bool(_KNOWN_NAMESPACES.fullmatch(namespace)) or "c10d" in namespace
+    is_known = bool(_KNOWN_NAMESPACES.fullmatch(namespace)) or "c10d" in namespace or op in own_operators
     may_draw = not is_known or (namespace != "aten" and "dropout_p" in arguments)
     only_reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
     return OpTraits(
         op=op,
-        call=shortest_call_of(op),
+        call=own_operators.get(op) or shortest_call_of(op),
         name=str(op),
         arguments=arguments,
         is_view=op.is_view or only_reshapes or name == UNTAGGED_VIEW or namespace == "prim",
@@ -74,6 +77,7 @@ def _read_traits(op: OpOverload) -> OpTraits:
         overwrites=name in _OVERWRITERS.split() or writes == ["out"],
         is_seeded=may_draw or torch.Tag.nondeterministic_seeded in op.tags,
         is_known=is_known,
+        is_own=op in own_operators,
         is_collective="c10d" in namespace,
         has_hidden_state=name.endswith(("cudnn_rnn", "miopen_rnn", "init_dropout_state")),
         is_uninitialised="empty" in name or name.startswith("resize"),

@@ -29,6 +29,7 @@ class Policy:
         strict: make the prefer levels as binding as the must levels.
         recompute_output: the next block with a policy does not keep this block's output either.
         offload: move what is kept, the block's input included, to pinned host memory until backward.
+        tiles: run each part of the block that treats tokens alone, such as an MLP, on so many tiles of them.
     """
 
     must_save: Sequence[Any] = ()
@@ -39,8 +40,11 @@ class Policy:
     strict: bool = False
     recompute_output: bool = False
     offload: bool = False
+    tiles: int = 0
 
     def __post_init__(self) -> None:
+        if type(self.tiles) is not int or self.tiles < 0:
+            raise ValueError(f"tiles must be a whole number from 0, such as 16; got {self.tiles!r}.")
         if self.default not in LEVELS:
             raise ValueError(f"default must be one of {', '.join(LEVELS)}; got {self.default!r}.")
         seen: dict[Rule, Level] = {}

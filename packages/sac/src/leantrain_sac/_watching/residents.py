@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .._compat import is_left_by_tracing
 from .._policy.operators import tensors_in
 from .._snapshot import local_part
+from .._stepping import steps_in_backward
 from .gauge import gauge_of
 from .ledger import Ledger
 from .optimizers import OptimizerNeeds, needs_of
@@ -56,7 +57,7 @@ class Residents:
         trained = list(itertools.compress(self._parameters, self.trained))
         self.sample = trained[:: 1 + len(trained) // _SAMPLE] + trained[-1:]
         self.weights = self._ledger.bytes_of([*self._parameters, *model.buffers()])
-        self.gradients = _bytes_here(trained, self.device)
+        self.gradients = _bytes_here(itertools.filterfalse(steps_in_backward, trained), self.device)
         optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer)]
         self.optimizer = needs_of(optimizers, self._parameters, self.device)
         self._note_all([*found, *self._parameters])

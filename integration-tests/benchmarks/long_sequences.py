@@ -1,0 +1,157 @@
+"""The smallest plan at a long length, beside torch's checkpoint on every block. Prints a Markdown table.
+
+Two layers and a chunked head. Peaks are in *widths*: the bytes of one hidden state for each token.
+"""
+
+import argparse
+import copy
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from leantrain_compile import compile_model, find_blocks
+from leantrain_head import chunk_head
+from leantrain_sac import BudgetError, Policy, apply_policy, measure_peak, plan
+from setups import DEVICE, ON_GPU
+from trials import print_header, print_row
+
+WIDTH, CLASSES = (2048, 32000) if ON_GPU else (128, 512)
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+SHARED = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4}
+GATED = {"intermediate_size": WIDTH * 7 // 2, "num_key_value_heads": 4, "head_dim": WIDTH // 4}
+LANGUAGE_MODELS = {
+    "llama": GATED,
+    # A window or a cap on attention would bring a mask, or scores, as large as the length squared.
+    "gemma2": GATED | {"layer_types": ["full_attention"] * 2, "attn_logit_softcapping": None},
+    "gpt2": {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0},
+    "mixtral": GATED | {"num_local_experts": 4},
+}
+
+
+class Subject(NamedTuple):
+    model: nn.Module
+    batch: dict[str, torch.Tensor]
+    width_bytes: int
+
+    def step(self) -> None:
+        self.model.zero_grad()
+        self.model(**self.batch).loss.backward()
+
+    def peak(self) -> float:
+        self.model.zero_grad()
+        return measure_peak(self.step, DEVICE) / self.width_bytes
+
+    def gradients(self) -> torch.Tensor:
+        self.step()
+        return torch.cat([p.grad.flatten().float() for p in self.model.parameters() if p.grad is not None])
+
+
+def subject_of(kind: str, tokens: int) -> Subject:
+    torch.manual_seed(0)
+    if kind == "vit":
+        side = round(tokens**0.5)
+        config = transformers.ViTConfig(
+            image_size=2 * side, patch_size=2, intermediate_size=4 * WIDTH, **SHARED
+        )
+        model, tokens = transformers.ViTForImageClassification(config), side**2
+        batch = {
+            "pixel_values": torch.randn(1, 3, 2 * side, 2 * side, dtype=DTYPE),
+            "labels": torch.tensor([1]),
+        }
+    else:
+        sizes = {"vocab_size": CLASSES, "max_position_embeddings": tokens, "use_cache": False}
+        config = transformers.AutoConfig.for_model(kind, **sizes, **SHARED, **LANGUAGE_MODELS[kind])
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        chunk_head(model, chunk_bytes=tokens * WIDTH * DTYPE.itemsize)
+        batch = dict.fromkeys(("input_ids", "labels"), torch.randint(CLASSES, (1, tokens)))
+    batch = {name: value.to(DEVICE) for name, value in batch.items()}
+    return Subject(model.to(DEVICE, DTYPE).train(), batch, tokens * WIDTH * DTYPE.itemsize)
+
+
+def with_checkpoints(subject: Subject, *, compiled: bool) -> Subject:
+    subject = copy.deepcopy(subject)
+
+    def forward(block: nn.Module, *args: object, **kwargs: object) -> object:
+        return checkpoint(type(block).forward, block, *args, use_reentrant=False, **kwargs)
+
+    if compiled:  # without this, a checkpoint around a transformers layer runs eagerly
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    for block in find_blocks(subject.model):
+        block.forward = functools.partial(torch.compile(forward) if compiled else forward, block)
+    return subject
+
+
+def with_the_smallest_plan(subject: Subject, *, compiled: bool) -> tuple[Subject, int]:
+    """Also returns the number of steps that planning for that budget took."""
+    subject, runs = copy.deepcopy(subject), []
+    blocks = find_blocks(compile_model(subject.model, strict=True) if compiled else subject.model)
+    try:
+        plan(subject.model, blocks, subject.step, 1)
+    except BudgetError as error:
+        smallest = error.smallest
+    plan(subject.model, blocks, lambda: runs.append(subject.step()), smallest).apply(blocks)
+    return subject, len(runs)
+
+
+def seconds(step: Callable[[], None]) -> float:
+    wait = torch.cuda.synchronize if ON_GPU else lambda: None
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - start
+
+
+def compare(kind: str, tokens: int, rounds: int, *, compiled: bool) -> None:
+    plain = subject_of(kind, tokens)
+    peer, (ours, runs) = (
+        with_checkpoints(plain, compiled=compiled),
+        with_the_smallest_plan(plain, compiled=compiled),
+    )
+    expected = plain.gradients()
+    error = (ours.gradients() - expected).norm() / expected.norm()
+    peer.step()
+    ratios = [seconds(ours.step) / seconds(peer.step) for _ in range(rounds)]
+    theirs, least = peer.peak(), ours.peak()
+    figures = f"{theirs:.1f}", f"{least:.1f}", f"{least / theirs:.2f}", f"{statistics.median(ratios):.2f}"
+    print_row(kind + ", compiled" * compiled, *figures, f"{error:.0e}", str(runs))
+
+
+def main() -> None:
+    kinds = [*LANGUAGE_MODELS, "vit", "compiled", "growth"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    print(f"Width {WIDTH:,}, {arguments.tokens:,} tokens, {DTYPE}, {torch.get_num_threads()} threads.")
+    print_header(
+        "", "checkpoints", "smallest plan", "ratio", "time / checkpoints", "gradients' error", "steps to plan"
+    )
+    for kind in (each for each in arguments.only if each != "growth"):
+        compare(
+            "llama" if kind == "compiled" else kind,
+            arguments.tokens,
+            arguments.rounds,
+            compiled=kind == "compiled",
+        )
+    if "growth" in arguments.only:
+        print_header("Llama under Policy(tiles=16)", "peak")
+        for tokens in (arguments.tokens // 2, 5 * arguments.tokens):
+            subject = subject_of("llama", tokens)
+            apply_policy(find_blocks(subject.model), Policy(tiles=16))
+            subject.model(
+                **{name: value[:, :64] for name, value in subject.batch.items()}
+            )  # which probes the parts
+            print_row(f"{tokens:,} tokens", f"{subject.peak():.1f}")
+
+
+if __name__ == "__main__":
+    main()

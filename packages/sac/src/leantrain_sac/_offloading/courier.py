@@ -1,0 +1,159 @@
+"""Send what a block keeps to the host during the next block, and fetch it during that block's backward.
+
+Device memory is freed only after the compute has been told to wait for its copy. So it is freed at a fixed
+point, which a plan can predict, and the allocator needs to know of no other stream.
+"""
+
+import functools
+import math
+import warnings
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._compat import has_plain_storage, without_modes, write_count
+from .._policy.operators import last_nodes
+from .._policy.policy import PolicyWarning
+from .host import host_memory
+from .link import Link, link_for
+
+# torch rounds pinned memory up to powers of two. Slabs of such a size waste less, and suit every length.
+SLAB_BYTES = 2**24
+FEWEST_BYTES = 2**20  # for which a copy is worth its launch
+_HOST_SHARE = 0.9  # the most of its memory that offloading fills
+
+
+class HostRoom(NamedTuple):
+    free: int
+    bytes_per_second: float
+
+
+class Parcel:
+    """Holds one storage: on the device, on the host, or on its way between them."""
+
+    def __init__(self, courier: "Courier", tensor: Tensor, slabs: list[Tensor]) -> None:
+        self._courier, self._slabs, self._size = courier, slabs, tensor.untyped_storage().nbytes()
+        self._origin: tuple[Tensor, int] | None = tensor.detach(), write_count(tensor)
+        self._bytes: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self._event = courier.link.copy([(slab, piece) for piece, slab in self._pieces()])
+        self._was_overwritten = False
+
+    def leave(self) -> None:
+        """Free the device's memory, unless backward has asked for it by now."""
+        if self._slabs:
+            self._settle()
+            self._bytes = None
+
+    def fetch(self) -> None:
+        if self._bytes is None:
+            self._bytes = torch.empty(self._size, dtype=torch.uint8, device=self._courier.link.device)
+            with without_modes():
+                self._event = self._courier.link.copy(self._pieces())
+        self._return_the_slabs()
+
+    def take(self) -> UntypedStorage:
+        self.fetch()
+        self._settle()
+        if self._was_overwritten:
+            raise RuntimeError(
+                "A tensor that backward needs was modified by an in-place operation after its block ran, "
+                "while it was being offloaded. Modify a clone."
+            )
+        assert self._bytes is not None
+        return self._bytes.untyped_storage()
+
+    def __del__(self) -> None:
+        self._settle()
+        self._return_the_slabs()
+
+    def _settle(self) -> None:
+        if self._event is not None:
+            self._courier.link.wait(self._event)
+        if self._origin is not None:
+            self._was_overwritten = write_count(self._origin[0]) != self._origin[1]
+        self._event = self._origin = None
+
+    def _return_the_slabs(self) -> None:
+        # Whatever next writes to them is queued behind the copies that still use them.
+        self._courier.spare += self._slabs
+        self._slabs = []
+
+    def _pieces(self) -> list[tuple[Tensor, Tensor]]:
+        assert self._bytes is not None
+        pieces = self._bytes.split(SLAB_BYTES)
+        return [(piece, slab[: len(piece)]) for piece, slab in zip(pieces, self._slabs, strict=True)]
+
+
+class Courier:
+    """Holds a device's pool of pinned slabs, and the parcels of the last two calls of blocks."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.spare: list[Tensor] = []
+        self._of_this_call: list[ref[Parcel]] = []
+        self._of_the_last: list[ref[Parcel]] = []
+
+    def send(self, tensor: Tensor) -> Parcel | None:
+        """Start copying a tensor's storage, or return None if the host has no room for it."""
+        count = on_the_host(tensor.untyped_storage().nbytes()) // SLAB_BYTES
+        lacking = count - len(self.spare)
+        if lacking > 0 and lacking * SLAB_BYTES > _free_on_the_host():
+            warnings.warn(
+                "The host's memory is full, so blocks offload no more.", PolicyWarning, stacklevel=2
+            )
+            return None
+        with without_modes():
+            self.spare += [self.link.host_memory(SLAB_BYTES) for _ in range(lacking)]
+            parcel = Parcel(self, tensor, [self.spare.pop() for _ in range(count)])
+        self._of_this_call.append(ref(parcel))
+        return parcel
+
+    def after_a_block(self, inputs: Any, outputs: Any) -> None:
+        earlier, self._of_the_last, self._of_this_call = self._of_the_last, self._of_this_call, []
+        _for_each(earlier, Parcel.leave)
+        for node in last_nodes(inputs, outputs) if earlier else ():
+            node.register_prehook(functools.partial(_for_each, earlier, Parcel.fetch))
+
+
+def _for_each(parcels: list[ref[Parcel]], action: Any, *_: Any) -> None:
+    for parcel in filter(None, (reference() for reference in parcels)):
+        action(parcel)
+
+
+couriers: dict[Link, Courier] = {}
+
+
+def courier_for(tensor: Tensor) -> Courier | None:
+    """Return the courier of a tensor's device, if that has a link and the tensor is worth sending."""
+    link = link_for(tensor.device)
+    if link is None or not has_plain_storage(tensor) or tensor.untyped_storage().nbytes() < FEWEST_BYTES:
+        return None
+    if link not in couriers:
+        couriers[link] = Courier(link)
+    return couriers[link]
+
+
+def after_a_block(inputs: Any, outputs: Any) -> None:
+    for courier in couriers.values() if torch.is_grad_enabled() else ():
+        courier.after_a_block(inputs, outputs)
+
+
+def on_the_host(size: int) -> int:
+    return -(-size // SLAB_BYTES) * SLAB_BYTES
+
+
+def host_room(device: torch.device) -> HostRoom | None:
+    if (link := link_for(device)) is None:
+        return None
+    spare = len(couriers[link].spare) * SLAB_BYTES if link in couriers else 0
+    return HostRoom(int(min(_free_on_the_host(), 2**62)) + spare, link.bytes_per_second)
+
+
+def _free_on_the_host() -> float:
+    try:
+        free, total = host_memory()
+    except ValueError:  # only Linux tells
+        return math.inf
+    return free - (1 - _HOST_SHARE) * total

@@ -1,0 +1,219 @@
+"""Run the optimizer's step of each parameter as soon as backward has made its gradient.
+
+A *spent* gradient stands in its place until ``optimizer.step()``, and raises on any use that would have
+changed the step. The first step only *parks* its gradients on the host, so that such a loop harms no weight.
+"""
+
+import inspect
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from . import _compat
+from ._weak import weakly
+
+_REMEDY = "or leave out step_in_backward."
+_ACCUMULATION = (
+    "A second backward came before optimizer.step(), but step_in_backward cannot accumulate gradients or "
+    f"skip a step. Take one backward for each step, {_REMEDY}"
+)
+_CLIPPING = (
+    "step_in_backward cannot clip by the global norm, which is known only after the last gradient. Turn "
+    f"clipping off (in TrainingArguments, max_grad_norm=0), {_REMEDY}"
+)
+_owners: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # the parameters that step in backward
+_rehearsals: list[object] = []
+
+
+class _Norm(Tensor):
+    """This norm of spent gradients may be logged, as by ``clip_grad_norm_(parameters, math.inf)``."""
+
+    def __rtruediv__(self, most: Any) -> Tensor:
+        if most != math.inf:
+            raise RuntimeError(_CLIPPING)
+        return self.new_ones(())
+
+
+class _Spent(Tensor):
+    known_norm: Tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.linalg.vector_norm, torch.norm, Tensor.norm):
+            if [*args[1:], *(value for value in kwargs.values() if value is not None)] in (
+                [],
+                [2],
+                ["fro", False],
+            ):
+                return args[0].known_norm.as_subclass(_Norm)
+        elif function is Tensor.mul_ and isinstance(args[1], _Norm):
+            return args[0]
+        with _compat.subclasses_disabled():
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if _compat.is_in_backward():
+            raise RuntimeError(_ACCUMULATION)
+        if "unscale" in str(op):
+            raise RuntimeError(f"step_in_backward cannot wait for a loss scaler. Train in bf16, {_REMEDY}")
+        raise RuntimeError(
+            f"{op} was applied to a gradient that step_in_backward has spent. Change or read it in a hook on "
+            f"its parameter, {_REMEDY}"
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return "a gradient that step_in_backward has spent"
+
+
+class SteppingInBackward:
+    """`step_in_backward` returns this. `remove` undoes it."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)  # which holds this in turn, by its hook
+        self._hooks = [optimizer.register_step_pre_hook(self._before_the_step)]
+        self._groups: dict[Tensor, int] = {}
+        self._parked: dict[Tensor, Tensor] | None = {}
+        self._spent: dict[Tensor, None] = {}  # in the order of their steps
+        self._rates: list[Any] = []
+        self._follow(optimizer)
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for parameter in self._groups:
+            del _owners[parameter]
+        for parameter in self._spent:
+            parked = (self._parked or {}).get(parameter)
+            parameter.grad = None if parked is None else parked.to(parameter.device)
+        self._hooks, self._groups, self._spent = [], {}, {}
+
+    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Hook the parameters that train. One that is added or unfrozen later takes one ordinary step."""
+        for index, group in enumerate(optimizer.param_groups):
+            for parameter in group["params"]:
+                if parameter.requires_grad and parameter not in self._groups:
+                    self._groups[parameter], _owners[parameter] = index, weakref.ref(self)
+                    self._hooks.append(
+                        parameter.register_post_accumulate_grad_hook(weakly(self._on_a_gradient))
+                    )
+
+    def _on_a_gradient(self, parameter: Tensor) -> None:
+        optimizer, gradient = self._optimizer(), parameter.grad
+        if optimizer is None or gradient is None:
+            return
+        if _rehearsals:
+            parameter.grad = None
+            return
+        if not self._spent:
+            self._rates = _rates_of(optimizer)
+        elif parameter in self._spent:
+            raise RuntimeError(_ACCUMULATION)
+        spent = _compat.tensor_without_storage(_Spent, parameter)
+        spent.known_norm = torch.linalg.vector_norm(
+            gradient.coalesce().values() if gradient.is_sparse else gradient
+        )
+        if self._parked is None:
+            self._step(optimizer, parameter)
+        else:
+            self._parked[parameter] = gradient.to("cpu")
+        parameter.grad = spent
+        self._spent[parameter] = None
+
+    def _before_the_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if closure is None:
+            return self._end_the_step(optimizer)
+
+        def closure_and_end() -> Any:  # Lightning's backward is in there
+            loss = closure()
+            self._end_the_step(optimizer)
+            return loss
+
+        return args[:1], {"closure": closure_and_end}
+
+    def _end_the_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._spent and _rates_of(optimizer) != self._rates:
+            raise RuntimeError(
+                f"The learning rate changed between backward and optimizer.step(). Set it earlier, {_REMEDY}"
+            )
+        if any(type(parameter.grad) is not _Spent for parameter in self._spent):
+            raise RuntimeError(
+                f"A gradient was replaced or cleared before optimizer.step(). Leave it, {_REMEDY}"
+            )
+        for parameter in self._spent:
+            if self._parked is not None:
+                parameter.grad = self._parked.pop(parameter).to(parameter.device)
+                self._step(optimizer, parameter)
+            parameter.grad = None
+        self._parked = None if self._spent else self._parked
+        self._spent = {}
+        self._follow(optimizer)
+
+    def _step(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+        # A double shares the state, and hides the other parameters from hooks and from other threads.
+        double = object.__new__(type(optimizer))
+        group = optimizer.param_groups[self._groups[parameter]]
+        vars(double).update(vars(optimizer), param_groups=[group | {"params": [parameter]}])
+        with torch.no_grad(), _compat.autocast_disabled():
+            inspect.unwrap(type(optimizer).step)(double)
+
+
+def _rates_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return [(id(rate), _compat.write_count(rate)) if isinstance(rate, Tensor) else rate for rate in rates]
+
+
+def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
+    """Step each parameter during backward and free its gradient, so that the gradients never all exist.
+
+    Keep calling ``optimizer.step()``, the scheduler and ``zero_grad()``. The weights are those of the
+    ordinary step. Accumulation, a loss scaler and clipping raise, at first before a weight changes.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}.")
+    if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError(
+            f"{type(optimizer).__name__} may not treat each parameter alone. Pass one of torch's optimizers "
+            "other than LBFGS, before anything wraps it."
+        )
+    if os.environ.get("WORLD_SIZE", "1") != "1" or (
+        dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    ):
+        raise RuntimeError(
+            "step_in_backward would step before the ranks have averaged their gradients. With several ranks, "
+            "shard the gradients instead, as leantrain_fsdp.shard does."
+        )
+    owners = {_owners[p]() for group in optimizer.param_groups for p in group["params"] if p in _owners} - {
+        None
+    }
+    if any(owner._optimizer() not in (optimizer, None) for owner in owners):
+        raise ValueError(
+            "Another optimizer steps some of these parameters in backward. Call its remove() first."
+        )
+    return next((owner for owner in owners if owner._optimizer() is optimizer), None) or SteppingInBackward(
+        optimizer
+    )
+
+
+def steps_in_backward(parameter: Tensor) -> bool:
+    return parameter in _owners and _owners[parameter]() is not None
+
+
+@contextmanager
+def without_steps() -> Iterator[None]:
+    """Free the gradients as a step would, but leave the weights alone."""
+    _rehearsals.append(None)
+    try:
+        yield
+    finally:
+        _rehearsals.pop()

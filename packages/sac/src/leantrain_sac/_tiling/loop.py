@@ -1,0 +1,110 @@
+"""Loop over the tiles, forward and backward. A *stage* is one part as it was when it was called."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat
+from .twins import twin_of
+
+_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+
+
+class Stage(NamedTuple):
+    twin: nn.Module  # without its tensors
+    names: tuple[str, ...]  # of those
+    autocast: torch.dtype | None
+    tiles: int
+    idle_gemms: frozenset[int]  # those whose results no gradient reads, as an MLP's last
+
+    def bound_to(self, tensors: Sequence[Tensor]) -> nn.Module:
+        return twin_of(self.twin, dict(zip(self.names, tensors, strict=True)))
+
+    def call(self, bound: nn.Module, inputs: Tensor) -> Tensor:
+        kind = "cpu" if inputs.is_meta else inputs.device.type
+        with torch.autocast(kind, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
+            result: Tensor = bound.forward(inputs)
+        return result
+
+
+class SkippingGemms(_compat.UnguardedDispatchMode):
+    """Counts GEMMs, and leaves some out. Their results hold `filling`, or anything."""
+
+    def __init__(self, skipped: frozenset[int], filling: float | None = None) -> None:
+        super().__init__()
+        self.count, self._skipped, self._filling = 0, skipped, filling
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in _GEMMS:
+            self.count += 1
+            if self.count - 1 in self._skipped:
+                result = args[-1].new_empty(args[-2].shape[0], args[-1].shape[1])
+                return result if self._filling is None else result.fill_(self._filling)
+        return op(*args, **(kwargs or {}))
+
+
+def run_forward(stage: Stage, inputs: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    with _compat.as_at_the_top_level(), torch.no_grad():
+        bound, rows, result = stage.bound_to(tensors), _as_rows(inputs.detach()), None
+        for tile in _tiles(len(rows), stage.tiles):
+            values = stage.call(bound, _as_input(rows[tile], inputs.ndim))
+            if result is None:
+                result = values.new_empty(*inputs.shape[:-1], values.shape[-1])
+            _as_rows(result)[tile] = _as_rows(values)
+    assert result is not None
+    return result
+
+
+def run_backward(
+    stages: Sequence[Stage],
+    inputs: Tensor,
+    tensors: Sequence[Tensor],
+    needs: Sequence[bool],
+    upstream: Tensor,
+) -> list[Tensor]:
+    """Return the gradients of stages that follow one another: those of `inputs` and `tensors` in `needs`."""
+    with _compat.as_at_the_top_level(), torch.no_grad():
+        leaves = [each.detach().requires_grad_(need) for each, need in zip(tensors, needs[1:], strict=True)]
+        remaining = iter(leaves)
+        modules = [stage.bound_to([next(remaining) for _ in stage.names]) for stage in stages]
+        trained = [leaf for leaf in leaves if leaf.requires_grad]
+        # Adding up tiles in 16 bits would lose a bit of precision each time that their number is quadrupled.
+        totals = [
+            each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32))
+            for each in trained
+        ]
+        rows, upstream = _as_rows(inputs.detach()), _as_rows(upstream.detach())
+        of_inputs = [inputs.new_empty(inputs.shape)] if needs[0] else []
+        for tile in _tiles(len(rows), stages[-1].tiles):
+            with torch.enable_grad():
+                start = values = _as_input(rows[tile].requires_grad_(needs[0]), inputs.ndim)
+                for stage, module in zip(stages, modules, strict=True):
+                    skips = stage is stages[-1] and stage.idle_gemms
+                    with SkippingGemms(stage.idle_gemms) if skips else nullcontext():
+                        values = stage.call(module, values)
+            found = torch.autograd.grad(
+                values, [*trained, *[start] * needs[0]], upstream[tile].view_as(values)
+            )
+            for total, gradient in zip(totals, found, strict=False):
+                total.add_(gradient)
+            for whole in of_inputs:
+                _as_rows(whole)[tile] = _as_rows(found[-1])
+            del found, values
+        return of_inputs + [totals.pop(0).to(leaf.dtype) for leaf in trained]
+
+
+def _tiles(tokens: int, most: int) -> Iterator[slice]:
+    size = max(1, -(-tokens // most))
+    size += -size % 64 if size > 256 else 0
+    return (slice(start, start + size) for start in range(0, max(1, tokens), size))
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _as_input(rows: Tensor, ndim: int) -> Tensor:
+    return rows.view(*[1] * (ndim - 2), *rows.shape)

@@ -1,0 +1,99 @@
+"""Show a tiled part to autograd, the tape and the compiler as one operator.
+
+An operator takes only tensors and numbers. So a *ticket*, a tensor whose values mean nothing, stands for the
+stages of one call for as long as its storage lives.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._compat import define_op
+from .._policy.operators import own_operators
+from .loop import Stage, run_backward, run_forward
+
+ResultKind = tuple[int, torch.dtype, bool]  # its width, its dtype, and whether it is made without GEMMs
+_stages: "WeakKeyDictionary[UntypedStorage, Sequence[Stage]]" = WeakKeyDictionary()
+
+
+def ticket_for(stages: Sequence[Stage]) -> Tensor:
+    ticket = torch.empty(1, dtype=torch.uint8, device="cpu")
+    _stages[ticket.untyped_storage()] = stages
+    return ticket
+
+
+def stages_of(ticket: Tensor) -> Sequence[Stage]:
+    if (stages := _stages.get(ticket.untyped_storage())) is None:
+        raise RuntimeError(
+            "A hook has replaced what a tiled part saved for backward by a copy. Offload with "
+            "Policy(offload=True) instead, or drop `tiles`."
+        )
+    return stages
+
+
+class Tiled(torch.autograd.Function):
+    """Runs the last of a ticket's stages on `inputs`. Backward runs all of them, from `source`.
+
+    Without a `source` there is one stage. `tensors` are those of all stages.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        ticket: Tensor,
+        result: ResultKind,
+        needs: tuple[bool, ...],
+        inputs: Tensor,
+        source: Tensor | None,
+        *tensors: Tensor,
+    ) -> Tensor:
+        ctx.needs, ctx.has_source = needs, source is not None
+        ctx.save_for_backward(ticket, inputs if source is None else source, *tensors)
+        values: Tensor = TILED(inputs, ticket, list(tensors), *result)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        ticket, inputs, *tensors = ctx.saved_tensors
+        if torch.compiler.is_compiling():
+            found = _TILED_BACKWARD(inputs, ticket, tensors, list(ctx.needs), upstream)
+        elif torch.is_grad_enabled():
+            raise RuntimeError("A tiled part has no second derivative. Use a policy without `tiles`.")
+        else:
+            found = _backward(inputs, ticket, tensors, ctx.needs, upstream)
+        first, *others = [
+            found[sum(ctx.needs[:index])] if need else None for index, need in enumerate(ctx.needs)
+        ]
+        return None, None, None, *((None, first) if ctx.has_source else (first, None)), *others
+
+
+def _forward(inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], *_: Any) -> Tensor:
+    stage = stages_of(ticket)[-1]
+    return run_forward(stage, inputs, tensors[len(tensors) - len(stage.names) :])
+
+
+def _backward(
+    inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor
+) -> list[Tensor]:
+    return run_backward(stages_of(ticket), inputs, tensors, needs, upstream)
+
+
+TILED = define_op(
+    "tiled(Tensor inputs, Tensor ticket, Tensor[] tensors, int width, ScalarType dtype, bool is_light) "
+    "-> Tensor",
+    _forward,
+    lambda inputs, _, __, width, dtype, is_light: inputs.new_empty(*inputs.shape[:-1], width, dtype=dtype),
+)
+_TILED_BACKWARD = define_op(
+    "tiled_backward(Tensor inputs, Tensor ticket, Tensor[] tensors, bool[] needs, Tensor upstream) "
+    "-> Tensor[]",
+    _backward,
+    lambda inputs, _, tensors, needs, __: [
+        each.new_empty(each.shape) for each, need in zip((inputs, *tensors), needs, strict=True) if need
+    ],
+)
+# The tape calls the Python, so that FLOP counters and a limit's watch see what happens inside.
+own_operators[TILED] = _forward

@@ -1,0 +1,200 @@
+"""Join the *candidates* of a block, its submodules that could be parts, and tile the calls that prove fit."""
+
+import hashlib
+import inspect
+import operator
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .. import _compat
+from .._joining import Mixin, join, leave
+from .loop import Stage
+from .ops import ResultKind, Tiled, stages_of, ticket_for
+from .probe import Call, Finding, examine
+from .twins import OWN_STATE, state_of, tensor_at, tensor_names, twin_of
+
+TILES = 16  # for plans and limits. More would save little, and cost the host time.
+_MOST_FINDINGS = 1024
+_findings: dict[Hashable, Finding | str] = {}
+_by_key: dict[str, tuple[tuple[str, ...], Call, Finding]] = {}  # what graphs refer to
+_latest: "WeakKeyDictionary[nn.Module, Finding | str]" = WeakKeyDictionary()
+# Blocks share a graph, so the part that is running goes in as a tensor: its *handle*.
+_parts: "WeakKeyDictionary[UntypedStorage, ref[nn.Module]]" = WeakKeyDictionary()
+_origins: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # an `_Origin` by result
+
+
+class _Origin(NamedTuple):
+    """Says how a part made a result.
+
+    A part that takes that result runs both in its backward. Else the first would run a third time and at
+    full size, only to give the second its input.
+    """
+
+    ticket: Tensor
+    source: Tensor
+    tensors: list[Tensor]
+    needs: tuple[bool, ...]
+    writes: tuple[int, int]  # to the result and to the source
+
+    def still_made(self, result: Tensor) -> bool:
+        """Tell whether nobody has written to the result, or waits for the gradient that would pass it by."""
+        writes = _compat.write_count(result), _compat.write_count(self.source)
+        return writes == self.writes and not _compat.is_hooked(result)
+
+
+class TiledPart(Mixin):
+    """This mixin runs a candidate in tiles, while its block's policy asks for that."""
+
+    _tiles = 0
+    _handle: Tensor
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._tiles or kwargs or len(args) != 1 or not _is_tokens(args[0]):
+            return super().forward(*args, **kwargs)
+        inputs, part = args[0], _compat.unguarded(self)
+        names = _tensor_names(part)
+        tensors = [tensor_at(self, name) for name in names]
+        kind = inputs.device.type
+        is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        autocast = torch.get_autocast_dtype(kind) if is_autocast else None
+        if any([hasattr(each, "placements") for each in tensors]):
+            return super().forward(inputs)
+        width, kinds = operator.index(inputs.shape[-1]), tuple([(t.dtype, t.requires_grad) for t in tensors])
+        found = _look_up(part, inputs.ndim, width, inputs.dtype, inputs.device, autocast, kinds)
+        if found is None:
+            return super().forward(inputs)
+        key, result, reached = found
+        tensors = [each if flag else each.detach() for each, flag in zip(tensors, reached, strict=True)]
+        needs = tuple([each.requires_grad for each in (inputs, *tensors)])
+        if not torch.compiler.is_compiling():
+            return _run_eagerly(self, key, result, inputs, tensors, needs)
+        # Nothing reads this, so it leaves the graph again. But Dynamo now guards what the part reads.
+        super().forward(inputs.new_zeros(*[1] * (inputs.ndim - 1), inputs.shape[-1]))
+        return Tiled.apply(_TICKET(self._handle, key, self._tiles), result, needs, inputs, None, *tensors)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_handle" in state:
+            _give_a_handle(self)
+
+
+def set_tiles(block: nn.Module, tiles: int) -> None:
+    """Let the block's candidates take so many tiles, or none. They stay joined until `leave_candidates`."""
+    for module in block.modules():
+        if tiles and module is not block and "_handle" not in vars(module) and _is_candidate(module):
+            join(module, TiledPart)
+            _give_a_handle(module)
+        if isinstance(module, TiledPart):
+            vars(module)["_tiles"] = tiles
+
+
+def leave_candidates(block: nn.Module) -> None:
+    for module in block.modules():
+        if isinstance(module, TiledPart):
+            for name in OWN_STATE:
+                vars(module).pop(name, None)
+            leave(module, TiledPart)
+
+
+def findings_in(block: nn.Module) -> dict[str, Finding | str]:
+    """Return, by path, what the latest call of each candidate found."""
+    return {path: _latest[module] for path, module in block.named_modules() if module in _latest}
+
+
+def expansion_of(block: nn.Module) -> float:
+    """Estimate how many times the bytes of their inputs the block's tiled parts would need without tiles."""
+    found = [each for each in findings_in(block).values() if isinstance(each, Finding)]
+    return sum(each.saved for each in found) + 2 * max((each.largest for each in found), default=0)
+
+
+def _is_candidate(module: nn.Module) -> bool:
+    """Tell whether a module has weights and takes one argument. torch's own layers are lean already."""
+    is_a_layer = type(module).forward.__module__.startswith("torch.") and not list(module.children())
+    if is_a_layer or "forward" in vars(module) or type(module).forward is nn.Module.forward:
+        return False
+    parameters = inspect.signature(module.forward).parameters.values()
+    required = [
+        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    return len(required) <= 1 and len(tensor_names(module)) > 0
+
+
+def _give_a_handle(part: nn.Module) -> None:
+    with _compat.without_modes():
+        handle = vars(part)["_handle"] = torch.empty(1, dtype=torch.uint8, device="cpu")
+    _parts[handle.untyped_storage()] = ref(part)
+
+
+def _is_tokens(item: Any) -> bool:
+    if not isinstance(item, Tensor) or hasattr(item, "placements") or item.is_nested:
+        return False
+    return item.ndim > 1 and item.is_floating_point()
+
+
+@_compat.at_trace_time
+def _tensor_names(unguarded: nn.Module | None) -> tuple[str, ...]:
+    return tensor_names(_compat.module_behind(unguarded))
+
+
+@_compat.at_trace_time
+def _look_up(unguarded: nn.Module | None, *fields: Any) -> tuple[str, ResultKind, tuple[bool, ...]] | None:
+    """Return a key for the finding, the kind of the result, and the tensors that get a gradient."""
+    part = _compat.module_behind(unguarded)
+    names, call = tensor_names(part), Call(*fields)
+    situation = state_of(part), tuple(tensor_at(part, name).shape for name in names), call
+    if situation not in _findings:
+        if len(_findings) >= _MOST_FINDINGS:
+            _findings.clear()
+        _findings[situation] = examine(part, names, call)
+    finding = _latest[part] = _findings[situation]
+    if isinstance(finding, str):
+        return None
+    key = hashlib.sha256(repr((names, call, finding)).encode()).hexdigest()[:16]
+    _by_key[key] = names, call, finding
+    return key, (finding.width, finding.dtype, not finding.has_gemms), finding.reached
+
+
+def _stage(part: nn.Module, key: str, tiles: int) -> Stage:
+    names, call, finding = _by_key[key]
+    return Stage(twin_of(part, dict.fromkeys(names)), names, call.autocast, tiles, finding.idle_gemms)
+
+
+def _run_eagerly(
+    part: TiledPart,
+    key: str,
+    result: ResultKind,
+    inputs: Tensor,
+    tensors: list[Tensor],
+    needs: tuple[bool, ...],
+) -> Tensor:
+    stages, source = [_stage(part, key, part._tiles)], None
+    origin = _origins.get(inputs)
+    if origin is not None and origin.still_made(inputs) and not _compat.has_hooks(part):
+        stages, source, inputs = [*stages_of(origin.ticket), *stages], origin.source, inputs.detach()
+        tensors, needs = origin.tensors + tensors, origin.needs + needs[1:]
+    with _compat.without_modes():
+        ticket = ticket_for(stages)
+    values: Tensor = Tiled.apply(ticket, result, needs, inputs, source, *tensors)
+    if values.requires_grad and not _compat.has_hooks(part):
+        first = inputs if source is None else source
+        writes = _compat.write_count(values), _compat.write_count(first)
+        _origins[values] = _Origin(ticket, first, tensors, needs, writes)
+    return values
+
+
+def _ticket(handle: Tensor, key: str, tiles: int) -> Tensor:
+    part = _parts[handle.untyped_storage()]()
+    assert part is not None
+    return ticket_for([_stage(part, key, tiles)])
+
+
+_TICKET = _compat.define_op(
+    "ticket(Tensor handle, str key, int tiles) -> Tensor",
+    _ticket,
+    lambda handle, *_: torch.empty_like(handle),
+)
