@@ -29,7 +29,7 @@ GATED = {"intermediate_size": WIDTH * 7 // 2, "num_key_value_heads": 4, "head_di
 LANGUAGE_MODELS = {
     "llama": GATED,
     # A window or a cap on attention would bring a mask, or scores, as large as the length squared.
-    "gemma2": GATED | {"layer_types": ["full_attention"] * 2, "attn_logit_softcapping": None},
+    "gemma2": GATED | {"sliding_window": 2**20, "attn_logit_softcapping": None},
     "gpt2": {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0},
     "mixtral": GATED | {"num_local_experts": 4},
 }
@@ -93,7 +93,7 @@ def with_the_smallest_plan(subject: Subject, *, compiled: bool) -> tuple[Subject
     subject, runs = copy.deepcopy(subject), []
     blocks = find_blocks(compile_model(subject.model, strict=True) if compiled else subject.model)
     try:
-        plan(subject.model, blocks, subject.step, 1)
+        plan(subject.model, blocks, subject.step, "1KiB")
     except BudgetError as error:
         smallest = error.smallest
     plan(subject.model, blocks, lambda: runs.append(subject.step()), smallest).apply(blocks)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -64,8 +65,9 @@ def mean_logprob(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tenso
     return -token_logprobs(hidden, weight, target).mean()
 
 
-def peers(size: Size, rounds: int) -> None:
-    losses = {"**leantrain**": linear_cross_entropy, **installed_peers(DEVICE)}
+def peers(size: Size, rounds: int, words: Sequence[str] = ("",)) -> None:
+    others = {name: loss for name, loss in installed_peers(DEVICE).items() if any(w in name for w in words)}
+    losses = {"**leantrain**": linear_cross_entropy, **others}
     full, half = Problem(size), Problem(size, masked=0.5)
     times, half_times = (
         time_side_by_side({name: problem.step(loss) for name, loss in losses.items()}, rounds, DEVICE)
@@ -153,7 +155,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rounds", type=int, default=15 if DEVICE.type == "cuda" else 5)
     parser.add_argument("--size", nargs=3, type=int, default=SIZE[:3], help="tokens, width and classes")
+    parser.add_argument("--peers", nargs="+", default=[""], help="only those with one of these in their name")
     arguments = parser.parse_args()
+    sections["peers"] = functools.partial(peers, words=arguments.peers)
     size = Size(*arguments.size, SIZE.dtype)
     print(f"{size}, {size.dtype}; {hardware(DEVICE)}. Medians and quartiles.\n")
     for name in arguments.only:
