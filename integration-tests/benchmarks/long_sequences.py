@@ -68,7 +68,7 @@ def subject_of(kind: str, tokens: int) -> Subject:
     else:
         sizes = {"vocab_size": CLASSES, "max_position_embeddings": tokens, "use_cache": False}
         config = transformers.AutoConfig.for_model(kind, **sizes, **SHARED, **LANGUAGE_MODELS[kind])
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
         chunk_head(model, chunk_bytes=tokens * WIDTH * DTYPE.itemsize)
         batch = dict.fromkeys(("input_ids", "labels"), torch.randint(CLASSES, (1, tokens)))
     batch = {name: value.to(DEVICE) for name, value in batch.items()}

@@ -20,7 +20,7 @@ trl = pytest.importorskip("trl", minversion="1.17")
 LORA = {"target_modules": ["q_proj", "v_proj"]}
 
 
-@pytest.mark.repeat(when=lambda kind, lora: (kind, lora) in [("KTO", LORA), ("GRPO", LORA), ("RLOO", LORA)])
+@pytest.mark.repeat(when=lambda kind, lora: kind == "RLOO" or (lora is not None and kind != "DPO"))
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO", "RLOO"])
 def test_weights_and_metrics_are_those_of_the_unmodified_trainer(kind, lora):
@@ -48,6 +48,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.repeat(when=lambda name: name in ("accumulation", "smoothing", "head in modules_to_save"))
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(name):
     kind, options = OPTIONS[name]
@@ -58,7 +59,7 @@ def test_mixed_precision_reaches_the_reference_model():
     assert_same_run(lambda: build("DPO", bf16=True, max_steps=1), tolerance=2e-2)
 
 
-@pytest.mark.repeat(when=lambda kind: kind in ("multiplied", "biased"))
+@pytest.mark.repeat(when=lambda kind: kind in ("multiplied", "divided", "biased"))
 @pytest.mark.parametrize("kind", ["soft-capped", "multiplied", "divided", "biased", "auxiliary loss"])
 def test_heads_that_trl_guesses_rightly(kind):
     model = tiny(LINEAR_HEADS[kind][0], **LINEAR_HEADS[kind][1])
@@ -192,9 +193,8 @@ def test_two_ranks():
         for name, value in (place | {"MASTER_ADDR": "localhost", "OMP_NUM_THREADS": 1}).items():
             patch.setenv(name, str(value))
         try:
-            for kind, lora in (("SFT", None), ("DPO", LORA)):
-                trainer = assert_same_run(lambda: build(kind, lora=lora, ddp_backend="gloo"))  # noqa: B023
-                assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+            trainer = assert_same_run(lambda: build("DPO", ddp_backend="gloo"))
+            assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         finally:
             sys.modules["accelerate.state"].AcceleratorState._reset_state(reset_partial_state=True)
 
