@@ -100,7 +100,25 @@ def skips(step, model, optimizer):
 
 def sets_the_rate_late(step, model, optimizer):
     step()
-    optimizer.param_groups[0]["lr"] = 1
+    optimizer.param_groups[0]["weight_decay"] = 1
+    optimizer.step()
+
+
+def clips_by_hand(step, model, optimizer):
+    step()
+    norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm()
+    next(model.parameters()).grad.mul_(norm.clamp(min=1).reciprocal())
+
+
+def clips_in_a_hook(step, model, optimizer):
+    optimizer.register_step_pre_hook(lambda *_: None)
+    step()
+
+
+def decays_by_hand(step, model, optimizer):
+    step()
+    with torch.no_grad():
+        next(model.parameters()).mul_(1)
     optimizer.step()
 
 
@@ -118,6 +136,9 @@ def edits(step, model, optimizer):
         (skips, "skip"),
         (sets_the_rate_late, "learning rate"),
         (edits, "has spent"),
+        (clips_by_hand, "has spent"),
+        (clips_in_a_hook, "would see no gradients"),
+        (decays_by_hand, "weight was changed"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_before_a_weight_changes(loop, cause):

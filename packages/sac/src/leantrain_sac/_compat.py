@@ -353,12 +353,23 @@ def tensor_without_storage(cls: type[Tensor], like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
 
-def is_hooked(tensor: Tensor) -> bool:
-    """Tell whether anyone waits for a tensor's gradient, but for FLOP counters and memory trackers."""
-    hooks = (tensor._backward_hooks or {}).values()
-    return tensor.retains_grad or any(
-        getattr(hook, "__module__", "") != "torch.autograd.graph" for hook in hooks
-    )
+def watch_for_hooks(tensor: Tensor) -> Callable[[], bool]:
+    """Return what tells whether anyone but a FLOP counter has hooked a tensor, even once that is gone."""
+    tensor.register_hook(lambda _: None).remove()  # which makes the table
+    hooks: Any = tensor._backward_hooks
+    reference = ref(tensor)
+
+    def is_hooked() -> bool:
+        modules = [getattr(hook, "__module__", "") for hook in hooks.values()]
+        return getattr(reference(), "retains_grad", False) or any(
+            m != "torch.autograd.graph" for m in modules
+        )
+
+    return is_hooked
+
+
+def has_later_step_hooks(optimizer: Any, hook: Any) -> bool:
+    return max(optimizer._optimizer_step_pre_hooks) > int(hook.id)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -39,7 +39,19 @@ class _Norm(Tensor):
     def __rtruediv__(self, most: Any) -> Tensor:
         if most != math.inf:
             raise RuntimeError(_CLIPPING)
-        return self.new_ones(())
+        with _compat.subclasses_disabled():
+            return self.new_ones(()).as_subclass(_Unclipped)
+
+
+class _Unclipped(Tensor):
+    """This is the factor of a clipping without a bound. Only being clamped or moved keeps it one."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _compat.subclasses_disabled():
+            result = function(*args, **(kwargs or {}))
+            is_one = function is Tensor.to or (function is torch.clamp and kwargs == {"max": 1})
+            return result.as_subclass(cls) if is_one else result
 
 
 class _Spent(Tensor):
@@ -55,7 +67,7 @@ class _Spent(Tensor):
                 ["fro", False],
             ):
                 return args[0].known_norm.as_subclass(_Norm)
-        elif function is Tensor.mul_ and isinstance(args[1], _Norm):
+        elif function is Tensor.mul_ and isinstance(args[1], _Unclipped):
             return args[0]
         with _compat.subclasses_disabled():
             return function(*args, **kwargs)
@@ -83,8 +95,8 @@ class SteppingInBackward:
         self._hooks = [optimizer.register_step_pre_hook(self._before_the_step)]
         self._groups: dict[Tensor, int] = {}
         self._parked: dict[Tensor, Tensor] | None = {}
-        self._spent: dict[Tensor, None] = {}  # in the order of their steps
-        self._rates: list[Any] = []
+        self._spent: dict[Tensor, int] = {}  # with the write counts that their steps left
+        self._options: list[Any] = []
         self._follow(optimizer)
 
     def remove(self) -> None:
@@ -115,7 +127,11 @@ class SteppingInBackward:
             parameter.grad = None
             return
         if not self._spent:
-            self._rates = _rates_of(optimizer)
+            if _compat.has_later_step_hooks(optimizer, self._hooks[0]):
+                raise RuntimeError(
+                    f"A hook before the optimizer's step would see no gradients. Remove it, {_REMEDY}"
+                )
+            self._options = _options_of(optimizer)
         elif parameter in self._spent:
             raise RuntimeError(_ACCUMULATION)
         spent = _compat.tensor_without_storage(_Spent, parameter)
@@ -127,7 +143,7 @@ class SteppingInBackward:
         else:
             self._parked[parameter] = gradient.to("cpu")
         parameter.grad = spent
-        self._spent[parameter] = None
+        self._spent[parameter] = _compat.write_count(parameter)
 
     def _before_the_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
@@ -142,9 +158,14 @@ class SteppingInBackward:
         return args[:1], {"closure": closure_and_end}
 
     def _end_the_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._spent and _rates_of(optimizer) != self._rates:
+        if self._spent and _options_of(optimizer) != self._options:
             raise RuntimeError(
-                f"The learning rate changed between backward and optimizer.step(). Set it earlier, {_REMEDY}"
+                "The learning rate or another option changed between backward and optimizer.step(). Set it "
+                f"earlier, {_REMEDY}"
+            )
+        if any(_compat.write_count(parameter) != count for parameter, count in self._spent.items()):
+            raise RuntimeError(
+                f"A weight was changed before optimizer.step(). Change it afterwards, {_REMEDY}"
             )
         if any(type(parameter.grad) is not _Spent for parameter in self._spent):
             raise RuntimeError(
@@ -168,9 +189,9 @@ class SteppingInBackward:
             inspect.unwrap(type(optimizer).step)(double)
 
 
-def _rates_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    return [(id(rate), _compat.write_count(rate)) if isinstance(rate, Tensor) else rate for rate in rates]
+def _options_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    options = (value for group in optimizer.param_groups for name, value in group.items() if name != "params")
+    return [(id(each), _compat.write_count(each)) if isinstance(each, Tensor) else each for each in options]
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:

@@ -155,6 +155,16 @@ def test_a_compiled_block_that_changes_its_state_keeps_its_output():
         torch.testing.assert_close(outcome(model, x), expected)
 
 
+def test_a_compiled_block_that_overwrites_a_saved_input_raises_as_under_any_policy():
+    model = nn.Sequential(*(Lambda(lambda x, weight: x + (x.mul_(2) @ weight).sin()) for _ in range(2)))
+    for block in apply_policy(model, Policy(recompute_output=True)):
+        block.compile(backend="aot_eager")
+    with pytest.warns(PolicyWarning, match="writes to its input"):
+        loss = model(hidden() * 1).sum()
+    with pytest.raises(RuntimeError, match="in-place"):
+        loss.backward()
+
+
 def test_inside_one_graph_the_blocks_run_eagerly_and_say_so(link):
     model = apply_policy(deep(2), OFFLOAD)
     with pytest.warns(PolicyWarning, match="act between graphs"):

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -142,6 +143,16 @@ class Counting(nn.Linear):
         return super().forward(x).tanh() * self.calls
 
 
+class Remembering(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.last = torch.zeros(())
+
+    def forward(self, x):
+        self.last = x.detach()
+        return super().forward(x).tanh()
+
+
 class Norming(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.tanh().flatten(0, -2)).view_as(x)
@@ -178,7 +189,7 @@ UNFIT = {
     "a router with a large capacity": (lambda: wide(with_capacity), "routes"),
     "weak, detached mixing": (lambda: wide(lambda x: x + 1e-9 * x.detach().mean(0)), "mixes"),
     "mixing in backward": (lambda: wide(Centring.apply), "mixes"),
-    "a scale by the length": (lambda: wide(lambda x: x * x.shape[-2] ** -0.5), "mixes"),
+    "a scale by the length": (lambda: wide(lambda x: x * x.shape[-2] ** -0.5), "number of tokens"),
     "a branch on the length": (
         lambda: wide(lambda x: x.flip(-2) if x.shape[-2] > 30 else x),
         "number of tokens",
@@ -187,6 +198,17 @@ UNFIT = {
         lambda: wide(lambda x: torch.cat([x[:, :30], 0 * x[:, 30:]], 1)),
         "number of tokens",
     ),
+    "a scale from some length on": (
+        lambda: wide(lambda x: x * max(1, x.shape[-2] // 30)),
+        "number of tokens",
+    ),
+    "the same as a tensor": (
+        lambda: wide(lambda x: x * torch.tensor(1.0 + (x.shape[-2] > 30))),
+        "number of tokens",
+    ),
+    "NumPy's random": (lambda: wide(lambda x: x * float(np.random.rand() < 2)), "random"),
+    "a kept input": (lambda: Remembering(16, 16), "keeps"),
+    "a parametrization": (lambda: nn.utils.parametrizations.weight_norm(Counting(16, 16)), "parametrization"),
     "dropout": (lambda: wide(lambda x: F.dropout(x, 0.3)), "random"),
     "Python's random": (lambda: wide(lambda x: x * (random.random() < 2)), "random"),
     "a counter": (lambda: Counting(16, 16), "keeps"),
@@ -233,6 +255,29 @@ def test_backward_sees_a_part_as_forward_did():
     for name, parameter in model.named_parameters():
         if expected[name] is not None:
             assert (parameter.grad - expected[name]).norm() < 0.05 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize(
+    "last", [torch.relu, lambda x: torch.minimum(x, torch.zeros(())), lambda x: x.clamp(max=99)]
+)
+def test_a_gemm_that_only_a_mask_follows_from_is_not_skipped(last):
+    part = Lambda(lambda x, weight: last((x @ weight).sin() @ weight))
+    model, x = nn.Sequential(Block(part)), torch.randn(40, 16)
+    expected = outcome(copy.deepcopy(model), x)
+    torch.testing.assert_close(outcome(apply_policy(model, TILED), x), expected)
+    assert findings_in(model[0])["parts.0"].traced.idle_gemms == set()
+
+
+def test_a_late_hook_between_two_parts_is_refused():
+    class Hooking(Block):
+        def forward(self, x):
+            result = self.parts[1](inner := self.parts[0](x))
+            inner.register_hook(torch.neg)
+            return result
+
+    model = apply_policy(nn.Sequential(Hooking(wide(torch.sin), wide(torch.cos))), TILED)
+    with pytest.raises(RuntimeError, match="Hook it before"):
+        outcome(model, torch.randn(20, 16))
 
 
 def test_a_hook_between_two_parts_gets_its_gradient():

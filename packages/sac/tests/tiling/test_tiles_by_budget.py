@@ -68,7 +68,7 @@ def test_a_plan_goes_far_below_the_floor(compiled, tmp_path):
         assert not any(each.policy and each.policy.tiles for each in plan(model, blocks, step, floor).blocks)
 
 
-SHAPES = [(4, 1024), (4, 1024), (1, 100), (1, 1024), (1, 1024), (1, 1024), (4, 1024)]
+SHAPES = [(4, 1024), (4, 900), (4, 900), (5, 760), (1, 100), (1, 1024), (1, 1024), (1, 1024), (4, 1024)]
 
 
 def test_a_limit_tiles_the_long_batches_from_the_first_step():

@@ -33,6 +33,7 @@ class Surroundings(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, block: nn.Module, policy: Policy, args: Any, kwargs: dict[str, Any]) -> None:
         self._block, self._policy, self._inputs = block, policy, (args, kwargs)
         self._values: dict[UntypedStorage, tuple[Value, Tensor]] = {}
+        self._writes = list(map(_compat.write_count, tensors_in(self._inputs)))
         self._rerun = _Rerun(block, args, kwargs, self._view_of) if policy.recompute_output else None
         # Autograd holds on to its hooks, and must not hold this call's tensors.
         super().__init__(weakly(self._pack), _unpack)
@@ -48,13 +49,15 @@ class Surroundings(torch.autograd.graph.saved_tensors_hooks):
         staying = {tensor.untyped_storage() for tensor in stay if _compat.has_plain_storage(tensor)}
         for storage, (value, tensor) in self._values.items():
             is_sent = self._policy.offload and storage not in staying and not self._is_a_weight(tensor)
-            if is_sent and (courier := courier_for(tensor)):
+            if is_sent and value.is_unchanged() and (courier := courier_for(tensor)):
                 value.offload(courier, tensor)
-            else:
-                value.watch(tensor)
         self._values.clear()
-        if self._rerun is None or (reason := self._rerun.obstacle()) is not None:
-            return None if self._rerun is None else reason
+        if self._rerun is None:
+            return None
+        if self._writes != list(map(_compat.write_count, tensors_in(self._inputs))):
+            return "it writes to its input"
+        if (reason := self._rerun.obstacle()) is not None:
+            return reason
         given = {
             tensor.untyped_storage()
             for tensor in tensors_in(self._inputs)
@@ -71,13 +74,18 @@ class Surroundings(torch.autograd.graph.saved_tensors_hooks):
     def _pack(self, tensor: Tensor) -> View | Tensor:
         if type(tensor) not in (Tensor, nn.Parameter) or not _compat.has_plain_storage(tensor):
             return tensor if tensor.grad_fn is None else tensor.detach()
-        return self._view_of(tensor)
+        view = self._view_of(tensor)
+        if not isinstance(view.value, _Dropped):
+            view.value.watch(tensor)  # from now, since a graph's writes to its inputs follow after it
+        return view
 
     def _view_of(self, tensor: Tensor) -> View:
         storage = tensor.untyped_storage()
         value, writes = _handed_on.get(storage, (None, 0))
         if value is None or writes != _compat.write_count(tensor):
             value = self._values.setdefault(storage, (Value(storage), tensor))[0]
+            if value.storage is None:
+                value.watch(tensor)
         return View(tensor, value)
 
 

@@ -62,6 +62,9 @@ class Value:
             self.keep(tensor.untyped_storage(), tensor.detach())
             self._write_count = write_count(tensor)
 
+    def is_unchanged(self) -> bool:
+        return self.alias is None or self._write_count == write_count(self.alias)
+
     def offload(self, courier: Courier, tensor: Tensor) -> None:
         """Send the kept storage, which `tensor` views, to the host if that has room."""
         self.parcel = courier.send(tensor)
@@ -76,7 +79,8 @@ class Value:
         assert self.storage is not None
         if self.alias is not None and self._write_count is None:
             return self.storage  # a replay has made it, so nobody else has it
-        if self.alias is not None and self._write_count != write_count(self.alias):
+        if not self.is_unchanged():
+            assert self.alias is not None
             raise RuntimeError(
                 f"A tensor of shape {list(self.alias.shape)} that backward needs was modified by an "
                 "in-place operation after its block ran. Modify a clone, or wait until after backward."

@@ -36,6 +36,7 @@ class Run:
         self._evaluations, self._optimizers = Evaluations(self.steps), OptimizerSteps(self.steps)
         self._buffers: Buffers | None = None  # unless a failed forward must not run again
         self._is_ready_to_train, self._last_number = False, -1
+        self._has_tiled = False  # then a batch that is a little shorter may need tiles too
 
     def stop(self) -> None:
         self._optimizers.interrupt()
@@ -137,7 +138,7 @@ class Run:
         """Decide at the first block whether the pass may go below the floor, and whether it starts there."""
         if hidden.is_nested or hidden.ndim < 2 or not hidden.is_floating_point():
             return
-        if hidden.shape[-2] >= _LONG or hidden.numel() >= _MANY_TOKENS * hidden.shape[-1]:
+        if self._has_tiled or hidden.shape[-2] >= _LONG or hidden.numel() >= _MANY_TOKENS * hidden.shape[-1]:
             current.lowest = OFFLOADED if link_for(self.device) is not None else TILED
             if (
                 self._room(current)
@@ -160,6 +161,7 @@ class Run:
             rung, current.choice = current.safest, None
             self.account.watch_next()
         current.rungs.append(rung)
+        self._has_tiled |= rung >= TILED
         return rung
 
     def undo_for(self, current: Pass, arguments: list[Any], inputs: Inputs) -> Undo | None:

@@ -40,7 +40,7 @@ class Policy:
     strict: bool = False
     recompute_output: bool = False
     offload: bool = False
-    tiles: int = 0
+    tiles: int = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if type(self.tiles) is not int or self.tiles < 0:

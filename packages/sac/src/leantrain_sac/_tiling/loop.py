@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _compat
 from .twins import twin_of
 
-_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class Stage(NamedTuple):
@@ -31,18 +31,17 @@ class Stage(NamedTuple):
 
 
 class SkippingGemms(_compat.UnguardedDispatchMode):
-    """Counts GEMMs, and leaves some out. Their results hold `filling`, or anything."""
+    """Counts GEMMs, and leaves some out. Their results may hold anything."""
 
-    def __init__(self, skipped: frozenset[int], filling: float | None = None) -> None:
+    def __init__(self, skipped: frozenset[int]) -> None:
         super().__init__()
-        self.count, self._skipped, self._filling = 0, skipped, filling
+        self.count, self._skipped = 0, skipped
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in _GEMMS:
+        if op in GEMMS:
             self.count += 1
             if self.count - 1 in self._skipped:
-                result = args[-1].new_empty(args[-2].shape[0], args[-1].shape[1])
-                return result if self._filling is None else result.fill_(self._filling)
+                return args[-1].new_empty(args[-2].shape[0], args[-1].shape[1])
         return op(*args, **(kwargs or {}))
 
 

@@ -1,9 +1,10 @@
 """Join the *candidates* of a block, its submodules that could be parts, and tile the calls that prove fit."""
 
+import functools
 import hashlib
 import inspect
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -40,11 +41,12 @@ class _Origin(NamedTuple):
     tensors: list[Tensor]
     needs: tuple[bool, ...]
     writes: tuple[int, int]  # to the result and to the source
+    passed_by: tuple[Callable[[], bool], ...]  # for each result on the way, whether it has been hooked since
 
     def still_made(self, result: Tensor) -> bool:
         """Tell whether nobody has written to the result, or waits for the gradient that would pass it by."""
         writes = _compat.write_count(result), _compat.write_count(self.source)
-        return writes == self.writes and not _compat.is_hooked(result)
+        return writes == self.writes and not _compat.watch_for_hooks(result)()
 
 
 class TiledPart(Mixin):
@@ -108,7 +110,7 @@ def findings_in(block: nn.Module) -> dict[str, Finding | str]:
 
 def expansion_of(block: nn.Module) -> float:
     """Estimate how many times the bytes of their inputs the block's tiled parts would need without tiles."""
-    found = [each for each in findings_in(block).values() if isinstance(each, Finding)]
+    found = [each.traced for each in findings_in(block).values() if isinstance(each, Finding)]
     return sum(each.saved for each in found) + 2 * max((each.largest for each in found), default=0)
 
 
@@ -156,12 +158,12 @@ def _look_up(unguarded: nn.Module | None, *fields: Any) -> tuple[str, ResultKind
         return None
     key = hashlib.sha256(repr((names, call, finding)).encode()).hexdigest()[:16]
     _by_key[key] = names, call, finding
-    return key, (finding.width, finding.dtype, not finding.has_gemms), finding.reached
+    return key, (finding.traced.width, finding.traced.dtype, not finding.traced.gemms), finding.reached
 
 
 def _stage(part: nn.Module, key: str, tiles: int) -> Stage:
     names, call, finding = _by_key[key]
-    return Stage(twin_of(part, dict.fromkeys(names)), names, call.autocast, tiles, finding.idle_gemms)
+    return Stage(twin_of(part, dict.fromkeys(names)), names, call.autocast, tiles, finding.traced.idle_gemms)
 
 
 def _run_eagerly(
@@ -173,18 +175,30 @@ def _run_eagerly(
     needs: tuple[bool, ...],
 ) -> Tensor:
     stages, source = [_stage(part, key, part._tiles)], None
+    passed_by: tuple[Callable[[], bool], ...] = ()
     origin = _origins.get(inputs)
     if origin is not None and origin.still_made(inputs) and not _compat.has_hooks(part):
+        passed_by = *origin.passed_by, _compat.watch_for_hooks(inputs)
         stages, source, inputs = [*stages_of(origin.ticket), *stages], origin.source, inputs.detach()
         tensors, needs = origin.tensors + tensors, origin.needs + needs[1:]
     with _compat.without_modes():
         ticket = ticket_for(stages)
     values: Tensor = Tiled.apply(ticket, result, needs, inputs, source, *tensors)
+    if passed_by and values.grad_fn is not None:
+        values.grad_fn.register_prehook(functools.partial(_refuse_late_hooks, passed_by))
     if values.requires_grad and not _compat.has_hooks(part):
         first = inputs if source is None else source
         writes = _compat.write_count(values), _compat.write_count(first)
-        _origins[values] = _Origin(ticket, first, tensors, needs, writes)
+        _origins[values] = _Origin(ticket, first, tensors, needs, writes, passed_by)
     return values
+
+
+def _refuse_late_hooks(passed_by: tuple[Callable[[], bool], ...], _: Any) -> None:
+    if any(is_hooked() for is_hooked in passed_by):
+        raise RuntimeError(
+            "A tensor between two tiled parts was hooked after the second had run, and its gradient never "
+            "exists. Hook it before that, or use a policy without `tiles`."
+        )
 
 
 def _ticket(handle: Tensor, key: str, tiles: int) -> Tensor:
