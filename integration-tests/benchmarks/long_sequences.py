@@ -28,8 +28,8 @@ SHARED = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4
 GATED = {"intermediate_size": WIDTH * 7 // 2, "num_key_value_heads": 4, "head_dim": WIDTH // 4}
 LANGUAGE_MODELS = {
     "llama": GATED,
-    # A window or a cap on attention would bring a mask, or scores, as large as the length squared.
-    "gemma2": GATED | {"sliding_window": 2**20, "attn_logit_softcapping": None},
+    # A window would bring a mask as large as the length squared.
+    "gemma3_text": GATED | {"sliding_window": 2**20},
     "gpt2": {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0},
     "mixtral": GATED | {"num_local_experts": 4},
 }

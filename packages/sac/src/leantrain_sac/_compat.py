@@ -369,7 +369,7 @@ def watch_for_hooks(tensor: Tensor) -> Callable[[], bool]:
 
 
 def has_later_step_hooks(optimizer: Any, hook: Any) -> bool:
-    return max(optimizer._optimizer_step_pre_hooks) > int(hook.id)
+    return bool(max(optimizer._optimizer_step_pre_hooks) > hook.id)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -444,6 +444,11 @@ def after_a_change_of_class() -> None:
     # Workaround (drop with torch 2.5): Dynamo does not guard on a module's class, and would run old graphs.
     if _torch_levels() is None:
         torch.compiler.reset()
+
+
+def dynamo_follows_calls() -> bool:
+    # Workaround (drop with torch 2.5): Dynamo goes straight to `forward`, past a module's own `__call__`.
+    return _torch_levels() is not None
 
 
 def at_trace_time(function: _Function) -> _Function:

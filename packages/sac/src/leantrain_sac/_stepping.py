@@ -83,7 +83,7 @@ class _Spent(Tensor):
             f"its parameter, {_REMEDY}"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "a gradient that step_in_backward has spent"
 
 

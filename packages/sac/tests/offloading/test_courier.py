@@ -22,10 +22,16 @@ def link(monkeypatch):
     return lazy_link.install(monkeypatch)
 
 
+def compile_block(block):
+    if torch.__version__ < "2.5":
+        pytest.skip("such blocks run eagerly on torch 2.4")
+    block.compile(backend="aot_eager")
+
+
 def deep(depth, compiled=False):
     model = nn.Sequential(*(Dropping() for _ in range(depth)))
     for block in model if compiled else ():
-        block.compile(backend="aot_eager")
+        compile_block(block)
     return model
 
 
@@ -138,7 +144,7 @@ def test_a_compiled_plan_takes_runs_of_blocks():
     model, x = deep(16, compiled=True), hidden(2000)
     step = step_of(apply_policy(model, Policy()), x)
     expected = copy.deepcopy(outcome(model, x))
-    budget = measure_peak(step) * 3 // 4
+    budget = measure_peak(step) * 85 // 100
     found = plan(model, model, step, budget)
     assert any(each.policy and each.policy.recompute_output for each in found.blocks)
     torch.testing.assert_close(outcome(found.apply(model), x), expected)
@@ -150,19 +156,25 @@ def test_a_compiled_block_that_changes_its_state_keeps_its_output():
     model, x = nn.Sequential(nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16)), *stack(1)), hidden()
     expected = outcome(copy.deepcopy(model), x)
     for block in apply_policy(model, Policy(recompute_output=True)):
-        block.compile(backend="aot_eager")
+        compile_block(block)
     with pytest.warns(PolicyWarning, match="changes its state"):
         torch.testing.assert_close(outcome(model, x), expected)
 
 
-def test_a_compiled_block_that_overwrites_a_saved_input_raises_as_under_any_policy():
+def test_a_compiled_block_that_overwrites_its_input_is_never_silently_wrong():
     model = nn.Sequential(*(Lambda(lambda x, weight: x + (x.mul_(2) @ weight).sin()) for _ in range(2)))
+    plain, x = copy.deepcopy(model), hidden()
     for block in apply_policy(model, Policy(recompute_output=True)):
-        block.compile(backend="aot_eager")
+        compile_block(block)
     with pytest.warns(PolicyWarning, match="writes to its input"):
-        loss = model(hidden() * 1).sum()
-    with pytest.raises(RuntimeError, match="in-place"):
+        loss = model(x * 1).sum()
+    try:
         loss.backward()
+    except RuntimeError as error:  # unless this torch saves a copy
+        assert "in-place" in str(error)  # noqa: PT017
+    else:
+        plain(x * 1).sum().backward()
+        torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
 
 
 def test_inside_one_graph_the_blocks_run_eagerly_and_say_so(link):

@@ -79,7 +79,8 @@ def test_real_models_get_plain_gradients_for_no_more_flops_than_recomputing(name
     most = flops(lambda: gradients(model))
     apply_policy(blocks, TILED)
     torch.testing.assert_close(gradients(model), expected, rtol=1e-4, atol=1e-6)
-    assert tiled_parts(blocks[1]) == parts
+    # Older releases of transformers have a module for each expert, which is a part.
+    assert {path for path in tiled_parts(blocks[1]) if "experts." not in path} == parts
     # A tiled projection of attention makes its adapter's thin GEMMs once more.
     assert flops(lambda: gradients(model)) <= most * (1.04 if name == "lora" else 1)
 
@@ -234,7 +235,7 @@ def test_bf16_gradients_keep_their_precision_and_arrive_once():
     def error(model):
         return (outcome(model, x)["gradients"]["0.mlp.0.weight"] - exact).norm() / exact.norm()
 
-    plain, arrivals = error(model), []
+    plain, arrivals = error(copy.deepcopy(model)), []
     model[0].mlp[0].weight.register_hook(arrivals.append)
     assert error(apply_policy(model, Policy(tiles=256))) < 1.3 * plain
     assert len(arrivals) == 1

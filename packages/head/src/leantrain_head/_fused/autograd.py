@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._precision import accumulation_dtype, autocast_as
-from .._tiles.settings import Settings
+from .._tiles.settings import Settings, suits_exponentials
 from .._tiles.summary import (
     Summary,
     TokenValues,
@@ -39,7 +39,7 @@ def sums_at_once(operands: Operands, settings: Settings) -> bool:
     needs_hidden, needs_weight, needs_bias = _needs(operands)
     if needs_weight:
         return operands.weight.dtype == accumulation_dtype(settings.dtype)
-    return needs_bias or (needs_hidden and not settings.suits_exponentials)
+    return needs_bias or (needs_hidden and not suits_exponentials(settings))
 
 
 def fused_loss_sum(operands: Operands, settings: Settings) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._counting import over_counted
 from .._precision import accumulation_dtype, autocast_as
-from .._tiles.settings import Settings
+from .._tiles.settings import Settings, suits_exponentials
 from .._tiles.summary import (
     Coefficients,
     TokenValues,
@@ -48,7 +48,7 @@ _waiting: defaultdict[torch.device, MutableMapping[torch.UntypedStorage, _Waitin
 def run_forward(operands: Operands, settings: Settings, needs: Sequence[bool]) -> Tensor:
     """Return the summary, and prepare the gradients that `needs` asks for: of hidden, weight and bias."""
     sweep, (_, weight, _, target, _) = _start(operands, settings, needs), operands
-    keeps = any(needs[1:]) or (needs[0] and not settings.suits_exponentials)
+    keeps = any(needs[1:]) or (needs[0] and not suits_exponentials(settings))
 
     def over(counted: Tensor) -> Tensor:
         summary = blank_summary(len(target), sweep.wide, sweep.device)
@@ -74,7 +74,7 @@ def run_backward(
     `settings` asks only for the values that did get a gradient.
     """
     waiting = _waiting[summary.device].pop(summary.untyped_storage(), None)
-    if waiting is not None and waiting.kept.has_exponentials and not settings.suits_exponentials:
+    if waiting is not None and waiting.kept.has_exponentials and not suits_exponentials(settings):
         waiting = None
     sweep, (hidden, _, _, target, _) = _start(operands, settings, needs), operands
 

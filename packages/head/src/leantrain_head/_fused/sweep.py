@@ -15,7 +15,7 @@ from torch import Tensor
 from .._checks import check_class_weight
 from .._precision import accumulate, accumulation_dtype
 from .._tiles import engine
-from .._tiles.settings import Settings
+from .._tiles.settings import Settings, suits_exponentials
 from .._tiles.summary import Coefficients, with_whole_target
 from .._tiles.tile import Running, Tile, project
 from .room import Place, Room
@@ -70,7 +70,7 @@ class Sweep:
     def forward(self, hidden: Tensor, target: Tensor, room: Room) -> tuple[Tensor, Kept]:
         """Return the summary of these tokens over the whole vocabulary."""
         kept, size = Kept(room), room.tiling.rows
-        overwrites = any(self.needs) and self.settings.suits_exponentials
+        overwrites = any(self.needs) and suits_exponentials(self.settings)
         if overwrites and self.needs[0]:
             kept.weighted = torch.zeros_like(hidden, dtype=self.wide)
         states = {

@@ -25,10 +25,10 @@ class Settings(NamedTuple):
         False  # entropy and the smoothed term are for metrics, and will hardly get a gradient
     )
 
-    @property
-    def suits_exponentials(self) -> bool:
-        """Tell whether a tile's gradient follows from its exponentials, without the logits themselves."""
-        return self.only_reports or not (self.entropy or (self.label_smoothing and self.softcap))
+
+def suits_exponentials(settings: Settings) -> bool:
+    """Tell whether a tile's gradient follows from its exponentials, without the logits themselves."""
+    return settings.only_reports or not (settings.entropy or (settings.label_smoothing and settings.softcap))
 
 
 SETTINGS_SCHEMA = (

@@ -138,6 +138,8 @@ def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
 
 def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements: int | None) -> None:
     key = None if attachment is None else attachment.key
+    if attachment is not None and attachment.acts_outside and not _compat.dynamo_follows_calls():
+        key = "eager"
     vars(block).update(_attachment=attachment, _policy_key=key, _planned_elements=planned_elements)
 
 
@@ -173,6 +175,8 @@ class PolicyBlock(Mixin):
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return _run_taped(self, forward, args, kwargs, None)
+        if key == "eager":
+            return _run_taped(self, forward, args, kwargs, f"{_IN_ONE_GRAPH}, from torch 2.5")
 
         def region() -> Any:
             _compat.region_began()
@@ -196,7 +200,7 @@ def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **k
     """Call a block, with what its policy and its predecessor's do around the call."""
     attachment = block._attachment
     acts = attachment is not None and (attachment.acts_outside or awaits_a_reader())
-    if acts and torch.is_grad_enabled() and _compat.is_compiled(block):
+    if acts and torch.is_grad_enabled() and _compat.is_compiled(block) and block._policy_key != "eager":
         assert attachment is not None
         with Surroundings(block, attachment.policy, args, kwargs) as surroundings:
             outputs = call(*args, **kwargs)
