@@ -474,7 +474,8 @@ def unguarded(module: torch.nn.Module) -> torch.nn.Module | None:
 
 
 def _note_the_module(context: Any) -> None:
-    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    module = variable.value if hasattr(variable, "value") else variable.module  # before torch 2.5
     _being_traced[:] = [ref(module)]
 
 

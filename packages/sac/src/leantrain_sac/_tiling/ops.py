@@ -51,7 +51,9 @@ class Tiled(torch.autograd.Function):
         *tensors: Tensor,
     ) -> Tensor:
         ctx.needs, ctx.has_source = needs, source is not None
-        ctx.save_for_backward(ticket, inputs if source is None else source, *tensors)
+        saved = [inputs if source is None else source, *tensors]
+        # Workaround (drop with torch 2.5): unpacking a parameter under saved-tensor hooks clears its hooks.
+        ctx.save_for_backward(ticket, *[tensor.detach() for tensor in saved])
         values: Tensor = TILED(inputs, ticket, list(tensors), *result)
         return values
 

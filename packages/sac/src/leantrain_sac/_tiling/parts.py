@@ -64,7 +64,7 @@ class TiledPart(Mixin):
         kind = inputs.device.type
         is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
         autocast = torch.get_autocast_dtype(kind) if is_autocast else None
-        if any([hasattr(type(each), "placements") for each in tensors]):
+        if any([_is_distributed(type(each)) for each in tensors]):
             return super().forward(inputs)
         width, kinds = operator.index(inputs.shape[-1]), tuple([(t.dtype, t.requires_grad) for t in tensors])
         found = _look_up(part, inputs.ndim, width, inputs.dtype, inputs.device, autocast, kinds)
@@ -132,8 +132,13 @@ def _give_a_handle(part: nn.Module) -> None:
     _parts[handle.untyped_storage()] = ref(part)
 
 
+@_compat.at_trace_time
+def _is_distributed(kind: type) -> bool:
+    return hasattr(kind, "placements")
+
+
 def _is_tokens(item: Any) -> bool:
-    if not isinstance(item, Tensor) or hasattr(type(item), "placements") or item.is_nested:
+    if not isinstance(item, Tensor) or _is_distributed(type(item)) or item.is_nested:
         return False
     return item.ndim > 1 and item.is_floating_point()
 
