@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from leantrain_head import _counting
-from leantrain_head._fused import sweep
+from leantrain_head._fused import schedules
 from tiny_models import assert_same_step, batch_of, chunked_copy, tiny
 
 
@@ -61,7 +61,7 @@ def events(monkeypatch):
     log = []
     monkeypatch.setattr(_counting, "runs_ahead", lambda device: True)
     monkeypatch.setattr(_counting._OnItsWay, "wait", logged("wait", _counting._OnItsWay.wait))
-    monkeypatch.setattr(sweep.Sweep, "forward", logged("sweep", sweep.Sweep.forward))
+    monkeypatch.setattr(schedules, "blank_summary", logged("sweep", schedules.blank_summary))
     return log
 
 

@@ -127,6 +127,7 @@ def test_a_plan_weighs_the_bandwidth_and_the_hosts_room(
     assert (any(p.offload for p in policies), any(p.recompute_output for p in policies)) == (offloads, runs)
 
 
+@pytest.mark.repeat
 def test_a_limit_offloads_as_many_blocks_as_it_must(link):
     def loss(model, shape):
         return model(torch.zeros(shape, dtype=int), logits_to_keep=8).logits.square().mean()

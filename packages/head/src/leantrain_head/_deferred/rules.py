@@ -336,8 +336,11 @@ def _softmax(source: LogitsSource, op: Operation) -> LogitsSource | None:
 
 
 def _reduce(source: LogitsSource, op: Operation) -> Tensor | None:
-    if op.name in ("sum", "nansum", "mean") and len(op.args) == 1 and not op.kwargs:
-        return _reduce_all(source, getattr(torch, op.name))
+    # Summing the head's own output, or a view of it, counts as reading it, which keeps it readable later.
+    is_a_copy = source.base is None and len(source.earlier_hooks) > 0
+    if op.name in ("sum", "nansum", "mean") and is_a_copy and len(op.args) == 1 and not op.kwargs:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and source.formula.requires_grad):
+            return _reduce_all(source, getattr(torch, op.name))
     if not _along_classes(source, op):
         return None
     function = getattr(torch, op.name)

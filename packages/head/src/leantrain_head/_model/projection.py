@@ -75,6 +75,7 @@ def join_projections(head: nn.Module) -> None:
     """
     for projection in find_projections(head):
         join(projection, DeferringProjection)
+        vars(projection).setdefault("_head_pass", None)  # or Dynamo would guard on its absence
 
 
 def find_projections(head: nn.Module) -> list[nn.Module]:
