@@ -76,7 +76,7 @@ def test_all_four_in_the_documented_order(mode):
 @on_ranks()
 def test_a_plan_for_a_sharded_step(mode):
     reference = llama(layers=4)
-    model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**14)
+    model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**18)
     layers = model.model.layers
     model = shard(model, layers, mode=mode)
     ids = torch.randint(CLASSES, (8, 48 + dist.get_rank()))
