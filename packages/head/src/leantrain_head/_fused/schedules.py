@@ -155,7 +155,7 @@ def empty_gradients(
 
 
 def _start(operands: Operands, settings: Settings, needs: Sequence[bool]) -> Sweep:
-    """Take the room from earlier sweeps that still wait, so that all of them hold one limit together."""
+    """Take the room from earlier sweeps that still wait, so that their tiles share one limit."""
     note_a_chunked_loss()
     for waiting in list(_waiting[operands.hidden.device].values()):
         waiting.kept.room.give_up(lodged_too=needs[1])

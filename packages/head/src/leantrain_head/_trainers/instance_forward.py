@@ -25,7 +25,7 @@ class _Request(NamedTuple):
 
 
 def functions_of(model: nn.Module) -> Iterator[FunctionType]:
-    """Yield the functions that stand in for the model's forward, from the outside in, down to an entrance."""
+    """Yield the functions that stand in for the model's forward, from the outside in."""
     forward = vars(model).get("forward")
     while forward is not None:
         forward = getattr(forward, "__func__", forward)

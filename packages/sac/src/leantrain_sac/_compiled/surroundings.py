@@ -48,7 +48,8 @@ class Surroundings(torch.autograd.graph.saved_tensors_hooks):
         stay = itertools.chain(shared, tensors_in(outputs), self._block.parameters(), self._block.buffers())
         staying = {tensor.untyped_storage() for tensor in stay if _compat.has_plain_storage(tensor)}
         for storage, (value, tensor) in self._values.items():
-            is_sent = self._policy.offload and storage not in staying and not self._is_a_weight(tensor)
+            is_a_weight = isinstance(_compat.base_of(tensor), nn.Parameter)
+            is_sent = self._policy.offload and storage not in staying and not is_a_weight
             if is_sent and value.is_unchanged() and (courier := courier_for(tensor)):
                 value.offload(courier, tensor)
         self._values.clear()
@@ -67,9 +68,6 @@ class Surroundings(torch.autograd.graph.saved_tensors_hooks):
             if _compat.has_plain_storage(tensor) and (storage := tensor.untyped_storage()) not in given:
                 _handed_on[storage] = _Dropped(storage, self._rerun, position), _compat.write_count(tensor)
         return None
-
-    def _is_a_weight(self, tensor: Tensor) -> bool:
-        return isinstance(_compat.base_of(tensor), nn.Parameter)
 
     def _pack(self, tensor: Tensor) -> View | Tensor:
         if type(tensor) not in (Tensor, nn.Parameter) or not _compat.has_plain_storage(tensor):

@@ -23,6 +23,7 @@ from .timeline import Interval, MeasuredRun, Profile
 
 FLOOR = Policy()
 _RECORDING_NANOSECONDS = 50_000  # for each operation of an eager block that has a policy
+_TILED_NAME = str(TILED)  # its backward always computes it again
 _FUSION_GAIN = 4  # compiled, element-wise operations share their passes over memory
 _COPYING_SHARE = 0.05  # of a hidden copy's time, by which it still slows the device
 
@@ -185,7 +186,7 @@ class StepModel:
                         size + int(correction * share) for size, share in zip(extra, shares, strict=True)
                     ]
                 forward = sum(operation.nanoseconds for operation in operations)
-                time = usage.nanoseconds + sum(op.nanoseconds for op in operations if op.op == str(TILED))
+                time = usage.nanoseconds + sum(op.nanoseconds for op in operations if op.op == _TILED_NAME)
                 if policy is not None and not self.compiled:
                     time += _RECORDING_NANOSECONDS * len(operations)
                 dropped = dropped + call.linked_bytes if _is_in_a_run(previous) else 0
