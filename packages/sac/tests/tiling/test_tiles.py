@@ -328,6 +328,22 @@ def test_one_graph_serves_all_blocks_and_lengths(whole):
     assert str(graphs.backward[0].graph).count("tiled_backward.default") == (3 if whole else 1)
 
 
+@pytest.mark.parametrize(("forked", "backwards"), [(False, 1), (True, 2)])
+def test_compiled_parts_that_follow_one_another_share_a_backward(forked, backwards):
+    class Forking(Block):
+        def forward(self, x):
+            return self.parts[2](self.parts[1](first := self.parts[0](x))) + first
+
+    parts = wide(torch.sin), wide(torch.cos), wide(torch.tanh)
+    model, graphs = nn.Sequential((Forking if forked else Block)(*parts)), Graphs()
+    parts[1].requires_grad_(False)
+    x = torch.randn(2, 20, 16, requires_grad=True)
+    expected = outcome(copy.deepcopy(model), x)
+    torch.testing.assert_close(outcome(model, x, graphs.compile(apply_policy(model, TILED))), expected)
+    code = str(graphs.backward[0].graph)
+    assert (code.count("tiled_backward.default"), code.count("tiled.default")) == (backwards, backwards - 1)
+
+
 @pytest.mark.slow
 def test_inductor_follows_a_change_of_the_part():
     class Scaled(nn.Linear):

@@ -16,6 +16,7 @@ from .._policy.operators import draws_random_numbers, traits_of
 from .._policy.rules import packet_name
 from .._policy.verdicts import Verdict
 from .annotation import annotation_of
+from .chains import join_chains
 
 # A preference weighs twice as much as the bytes that it concerns.
 _PREFERENCE = 2
@@ -45,9 +46,11 @@ def choose_saved(graph: Graph, in_forward: set[Node], in_backward: set[Node], to
     """Return the nodes to hand from forward to backward. `torch_choice()` gives those that torch would."""
     if not any(map(annotation_of, graph.nodes)):
         return torch_choice()
+    torch_saves = set(torch_choice())
+    join_chains(graph)
     early = [node for node in graph.nodes if node not in in_backward and node.op != "output"]
     needed = [node for node in early if _is_needed(node, in_backward)]
-    torch_recomputes = _ancestors(needed, stop=set(torch_choice()))
+    torch_recomputes = _ancestors(needed, stop=torch_saves)
     costs = {node: _node_costs(node, node in in_forward, node in torch_recomputes) for node in early}
     for snapshot in _snapshot_mutated_inputs(graph):
         early.append(snapshot)

@@ -61,11 +61,11 @@ class Tiled(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         ticket, inputs, *tensors = ctx.saved_tensors
         if torch.compiler.is_compiling():
-            found = _TILED_BACKWARD(inputs, ticket, tensors, list(ctx.needs), upstream)
+            found = TILED_BACKWARD(inputs, [ticket], tensors, list(ctx.needs), upstream)
         elif torch.is_grad_enabled():
             raise RuntimeError("A tiled part has no second derivative. Use a policy without `tiles`.")
         else:
-            found = _backward(inputs, ticket, tensors, ctx.needs, upstream)
+            found = _backward(inputs, [ticket], tensors, ctx.needs, upstream)
         first, *others = [
             found[sum(ctx.needs[:index])] if need else None for index, need in enumerate(ctx.needs)
         ]
@@ -78,9 +78,10 @@ def _forward(inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], *_: Any)
 
 
 def _backward(
-    inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor
+    inputs: Tensor, tickets: list[Tensor], tensors: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor
 ) -> list[Tensor]:
-    return run_backward(stages_of(ticket), inputs, tensors, needs, upstream)
+    stages = [stage for ticket in tickets for stage in stages_of(ticket)]
+    return run_backward(stages, inputs, tensors, needs, upstream)
 
 
 TILED = define_op(
@@ -89,8 +90,8 @@ TILED = define_op(
     _forward,
     lambda inputs, _, __, width, dtype, is_light: inputs.new_empty(*inputs.shape[:-1], width, dtype=dtype),
 )
-_TILED_BACKWARD = define_op(
-    "tiled_backward(Tensor inputs, Tensor ticket, Tensor[] tensors, bool[] needs, Tensor upstream) "
+TILED_BACKWARD = define_op(
+    "tiled_backward(Tensor inputs, Tensor[] tickets, Tensor[] tensors, bool[] needs, Tensor upstream) "
     "-> Tensor[]",
     _backward,
     lambda inputs, _, tensors, needs, __: [
