@@ -7,6 +7,7 @@ from ._model import compile_loss, compile_model, compile_report, uncompile_model
 from ._report import CompileReport
 from ._state_dict import clean_state_dict
 from ._toolchain import MissingCompilerError
+from ._unpadding.model import repad_model, unpad_model
 from ._versions import (
     UnsupportedTorchError,
     Version,
@@ -33,11 +34,13 @@ __all__ = [
     "has_capability",
     "load_compile_cache",
     "parse_version",
+    "repad_model",
     "requires_capability",
     "requires_torch",
     "save_compile_cache",
     "select_by_version",
     "torch_at_least",
     "uncompile_model",
+    "unpad_model",
 ]
 __version__ = "0.1.0"

@@ -25,6 +25,10 @@ SHARES_GRAPHS_BETWEEN_MODULES = torch_at_least("2.5")
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+# The kernels behind torch's variable-length attention, whose public name is recent and lacks fp32.
+FLASH_ATTENTION = torch.ops.aten._flash_attention_forward.default
+EFFICIENT_ATTENTION = torch.ops.aten._efficient_attention_forward.default
+
 # The names under which torch.compile, checkpoint_wrapper and FSDP1 hold the module that they wrap.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 MODULE_VERSIONS = "_metadata"  # an attribute of a state dict
@@ -356,6 +360,14 @@ def eager_is_forced() -> bool:
     return bool(hasattr(eval_frame, "_stance") and eval_frame._stance.stance == "force_eager")
 
 
+def forcing_eager() -> Any:
+    """Return a context in which compiled code runs eagerly, where torch has one."""
+    return torch.compiler.set_stance("force_eager") if torch_at_least("2.6") else nullcontext()
+
+
+never_traced = _disable_dynamo
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -416,3 +428,9 @@ def remove_pre_hooks(module: torch.nn.Module, kind: type) -> None:
         if isinstance(hook, kind):
             del module._forward_pre_hooks[key]
             module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def remove_hooks(module: torch.nn.Module, kind: type) -> None:
+    for key, hook in list(module._forward_hooks.items()):
+        if isinstance(hook, kind):
+            del module._forward_hooks[key]

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <immintrin.h>
+#include <initializer_list>
 
 namespace {
 
@@ -96,28 +97,41 @@ struct Tensor {
   float* data;
   int64_t steps[4];
 
-  Matrix at(int64_t item, int64_t head, int64_t token = 0) const {
-    return {data + item * steps[0] + head * steps[1] + token * steps[2], steps[2], steps[3]};
+  Matrix at(int64_t head, int64_t token = 0) const {
+    return {data + head * steps[1] + token * steps[2], steps[2], steps[3]};
   }
 };
 
 struct Call {
   int64_t batch, heads, key_heads, queries, keys, width, parts, threads, scratch_step;
   float* scratch;
+  const int32_t* bounds;  // if the items lie end to end in one row. `queries` is then the longest's length.
   float scale;
   Tensor query, key, value, out, logsumexp, d_out, d_query, d_key, d_value;
+
+  // The call for one item of the batch.
+  Call only(int64_t item) const {
+    Call one = *this;
+    if (bounds) one.queries = one.keys = bounds[item + 1] - bounds[item];
+    for (Tensor* tensor : {&one.query, &one.key, &one.value, &one.out, &one.logsumexp, &one.d_out, &one.d_query,
+                           &one.d_key, &one.d_value})
+      tensor->data += bounds ? bounds[item] * tensor->steps[2] : item * tensor->steps[0];
+    return one;
+  }
+
+  int64_t tiles() const { return (queries + TILE - 1) / TILE; }
 };
 
 // TILE queries of one head, and one thread's memory for them.
 struct Tile {
   const Call& call;
   float* unused;
-  const int64_t item, head, first;
+  const int64_t head, first;
   const int64_t rows = least(TILE, call.queries - first), lanes = (rows + LANES - 1) / LANES * LANES;
   const int64_t width = call.width;
   const int64_t visible_keys = least(first + rows, call.keys), key_head = head / (call.heads / call.key_heads);
 
-  Matrix of(const Tensor& tensor) const { return tensor.at(item, head, first); }
+  Matrix of(const Tensor& tensor) const { return tensor.at(head, first); }
 
   Matrix zeros(int64_t height, int64_t length) {
     std::memset(unused, 0, height * length * sizeof(float));
@@ -139,7 +153,7 @@ struct Tile {
   }
 
   void score(Matrix scores, Matrix query, int64_t start, int64_t count) const {
-    multiply<false>(scores, call.key.at(item, key_head, start), query, count, lanes, width);
+    multiply<false>(scores, call.key.at(key_head, start), query, count, lanes, width);
     if (start == first)
       for (int64_t key = 1; key < count; key++)
         for (int64_t lane = 0; lane < key; lane++) scores(key, lane) = -INFINITY;
@@ -167,7 +181,7 @@ struct Tile {
         vector_at(totals + lane) = vector_at(totals + lane) * decay + total;
         vector_at(peaks + lane) = peak;
       }
-      multiply<true>(out, call.value.at(item, key_head, start).transposed(), scores, width, lanes, count);
+      multiply<true>(out, call.value.at(key_head, start).transposed(), scores, width, lanes, count);
     }
     for (int64_t row = 0; row < rows; row++) {
       copy(of(call.out).from(row), out.transposed().from(row), 1, width, 1 / totals[row]);
@@ -189,14 +203,14 @@ struct Tile {
     for (int64_t start = 0; start < visible_keys; start += TILE) {
       const int64_t count = least(TILE, visible_keys - start);
       score(weights, query, start, count);
-      multiply<false>(d_scores, call.value.at(item, key_head, start), d_out, count, lanes, width);
+      multiply<false>(d_scores, call.value.at(key_head, start), d_out, count, lanes, width);
       for (int64_t key = 0; key < count; key++)
         for (int64_t lane = 0; lane < lanes; lane += LANES) {
           Floats &weight = vector_at(&weights(key, lane)), &d_score = vector_at(&d_scores(key, lane));
           weight = exponential(weight - vector_at(logsumexps + lane));
           d_score = weight * (d_score - vector_at(means + lane));
         }
-      multiply<true>(d_query, call.key.at(item, key_head, start).transposed(), d_scores, width, lanes, count);
+      multiply<true>(d_query, call.key.at(key_head, start).transposed(), d_scores, width, lanes, count);
       multiply<true>(d_key.from(start), d_scores, query_rows, count, width, rows);
       multiply<true>(d_value.from(start), weights, d_out_rows, count, width, rows);
     }
@@ -217,25 +231,26 @@ void in_parallel(const Call& call, int64_t tasks, Work work) {
 
 }  // namespace
 
-extern "C" void attend(const Call& call) {
-  const int64_t tiles = (call.queries + TILE - 1) / TILE;
-  in_parallel(call, call.batch * call.heads * tiles, [&](int64_t task, float* scratch) {
+extern "C" void attend(const Call& batch) {
+  const int64_t tiles = batch.tiles();
+  in_parallel(batch, batch.batch * batch.heads * tiles, [&](int64_t task, float* scratch) {
     const int64_t head = task / tiles, longest_first = tiles - 1 - task % tiles;
-    Tile{call, scratch, head / call.heads, head % call.heads, longest_first * TILE}.forward();
+    const Call call = batch.only(head / batch.heads);
+    if (longest_first < call.tiles()) Tile{call, scratch, head % call.heads, longest_first * TILE}.forward();
   });
 }
 
 // Each part of a key head's tiles adds to its own gradients of keys and values, so no order depends on timing.
-extern "C" void differentiate(const Call& call) {
-  const int64_t tiles = (call.queries + TILE - 1) / TILE, group = call.heads / call.key_heads;
-  in_parallel(call, call.parts * call.batch * call.key_heads, [&](int64_t task, float* scratch) {
-    const int64_t slot = task / call.key_heads, key_head = task % call.key_heads;
-    const int64_t part = slot / call.batch, item = slot % call.batch;
-    for (int64_t index = 0; index < tiles * group; index++) {
+extern "C" void differentiate(const Call& batch) {
+  const int64_t slots = batch.parts * batch.key_heads, group = batch.heads / batch.key_heads;
+  in_parallel(batch, batch.batch * slots, [&](int64_t task, float* scratch) {
+    const Call call = batch.only(task / slots);
+    const int64_t slot = task % slots, part = slot / call.key_heads, key_head = slot % call.key_heads;
+    for (int64_t index = 0; index < call.tiles() * group; index++) {
       const int64_t turn = index % (2 * call.parts);  // dealt there and back, since later tiles are longer
       if (least(turn, 2 * call.parts - 1 - turn) == part)
-        Tile{call, scratch, item, key_head * group + index % group, index / group * TILE}.backward(
-            call.d_key.at(slot, key_head), call.d_value.at(slot, key_head));
+        Tile{call, scratch, key_head * group + index % group, index / group * TILE}.backward(
+            call.d_key.at(slot), call.d_value.at(slot));
     }
   });
 }

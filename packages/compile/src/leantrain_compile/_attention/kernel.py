@@ -1,6 +1,7 @@
 """Build the C++ kernel beside this file, and call it on tensors.
 
 The backward of one key head is divided into *parts*, so that few heads still keep all threads busy.
+With *bounds*, one row holds several examples end to end, and these are where each begins and the last ends.
 """
 
 import ctypes
@@ -12,9 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._compat import (
-    build_library,
-)
+from .._compat import build_library
 
 _TILE, LANES = 64, 16  # as in the C++ source, at its widest
 _MOST_PARTS = 16
@@ -29,6 +28,7 @@ class _Call(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("batch", "heads", "key_heads", "queries", "keys", "width")),
         *((name, ctypes.c_int64) for name in ("parts", "threads", "scratch_step")),
         ("scratch", ctypes.c_void_p),
+        ("bounds", ctypes.c_void_p),
         ("scale", ctypes.c_float),
         *((name, _Tensor) for name in ("query", "key", "value", "out", "logsumexp")),
         *((name, _Tensor) for name in ("d_out", "d_query", "d_key", "d_value")),
@@ -41,7 +41,7 @@ def runs_here() -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
     out, logsumexp = blank_results(query)
-    _run("attend", query, key, value, scale, out=out, logsumexp=logsumexp[..., None])
+    run("attend", query, key, value, scale, out=out, logsumexp=logsumexp[..., None])
     return out, logsumexp
 
 
@@ -53,13 +53,14 @@ def differentiate(
     out: Tensor,
     logsumexp: Tensor,
     scale: float | None,
+    bounds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     parts = _parts_for(len(key) * key.shape[1], torch.get_num_threads())
-    d_query, sums = by_token(query), key.new_zeros(2, parts, *key.shape)
-    d_key, d_value = sums.flatten(1, 2)
+    d_query, sums = by_token(query), key.new_zeros(2, len(key), parts, *key.shape[1:])
+    d_key, d_value = sums.flatten(2, 3)
     tensors = {"out": out, "logsumexp": logsumexp[..., None], "d_out": d_out, "d_query": d_query}
-    _run("differentiate", query, key, value, scale, parts, d_key=d_key, d_value=d_value, **tensors)
-    return d_query, torch.sum(sums[0], 0, out=by_token(key)), torch.sum(sums[1], 0, out=by_token(value))
+    run("differentiate", query, key, value, scale, bounds, parts, d_key=d_key, d_value=d_value, **tensors)
+    return d_query, torch.sum(sums[0], 1, out=by_token(key)), torch.sum(sums[1], 1, out=by_token(value))
 
 
 def _parts_for(heads: int, threads: int) -> int:
@@ -81,12 +82,13 @@ def by_token(like: Tensor) -> Tensor:
     return like.new_empty(like.transpose(1, 2).shape).transpose(1, 2)
 
 
-def _run(
+def run(
     name: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     scale: float | None,
+    bounds: Tensor | None = None,
     parts: int = 1,
     **tensors: Tensor,
 ) -> None:
@@ -95,10 +97,14 @@ def _run(
         raise ValueError(
             f"Attention got shapes that do not match: {query.shape}, {key.shape}, {value.shape}."
         )
+    if bounds is not None:
+        bounds = bounds.int().contiguous()
+        batch, queries = len(bounds) - 1, int(bounds.diff().max())
     tensors |= {"query": query, "key": key.contiguous(), "value": value.contiguous()}
     scratch = query.new_empty(torch.get_num_threads(), _TILE * (6 * width + 2 * _TILE))
     call = _Call(
         *(batch, heads, key_heads, queries, keys, width, parts, *scratch.shape, scratch.data_ptr()),
+        bounds=None if bounds is None else bounds.data_ptr(),
         scale=width**-0.5 if scale is None else scale,
         **{name: _Tensor(tensor.data_ptr(), tensor.stride()) for name, tensor in tensors.items()},
     )

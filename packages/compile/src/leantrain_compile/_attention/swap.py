@@ -13,13 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._compat import (
-    CPU_ATTENTION,
-    CPU_ATTENTION_BACKWARD,
-    arguments_of,
-    is_surely,
-    with_graph_pass,
-)
+from .._compat import CPU_ATTENTION, CPU_ATTENTION_BACKWARD, arguments_of, is_surely, with_graph_pass
+from . import examples
 from .kernel import LANES, attend, blank_results, by_token, differentiate, library, runs_here
 
 _NAMESPACE = re.sub(r"\W", "_", __name__)
@@ -58,15 +53,22 @@ def _swap_attention(graph: Graph) -> None:
             library()  # here, the user's options for inductor's compiler are in force
             node.target, names = swaps[node.target]
             node.args, node.kwargs = tuple(given[name] for name in names), {}
+        elif getattr(node.target, "namespace", "") == examples.NAMESPACE and _fits(
+            given := arguments_of(node)
+        ):
+            library()
+            node.args, node.kwargs = tuple((given | {"in_kernel": True}).values()), {}
 
 
 def _suits(given: dict[str, Any]) -> bool:
+    is_plain = given["is_causal"] is True and given["attn_mask"] is None and given["dropout_p"] == 0
+    return is_plain and _fits(given)
+
+
+def _fits(given: dict[str, Any]) -> bool:
     query, key, value = (given[name].meta["val"] for name in ("query", "key", "value"))
     return (
-        given["is_causal"] is True
-        and given["attn_mask"] is None
-        and given["dropout_p"] == 0
-        and not isinstance(given["scale"], Node)
+        not isinstance(given["scale"], Node)
         and query.dtype == key.dtype == value.dtype == torch.float32
         and is_surely(query.shape[-1] % LANES == 0)
         and is_surely(query.numel() * key.numel() > 0)

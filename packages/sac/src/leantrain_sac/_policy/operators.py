@@ -14,6 +14,7 @@ _OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zer
 # torch's own operators, which the tests sweep, and the stateless kernels of libraries that models call.
 _KNOWN_NAMESPACES = re.compile(
     "aten|prims?|inductor|mkldnn|profiler|torch_attn|torch_nn|torchvision|transformers|bitsandbytes|.*flash_attn.*"
+    "|.*_attention_examples"  # of leantrain-compile's unpad_model
 )
 # `isinstance(item, Tensor)` is slow to say no.
 NEVER_TENSORS = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))

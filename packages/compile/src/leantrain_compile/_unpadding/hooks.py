@@ -1,0 +1,144 @@
+"""Lay the backbone's inputs end to end, and give its outputs their shape back."""
+
+import threading
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import never_traced
+from . import attention
+from .kernels import hold_the_race
+from .layout import Layout
+
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_OF_TOKENS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_READS_PADDING = "Pad on the right, and make the labels -100 where attention_mask is 0."
+
+
+class _Call(threading.local):
+    """Passes notes between the hooks of one call. DataParallel runs its replicas in threads."""
+
+    labels: Any = None
+    layout: Layout | None = None
+
+
+_call = _Call()
+
+
+class NoteLabels:
+    """This pre-hook stands on the model, since its backbone sees no labels."""
+
+    @never_traced
+    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        _call.labels = kwargs.get("labels")
+
+
+@dataclass
+class Unpad:
+    """This pre-hook stands on the backbone. The probe sets its last fields."""
+
+    repad: "Repad"
+    positional: list[str]
+    window: int | None  # the shortest reach of a layer's attention
+    knows_the_window: bool = True  # attention is told of it, and not only through the mask
+    may_start_late: bool = True  # a token's position is its column, also after padding
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attention.register()
+        vars(self).update(state)
+
+    @never_traced
+    def __call__(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        labels, _call.labels, _call.layout = _call.labels, None, None
+        self.repad.raise_if_padding_was_read()
+        given = dict(zip(self.positional, args, strict=False)) | kwargs
+        given = {name: value for name, value in given.items() if value is not None}
+        inputs = given.get("input_ids", given.get("inputs_embeds"))
+        learns = labels is not None or (backbone.training and torch.is_grad_enabled())
+        is_one_row = "attention_mask" not in given and "position_ids" in given
+        caches = given.get("use_cache", not (learns or is_one_row) and backbone.config.use_cache)
+        if "past_key_values" in given or (caches and not learns) or inputs is None or not inputs.numel():
+            return None  # as in generate()
+        shape, device = (inputs.shape[0], inputs.shape[1]), inputs.device
+        if not (reason := "it asks for a cache" if caches else self._unfit_argument(given, shape)):
+            layout = _layout_of(given, shape, device)
+            reason = self._unfit_layout(layout, given, labels)
+        if reason:
+            warnings.warn(f"unpad_model left a batch as it was, because {reason}.", stacklevel=2)
+            return None
+        hold_the_race(device)
+        given.setdefault("position_ids", torch.arange(shape[1], device=device)[None])
+        changed = {name: layout.in_one_row(given[name]) for name in _OF_TOKENS if name in given}
+        mask = attention.as_mask(layout.bounds.to(device, non_blocking=True), layout.longest)
+        _call.layout = layout
+        others = {name: value for name, value in given.items() if name not in _BOUNDS}
+        return (), others | changed | {"attention_mask": mask, "use_cache": False}
+
+    def _unfit_argument(self, given: dict[str, Any], shape: tuple[int, int]) -> str | None:
+        if getattr(given.get("attention_mask", torch.empty(shape, device="meta")), "shape", None) != shape:
+            return "its attention_mask is not one number for each token"
+        for name, value in given.items():
+            if name in _OF_TOKENS and value.shape[:2] in (shape, (1, shape[1])):
+                continue
+            # Models hand their backbone all that they get, such as what only the loss reads.
+            is_passed_on = name not in self.positional and name not in _OF_TOKENS
+            if isinstance(value, Tensor) and value.ndim and name != "attention_mask" and not is_passed_on:
+                return f"it has a tensor `{name}` that cannot be laid end to end"
+        return None
+
+    def _unfit_layout(self, layout: Layout, given: dict[str, Any], labels: Any) -> str | None:
+        if not layout.longest:
+            return "it is all padding"
+        if layout.starts_late and not self.may_start_late and "position_ids" not in given:
+            return "this model counts positions from its mask. Pad on the right"
+        if self.window and layout.longest > self.window and not self.knows_the_window:
+            return (
+                f"this model's masks alone limit attention to {self.window} tokens, and an example is longer"
+            )
+        if self.window and layout.shape[1] > self.window and layout.has_holes:
+            return "it has padding inside an example, which counts towards the sliding window"
+        has_labels = layout.index is not None and getattr(labels, "shape", None) == layout.shape
+        if has_labels and ((labels[:, 1:].cpu() >= 0) & (given["attention_mask"][:, :-1].cpu() == 0)).any():
+            return f"it has labels that are predicted from padding. {_READS_PADDING[:-1]}"
+        return None
+
+
+def _layout_of(given: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Layout:
+    if "attention_mask" in given:
+        return Layout.of_mask(given["attention_mask"], device)
+    if "cu_seq_lens_q" in given:
+        return Layout.of_bounds(given["cu_seq_lens_q"], shape, given.get("max_length_q"))
+    return Layout.of_positions(given.get("position_ids", torch.arange(shape[1])[None]), shape)
+
+
+class Repad:
+    """This hook follows the backbone. It also finds out if a loss reads the zeros that stand for padding."""
+
+    def __init__(self) -> None:
+        self._finding: Tensor | None = None  # of a backward on a GPU. The next batch reads it.
+
+    @never_traced
+    def __call__(self, backbone: nn.Module, args: Any, output: Any) -> Any:
+        layout, _call.layout = _call.layout, None
+        if layout is None:
+            return None
+        output = layout.as_given(output)
+        if (index := layout.index) is not None and output[0].requires_grad:
+            output[0].register_hook(lambda gradient: self._inspect(gradient, index))
+        return output
+
+    def _inspect(self, gradient: Tensor, index: Tensor) -> None:
+        is_read = torch.linalg.vector_norm(gradient, torch.inf, -1).flatten() > 0
+        self._finding = is_read.index_fill_(0, index.to(gradient.device), False).any()
+        if gradient.is_cpu:
+            self.raise_if_padding_was_read()
+
+    def raise_if_padding_was_read(self) -> None:
+        finding, self._finding = self._finding, None
+        if finding:
+            raise RuntimeError(
+                f"A loss has read the outputs at padding, which unpad_model skips. {_READS_PADDING}"
+            )

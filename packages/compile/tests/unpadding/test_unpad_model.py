@@ -1,0 +1,200 @@
+"""unpad_model: the padded batch's loss and gradients, for the work of its real tokens."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from compile_models import DEVICE, assert_same_step, causal_lm, compiled_copy, step
+from leantrain_compile import compile_report, repad_model, unpad_model
+from leantrain_compile._attention import kernel
+
+pytestmark = [
+    pytest.mark.version_sensitive,
+    pytest.mark.skipif(not hasattr(transformers, "AttentionMaskInterface"), reason="needs transformers 4.53"),
+    pytest.mark.filterwarnings("error:unpad_model left"),
+]
+
+
+def batch_of(*rows):
+    """Each row is a text of 1 for a token and 0 for padding."""
+    mask = torch.tensor([[int(mark) for mark in row.ljust(max(map(len, rows)), "0")] for row in rows])
+    ids = torch.randint(3, 101, mask.shape) * mask
+    labels = ids.masked_fill(mask * mask.roll(1, 1) == 0, -100)
+    return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE), "labels": labels.to(DEVICE)}
+
+
+def ragged(*lengths):
+    return batch_of(*("1" * length for length in lengths or (13, 2, 7)))
+
+
+def pair(*arguments, **options):
+    reference = causal_lm(*arguments, **{"num_hidden_layers": 2, **options})
+    return unpad_model(copy.deepcopy(reference)), reference
+
+
+def gemm_flops(work):
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return sum(
+        flops for op, flops in counter.get_flop_counts()["Global"].items() if "attention" not in str(op)
+    )
+
+
+NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+MODELS = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 4},
+    "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": NO_DROPOUT,
+    "gpt_neox": {},
+    "phi3": {},
+    "opt": {"dropout": 0.0, "word_embed_proj_dim": 16, "ffn_dim": 24},
+    "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 1.0},
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_real_models_get_the_loss_and_gradients_of_the_padded_batch(kind):
+    model, reference = pair(kind, **MODELS[kind])
+    assert_same_step(model.train(), reference.train(), ragged())
+
+
+def test_the_blocks_work_on_real_tokens_alone():
+    (model, reference), batch = pair(), ragged(30, 2, 4, 4)
+    del batch["labels"]
+    ours, stock = (gemm_flops(lambda m=m: m.model(**batch, use_cache=False)) for m in (model, reference))
+    assert ours == pytest.approx(stock * 40 / 120, rel=0.02)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.text("01", min_size=1, max_size=9), max_size=3), st.booleans())
+def test_padding_anywhere(rows, has_positions):
+    (model, reference), batch = pair(), batch_of("111", *rows)
+    if has_positions:
+        batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    assert_same_step(model, reference, batch)
+    ours, stock = (each(**batch, output_hidden_states=True).hidden_states for each in (model, reference))
+    real = batch["attention_mask"].bool()
+    torch.testing.assert_close([h[real] for h in ours], [h[real] for h in stock], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_bounds", [False, True])
+def test_a_batch_that_a_collator_has_laid_end_to_end(has_bounds):
+    (model, reference), batch = pair(), ragged()
+    rows = [{"input_ids": ids[ids > 0].tolist()} for ids in batch["input_ids"]]
+    flat = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=has_bounds)(rows)
+    flat = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in flat.items()}
+    torch.testing.assert_close(step(model, flat), step(reference, batch), rtol=1e-3, atol=1e-4)
+    with pytest.raises(ValueError, match="must rise from 0 to the batch's 22 tokens"):
+        model(**flat | {"cu_seq_lens_q": torch.tensor([0, 13, 99])})
+
+
+def test_generation_and_masks_of_the_users_are_as_before():
+    (model, reference), batch = pair(), batch_of("00111", "11111")
+    del batch["labels"]
+    assert (
+        model.eval().generate(**batch, max_new_tokens=4).equal(reference.generate(**batch, max_new_tokens=4))
+    )
+    batch = ragged(5, 5) | {"attention_mask": torch.ones(2, 1, 5, 5, dtype=torch.bool, device=DEVICE)}
+    with pytest.warns(UserWarning, match="not one number for each token"):
+        assert_same_step(model, reference, batch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "batch", "reason"),
+    [
+        ("llama", {}, lambda: (b := ragged()) | {"labels": b["input_ids"]}, "predicted from padding"),
+        ("llama", {}, lambda: ragged() | {"use_cache": True}, "asks for a cache"),
+        ("mistral", {"sliding_window": 4}, lambda: batch_of("1100111", "11"), "padding inside an example"),
+        ("opt", MODELS["opt"], lambda: batch_of("00111", "11111"), "counts positions from its mask"),
+        ("llama", {"attention_chunk_size": 12}, ragged, "masks alone limit attention to 12 tokens"),
+    ],
+)
+def test_a_batch_whose_loss_would_change_runs_padded_with_a_warning(kind, options, batch, reason):
+    with pytest.warns(UserWarning, match=reason):
+        assert_same_step(*pair(kind, **options), batch())
+
+
+def test_a_loss_of_ones_own_that_reads_padding_is_refused():
+    (model, _), batch = pair(), ragged()
+    del batch["labels"]
+    model.train()(**batch).logits[batch["attention_mask"].bool()].sum().backward()
+
+    def steps():  # a GPU tells at the next batch
+        model(**batch).logits.sum().backward()
+        model(**batch)
+
+    with pytest.raises(RuntimeError, match="has read the outputs at padding"):
+        steps()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("mamba", {}, "its attention is 'eager'"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "an example reaches the next"),
+        ("bert", {"is_decoder": False}, "cannot run without padding"),
+    ],
+)
+def test_a_model_whose_examples_would_meet_is_refused_and_left_as_it_was(kind, options, reason):
+    model = causal_lm(kind, num_hidden_layers=2, **options).eval()
+    reference, batch = copy.deepcopy(model), ragged()
+    with pytest.raises(ValueError, match=reason):
+        unpad_model(model)
+    assert model.config._attn_implementation == reference.config._attn_implementation
+    torch.testing.assert_close(step(model, batch), step(reference, batch), rtol=0, atol=0)
+
+
+def test_other_modules_are_refused():
+    with pytest.raises(ValueError, match="causal language model of transformers, got Linear"):
+        unpad_model(torch.nn.Linear(2, 2))
+
+
+def test_twice_copied_pickled_saved_and_undone(tmp_path):
+    reference, state = causal_lm().train(), torch.get_rng_state()
+    model = unpad_model(unpad_model(copy.deepcopy(reference)))
+    assert model.training
+    assert torch.get_rng_state().equal(state)
+    batch = ragged()
+    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same_step(twin, reference, batch)
+        assert not twin(**batch).logits[1, -1].any()
+    model.save_pretrained(tmp_path)
+    assert "leantrain" not in (tmp_path / "config.json").read_text()
+    torch.testing.assert_close(step(repad_model(model), batch), step(reference, batch), rtol=0, atol=0)
+
+
+def test_adapters_checkpointing_and_autocast():
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    reference, batch = peft.get_peft_model(causal_lm(), config).train(), ragged()
+    model = unpad_model(copy.deepcopy(reference))
+    model.gradient_checkpointing_enable()
+    assert_same_step(model, reference, batch)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        torch.testing.assert_close(step(model, batch), step(reference, batch), rtol=0.1, atol=0.02)
+
+
+def test_dropout_in_attention_still_drops():
+    model, batch = pair(attention_dropout=0.5)[0].train(), ragged()
+    assert step(model, batch)[0] != step(model, batch)[0]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_graph_serves_any_number_of_examples(backend, monkeypatch):
+    reference = causal_lm(head_dim=16, num_hidden_layers=2)
+    model, calls = unpad_model(compiled_copy(reference, backend=backend, strict=True)), []
+    for lengths in ((13, 2, 7), (70,), (5, 5), (3, 9, 2, 2, 80)):
+        assert_same_step(model, reference, ragged(*lengths))
+    assert compile_report(model).graphs == 1
+    monkeypatch.setattr(kernel, "run", lambda name, *_, **__: calls.append(name))
+    step(model, ragged())
+    is_swapped = backend == "inductor" and kernel.runs_here() and DEVICE.type == "cpu"
+    assert calls == (2 * ["attend"] + 2 * ["differentiate"]) * is_swapped
