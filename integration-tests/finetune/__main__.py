@@ -8,186 +8,180 @@ The packages are imported where they are used, so that --stock runs without them
 
 import contextlib
 import itertools
-import json
-import os
+import math
 import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
+import datasets
 import torch
 import torch.distributed as dist
 import transformers
-from tqdm import tqdm
+from torch.nn import Module
 
+import data
 from checkpoints import Checkpoints, Interruption
-from data import IGNORED, Batch, DataError, Example, batches, largest_batch, load_examples
-from memory import PeakMemory
-from models import load, plain_model, save
-from options import RANK, RANKS, Options, parse_options
+from logs import Log
+from memory import PeakMemory, too_little_memory
+from models import load, prepare_model, save
+from options import RANK, RANKS, Options, notify, parse_options
+from speedups import Speedups
 from summary import summarize
 
-
-def prepare_model(options: Options) -> torch.nn.Module:
-    """The order matters: adapters, the chunked head, compilation, and then sharding. A plan comes last."""
-    model = plain_model(options).to(options.device)
-    if options.stock:
-        return model
-
-    import leantrain_gemm
-    from leantrain_compile import MissingCompilerError, compile_model, find_blocks
-    from leantrain_fsdp import shard
-    from leantrain_head import chunk_head
-
-    if not options.no_chunk:
-        chunk_head(model)
-    if not options.no_compile:
-        try:
-            compile_model(
-                model,
-                options={"fallback_random": True},  # eager mode's dropout, so that a run follows --stock
-                whole_model=False if RANKS > 1 or options.memory_budget else None,
-            )
-        except MissingCompilerError as error:
-            sys.exit(f"{error}\nThis recipe also runs without one: pass --no-compile.")
-    if not options.no_tune:
-        leantrain_gemm.settings.tune = False  # `train` tunes between steps, when the activations are free
-        leantrain_gemm.settings.withdraw = True
-        try:
-            leantrain_gemm.enable(options.output / "gemm.csv")
-        except ValueError as error:
-            sys.exit(str(error))
-    return shard(model, find_blocks(model), mode=options.shard) if RANKS > 1 else model
+MicroBatches = Sequence[Sequence[data.Example]]  # of all ranks
 
 
-def backward(model: torch.nn.Module, all_batches: list[Batch], options: Options) -> torch.Tensor:
-    """`all_batches` holds the micro-batches of every rank. Returns this rank's share of the loss."""
-    # One denominator for the whole step: a mean of means would favour the short micro-batches.
-    targets = [int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in all_batches]
-    loss = torch.zeros((), device=options.device)
-    for index in range(RANK, len(all_batches), RANKS):
-        batch = {name: tensor.to(options.device) for name, tensor in all_batches[index].items()}
+def shares_of_the_loss(model: Module, batches: MicroBatches, options: Options) -> Iterator[torch.Tensor]:
+    """Yield what each of this rank's micro-batches adds to the mean over the tokens of all."""
+    # One denominator: a mean of means would favour the short micro-batches.
+    targets = [sum(example.targets for example in batch) for batch in batches]
+    for index in range(RANK, RANKS * math.ceil(len(batches) / RANKS), RANKS):
+        # The ranks run in step, so one without a batch repeats another's, for nothing.
+        weight = targets[index] / sum(targets) if index < len(batches) else 0
+        batch = data.batch_of(batches[index % len(batches)], options.pad, options.device)
+        with torch.autocast(options.device.type, torch.bfloat16, enabled=options.bf16):
+            loss = model(**batch, use_cache=False).loss
+        yield weight * loss
+
+
+def backward(model: Module, batches: MicroBatches, options: Options) -> torch.Tensor:
+    """Compute the gradients of a step, and return this rank's part of its loss."""
+    shares, loss = shares_of_the_loss(model, batches, options), torch.zeros((), device=options.device)
+    for later in reversed(range(math.ceil(len(batches) / RANKS))):
         with contextlib.ExitStack() as stack:
             if RANKS > 1:
                 from leantrain_fsdp import no_sync
 
-                stack.enter_context(no_sync(model, index + RANKS < len(all_batches)))
-            with torch.autocast(options.device.type, torch.bfloat16, enabled=options.bf16):
-                share = model(**batch, use_cache=False).loss * (targets[index] / sum(targets))
-            (share * RANKS).backward()  # gradients are averaged over the ranks
+                stack.enter_context(no_sync(model, later > 0))
+            (RANKS * (share := next(shares))).backward()  # gradients are averaged over the ranks
         loss += share.detach()
     return loss
 
 
-def update(model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> float:
+def evaluate(model: Module, batches: MicroBatches, options: Options) -> float:
+    # A graph for evaluation would not earn its compiling back.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        loss = sum(shares_of_the_loss(model.eval(), batches, options))
+    model.train()
+    return finite(over_the_ranks(loss), "The loss of the new weights")
+
+
+def update(model: Module, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> dict[str, float]:
     if RANKS > 1:
         from leantrain_fsdp import clip_grad_norm_
 
-        clip_grad_norm_(model, 1.0)
-        dist.all_reduce(loss)
+        norm = clip_grad_norm_(model, 1.0)
     else:
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    metrics = {"loss": finite(over_the_ranks(loss), "The loss"), "grad_norm": finite(norm, "The gradient")}
     optimizer.step()
     optimizer.zero_grad()
-    return loss.item()
+    return metrics
 
 
-def train(model: torch.nn.Module, examples: list[Example], options: Options) -> None:
+def over_the_ranks(loss: torch.Tensor) -> torch.Tensor:
+    if RANKS > 1:
+        dist.all_reduce(loss)
+    return loss
+
+
+def finite(value: torch.Tensor, name: str) -> float:
+    if not math.isfinite(number := value.item()):
+        sys.exit(
+            f"{name} is {number}, so the run stops, and replaces no model or checkpoint. Try a lower --lr."
+        )
+    return number
+
+
+def train(model: Module, examples: data.Examples, held_out: MicroBatches, options: Options) -> Speedups:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=options.lr, fused=True)
-    checkpoints, interruption = (
-        Checkpoints(model, optimizer, options),
-        None if options.stock else Interruption(options.output / "stop"),
-    )
+    optimizer = torch.optim.AdamW(trained, fused=True)
+    checkpoints, interruption = Checkpoints(model, optimizer, examples, options), Interruption(options)
     history, done, batches_read = checkpoints.load() if options.resume else checkpoints.start_anew()
-    stream = itertools.islice(batches(examples, options.batch_size, options.seed), batches_read, None)
 
-    remaining = range(done + 1, options.steps + 1)
-    progress = tqdm(remaining, total=options.steps, initial=done, unit="step", disable=RANK > 0)
-    with Path(os.devnull if RANK > 0 else options.output / "metrics.jsonl").open("w", buffering=1) as log:
-        log.writelines(history)
-        for step in progress:
-            all_batches = [next(stream) for _ in range(options.accumulate * RANKS)]
-            tokens = sum(int(batch["attention_mask"].sum()) for batch in all_batches)
-            torch.manual_seed(
-                options.seed + batches_read + len(all_batches) + RANK
-            )  # the same after resuming
-            start = time.perf_counter()
-            with PeakMemory(options.device) as memory:
-                try:
-                    share = backward(model, all_batches, options)
-                except Exception:
-                    if RANKS > 1 or not (interruption and interruption.seen):
-                        raise
-                    optimizer.zero_grad()  # Ctrl-C also ends the C++ compiler, and with it this step
-                    stop(checkpoints, step - 1, batches_read, progress)
-                loss = update(model, optimizer, share)
-            batches_read += len(all_batches)
-            speed = tokens / (time.perf_counter() - start)
-            metrics = {"loss": loss, "tokens_per_second": round(speed, 1), "peak_mib": memory.mib}
-            log.write(json.dumps({"step": step, "tokens": tokens, **metrics}) + "\n")
-            progress.set_postfix(metrics, refresh=False)
-            if interruption and interruption.on_any_rank(options.device):
-                stop(checkpoints, step, batches_read, progress)
-            if not options.no_tune and step < options.steps:
-                from leantrain_gemm import tune_pending
+    def remaining_steps(skipped: int = batches_read) -> Iterator[data.Step]:
+        steps = data.plan_steps(examples.lengths, options, options.accumulate * RANKS, skipped)
+        return steps if options.epochs else itertools.islice(steps, options.steps - done)
 
-                tune_pending(seconds=60)  # the other ranks wait in their next collective
-            if options.save_every and step % options.save_every == 0 and step < options.steps:
-                checkpoints.save(step, batches_read)
-    if options.save_every or options.resume:  # so that no checkpoint is older than the saved model
-        checkpoints.save(options.steps, batches_read)
+    last = done + sum(1 for _ in remaining_steps()) if options.epochs else options.steps
+    warmup = math.ceil(options.warmup * last if options.warmup < 1 else options.warmup)
+    kind = options.schedule.replace("constant", "constant_with_warmup")
+    (schedule,) = transformers.get_scheduler(kind, optimizer, warmup, last).lr_lambdas
+
+    speedups, log = Speedups(model, options), Log(history, last, options)
+    if options.rehearses(last - done):  # so that too little memory shows now, and not at step 2,000
+        largest = data.largest_batch(
+            examples.lengths, itertools.islice(remaining_steps(), 50_000), options.pad
+        )
+        backward(model, [largest] * (min(options.accumulate, 2) * RANKS), options)  # a second meets gradients
+        optimizer.zero_grad()
+    first = {"held_out_loss_before": evaluate(model, held_out, options)} if held_out and not done else {}
+
+    for step, indices in enumerate(remaining_steps(), done + 1):
+        batches = [[examples[index] for index in batch] for batch in indices]
+        rate = options.lr * schedule(step - 1)
+        optimizer.param_groups[0].update(lr=rate, weight_decay=options.weight_decay)
+        speedups.before_a_step(last - step + 1)
+        torch.manual_seed(options.seed + batches_read + len(batches) + RANK)  # the same after resuming
+        start = time.perf_counter()
+        with PeakMemory(options.device) as memory:
+            with interruption.saving_if_it_breaks_the_step(checkpoints, step - 1, batches_read):
+                loss = backward(model, batches, options)
+            metrics = update(model, optimizer, loss)
+        seconds, tokens = time.perf_counter() - start, sum(len(e.ids) for batch in batches for e in batch)
+        speedups.note(seconds)
+        batches_read += len(batches)
+
+        metrics |= {"tokens_per_second": round(tokens / seconds, 1), "peak_mib": memory.mib, "lr": rate}
+        if held_out and (step == last or step % options.eval_every == 0):
+            metrics["held_out_loss"] = evaluate(model, held_out, options)
+        log.write({"step": step, "tokens": tokens, **metrics, **(first if step == 1 else {})})
+        stops = interruption.on_any_rank()
+        # No checkpoint may be older than the saved model.
+        saves = stops or step % options.save_every == 0 or (step == last and options.keeps_checkpoints)
+        if (saves or step == last) and "held_out_loss" not in metrics:
+            evaluate(
+                model, [batch[:1] for batch in batches[:RANKS]], options
+            )  # stops if the update has diverged
+        if saves:
+            checkpoints.save(step, batches_read)
+        if stops:
+            log.close()
+            interruption.exit(step)
+    log.close()
+    return speedups
 
 
-def stop(checkpoints: Checkpoints, step: int, batches_read: int, progress: tqdm) -> None:
-    progress.n = step
-    progress.close()
-    checkpoints.save(step, batches_read)
-    if RANK == 0:
-        print(f"Stopped after step {step}. To go on, add --resume to the same command.", file=sys.stderr)
-    sys.exit(130)
-
-
-def main() -> None:
-    options = parse_options()
+def main(options: Options) -> None:
     transformers.logging.disable_progress_bar()
+    if RANK > 0 or not sys.stderr.isatty():
+        datasets.disable_progress_bars()
     tokenizer = load(transformers.AutoTokenizer, options.model)
-    try:
-        examples = load_examples(options.data, tokenizer, options.max_length)
-        options.output.mkdir(parents=True, exist_ok=True)
-    except (DataError, OSError) as error:
-        sys.exit(str(error))
+    reading = {name: getattr(options, name) for name in ("columns", "split", "subset", "format")}
+    examples = data.load_examples(options.data, tokenizer, options.max_length, **reading)
+    if options.preview:
+        return print(examples.preview(tokenizer, options.preview))
+    notify(*examples.notes().splitlines())
+    examples, held = examples.hold_out(options.holdout, options.seed)
+    options.output.mkdir(parents=True, exist_ok=True)
     if RANKS > 1:
         on_gpus = options.device.type == "cuda"
         torch.cuda.set_device(options.device if on_gpus else -1)
         dist.init_process_group("nccl" if on_gpus else "gloo")
 
-    model, fit = prepare_model(options), None
-    if options.memory_budget:
-        from budget import fit_budget
-
-        # A second micro-batch meets the gradients of the first.
-        largest = [largest_batch(examples, options.batch_size)] * (min(options.accumulate, 2) * RANKS)
-        length = largest[0]["input_ids"].shape[1]
-        fit = fit_budget(model, lambda: backward(model, largest, options), length, options)
-    train(model, examples, options)
-
+    with too_little_memory(options):
+        model = prepare_model(options, int(examples.lengths.max()))
+        speedups = train(model, examples, data.InBatches(held, options), options)
     if RANK == 0:
-        summarize(model, fit, options)
-    if RANKS > 1:
-        from leantrain_fsdp import full_state_dict
-
-        state = full_state_dict(model)
-        dist.destroy_process_group()
-        if RANK > 0:
-            return
-        (model := plain_model(options)).load_state_dict(state)
-    save(model, tokenizer, options)
-    print(f"Saved the {'adapters' if options.qlora else 'model'} and metrics.jsonl to {options.output}")
+        summarize(model, speedups, options)
+    return save(model, tokenizer, options)
 
 
 if __name__ == "__main__":
     try:
-        main()
+        main(parse_options())
+    except (data.DataError, OSError) as error:
+        sys.exit(str(error))
     except KeyboardInterrupt:
         print("\nStopped, without a new checkpoint.", file=sys.stderr)
         sys.exit(130)

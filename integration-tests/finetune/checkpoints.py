@@ -1,27 +1,47 @@
 """Stop a run, and go on later."""
 
+import contextlib
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from options import RANK, RANKS, Options
+from data import Examples
+from options import RANK, RANKS, Options, notify
+
+# The options with which a resumed run would leave the path of an unbroken one.
+_DECISIVE = "lr schedule warmup weight_decay seed batch_size pack max_length holdout lora_alpha lora_dropout"
 
 
 class Checkpoints:
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, options: Options) -> None:
+    def __init__(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, examples: Examples, options: Options
+    ) -> None:
         # 4-bit weights are made again from the original ones.
         adapters = torch.nn.ParameterList(optimizer.param_groups[0]["params"]) if options.qlora else None
         self._arguments = options.output / "checkpoint", adapters or model, optimizer
-        self._metrics, self._steps = options.output / "metrics.jsonl", options.steps
+        self._metrics, self._options = options.output / "metrics.jsonl", options
+        self._data = f"{len(examples)} examples of {examples.lengths.sum()} tokens"
+
+    def _settings(self) -> dict[str, object]:
+        options = self._options
+        settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECISIVE.split()}
+        settings |= {"--data": self._data, "the run's unit": "--epochs" if options.epochs else "--steps"}
+        if options.schedule != "constant" or 0 < options.warmup < 1:
+            settings["the schedule's length"] = options.epochs or options.steps
+        return settings
 
     def save(self, step: int, batches_read: int) -> None:
         from leantrain_fsdp import save_checkpoint
 
-        save_checkpoint(*self._arguments, {"step": step, "batches": batches_read})
+        save_checkpoint(
+            *self._arguments, {"step": step, "batches": batches_read, "settings": self._settings()}
+        )
 
     def start_anew(self) -> tuple[list[str], int, int]:
         """Like `load`. An earlier checkpoint moves aside, in case --resume was forgotten."""
@@ -30,56 +50,82 @@ class Checkpoints:
             aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=checkpoint.parent))
             for path in filter(Path.exists, (checkpoint, self._metrics)):
                 path.rename(aside / path.name)
-            print(f"Starting anew. The earlier run resumes with --resume --output {aside}", file=sys.stderr)
+            notify(f"Starting anew. The earlier run resumes with --resume --output {aside}")
         return [], 0, 0
 
     def load(self) -> tuple[list[str], int, int]:
-        """The metrics up to the checkpoint, its step, and how many batches it has seen."""
+        """Return the metrics up to the checkpoint, its step, and how many batches it has seen."""
         from leantrain_fsdp import load_checkpoint
 
+        options = self._options
         try:
             lines = self._metrics.read_text().splitlines(keepends=True)
             position = load_checkpoint(*self._arguments)
         except (ValueError, OSError) as error:
             sys.exit(
                 f"Cannot resume: {error}\nIt needs the --output of a run with --save-every or Ctrl-C, "
-                "and that run's --model, --lora and --qlora."
+                "and that run's --model, --lora, --lora-targets and --qlora."
             )
-        if (step := position["step"]) > self._steps:
+        if (step := position["step"]) > options.steps and not options.epochs:
             sys.exit(
                 f"Cannot resume: the checkpoint is of step {step}. Raise --steps, which counts all steps."
             )
-        if RANK == 0:
-            print(f"Resuming after step {step}.", file=sys.stderr)
+        notify(f"Resuming after step {step}.")
+        # The first checkpoints had no settings, and a constant rate.
+        rate = self._arguments[2].param_groups[0]["lr"]
+        before = position.get(
+            "settings", {"--lr": rate, "--pack": None, "--holdout": 0, "the run's unit": "--steps"}
+        )
+        options.lr = options.lr if options.is_lr_given else before["--lr"]
+        for name, value in self._settings().items():
+            if before.get(name, value) != value:
+                notify(
+                    f"{name} was {before[name]}, and is now {value}. So this run leaves the earlier one's path."
+                )
         return lines[:step], step, position["batches"]
 
 
 class Interruption:
-    """Ctrl-C lets the step finish, so that weights and optimizer agree. A second one stops at once.
+    """Ctrl-C or SIGTERM lets the step finish, so that weights and optimizer agree. Ctrl-C then stops at once.
 
-    torchrun kills its ranks 30 s after Ctrl-C. Creating `request` stops them too, and has no such limit.
+    torchrun kills its ranks 30 s after either. Creating the file `stop` stops them too, without that limit.
     """
 
-    def __init__(self, request: Path) -> None:
-        self.seen, self._request = False, request
-        signal.signal(signal.SIGINT, self._note)
+    def __init__(self, options: Options) -> None:
+        self._signal, self._request, self._options = 0, options.output / "stop", options
+        for number in () if options.stock else (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._note)
 
-    def _note(self, *_: object) -> None:
-        self.seen = True
+    def _note(self, number: int, _: object) -> None:
+        self._signal = number
         signal.signal(signal.SIGINT, signal.default_int_handler)
         hurry = f" torchrun allows 30 s for that; to stop without a limit, create {self._request}." * (
             RANKS > 1
         )
-        print(
-            f"\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.{hurry}",
-            file=sys.stderr,
-        )
+        notify(f"\nSaving a checkpoint after this step. Press Ctrl-C to stop without one.{hurry}")
 
-    def on_any_rank(self, device: torch.device) -> bool:
-        if self._request.is_file():
+    def on_any_rank(self) -> bool:
+        if self._request.is_file() and not self._options.stock:
             self._request.unlink(missing_ok=True)
-            self.seen = True
-        if RANKS == 1:
-            return self.seen
-        dist.all_reduce(count := torch.tensor(int(self.seen), device=device))
-        return bool(count)
+            self._signal = signal.SIGINT
+        if RANKS > 1:
+            dist.all_reduce(
+                number := torch.tensor(int(self._signal), device=self._options.device), dist.ReduceOp.MAX
+            )
+            self._signal = int(number)
+        return bool(self._signal)
+
+    @contextlib.contextmanager
+    def saving_if_it_breaks_the_step(self, checkpoints: Checkpoints, *before: int) -> Iterator[None]:
+        """A signal also ends the C++ compiler, and with it the step. `before` is the position until then."""
+        try:
+            yield
+        except Exception:
+            if RANKS > 1 or not self._signal:
+                raise
+            checkpoints.save(*before)
+            self.exit(before[0])
+
+    def exit(self, step: int) -> NoReturn:
+        notify(f"Stopped after step {step}. To go on, add --resume to the same command.")
+        sys.exit(128 + self._signal)

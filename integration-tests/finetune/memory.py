@@ -1,9 +1,16 @@
-"""The peak memory of a stretch of code, on a GPU or a CPU."""
+"""Measure the peak memory of a step, and explain a budget that is too small."""
 
+import contextlib
+import importlib
+import math
+import sys
 import threading
+from collections.abc import Iterator
 
 import psutil
 import torch
+
+from options import Options
 
 
 class PeakMemory:
@@ -34,3 +41,17 @@ class PeakMemory:
             self.mib = max(self.mib, process.memory_info().rss >> 20)
             if self._done.wait(0.005):
                 return
+
+
+@contextlib.contextmanager
+def too_little_memory(options: Options) -> Iterator[None]:
+    """End the run with a plain message if it cannot fit its budget."""
+    refusals = () if options.stock else importlib.import_module("leantrain_sac").BudgetError
+    try:
+        yield
+    except refusals as error:
+        leaner = "" if options.qlora else f", or use {'--qlora' if options.lora else '--lora or --qlora'}"
+        sys.exit(
+            f"{error}\nThis run needs a --memory-budget of at least {math.ceil(10 * error.smallest / 2**20) / 10}MiB. "
+            f"Or lower --batch-size or --max-length{leaner}."
+        )

@@ -1,4 +1,4 @@
-"""Load a model with its adapters, and save it."""
+"""Load a model with its adapters, give it leantrain's transforms, and save it."""
 
 import shutil
 import sys
@@ -7,10 +7,69 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
+from torch.nn import Module
 
-from options import Options
+from options import RANK, RANKS, Options, notify
+
+
+def prepare_model(options: Options, longest: int) -> Module:
+    """The order matters: adapters, the chunked head, sharding, and then what probes or watches the model."""
+    config = load(transformers.AutoConfig, options.model)
+    places = getattr(config.get_text_config(), "max_position_embeddings", None) or longest
+    if longest > places and not getattr(
+        config.get_text_config(), "rope_parameters", getattr(config, "rope_theta", None)
+    ):
+        sys.exit(f"This model has {places} positions, and an example {longest} tokens. Lower --max-length.")
+    if options.stock:
+        return _plain_model(options).to(options.device)
+
+    from leantrain_compile import find_blocks, unpad_model
+    from leantrain_sac import limit_memory
+
+    model = (
+        _sharded_model(config, options)
+        if RANKS > 1
+        else _chunked(_plain_model(options).to(options.device), options)
+    )
+    if not options.pad:
+        try:
+            unpad_model(model)
+        except ValueError as error:
+            options.pad = True
+            notify(f"{error} So its batches are padded.")
+    if options.memory_budget != "off":
+        limit_memory(model, find_blocks(model), options.memory_budget)
+    return model
+
+
+def _chunked(model: Module, options: Options) -> Module:
+    from leantrain_head import chunk_head
+
+    return model if options.no_chunk else chunk_head(model)
+
+
+def _sharded_model(config: transformers.PretrainedConfig, options: Options) -> Module:
+    """Each rank reads one block at a time, and keeps its shard of it."""
+    from leantrain_compile import find_blocks
+    from leantrain_fsdp import shard
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=_dtype(options))
+    # Memory that is never touched costs nothing. Beside it, adapters start as they do in one process.
+    for weight in model.parameters():
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(torch.empty_like(weight, device="cpu")))
+    model, folder = _chunked(_with_adapters(model, options), options), options.model
+    try:
+        if not Path(folder).is_dir():
+            folder = huggingface_hub.snapshot_download(folder, allow_patterns="model*.safetensors*")
+        return shard(model, find_blocks(model), mode=options.shard, weights=folder)
+    except (ValueError, FileNotFoundError) as error:
+        notify(f"Each rank loads the whole model, since its files cannot be read block by block: {error}")
+    model = _chunked(_plain_model(options).to(options.device), options)
+    return shard(model, find_blocks(model), mode=options.shard)
 
 
 def load(auto_class: type, name: str, **arguments: Any) -> Any:
@@ -24,17 +83,45 @@ def load(auto_class: type, name: str, **arguments: Any) -> Any:
         )
 
 
-def plain_model(options: Options) -> torch.nn.Module:
+def _plain_model(options: Options) -> Module:
     """Quantized weights are on their device, and others on the CPU."""
     arguments = _four_bits(options) if options.qlora else {}
-    model = load(transformers.AutoModelForCausalLM, options.model, dtype=torch.float32, **arguments).train()
+    return _with_adapters(
+        load(transformers.AutoModelForCausalLM, options.model, dtype=_dtype(options), **arguments), options
+    )
+
+
+def _dtype(options: Options) -> torch.dtype:
+    return torch.bfloat16 if options.bf16_weights else torch.float32
+
+
+def _with_adapters(model: Module, options: Options) -> Module:
     torch.manual_seed(options.seed)
     if not options.lora:
-        return model
+        return model.train()
     import peft
 
-    config = peft.LoraConfig(r=options.lora, lora_alpha=2 * options.lora, target_modules="all-linear")
-    return peft.get_peft_model(model, config)
+    names = [f".{name}" for name, module in model.named_modules() if not list(module.children())]
+    for target in options.lora_targets or ():
+        if not any(name.endswith(f".{target}") for name in names):
+            layers = sorted(
+                {
+                    name.rpartition(".")[2]
+                    for name, weight in model.named_modules()
+                    if getattr(getattr(weight, "weight", None), "ndim", 0) == 2
+                }
+            )
+            sys.exit(f"--lora-targets: this model has no layer {target}. It has {', '.join(layers)}.")
+    config = peft.LoraConfig(
+        r=options.lora,
+        lora_alpha=options.lora_alpha or 2 * options.lora,
+        lora_dropout=options.lora_dropout or 0.0,
+        target_modules=options.lora_targets or "all-linear",
+    )
+    try:
+        return peft.get_peft_model(model, config).train()
+    except ValueError as error:
+        sys.exit(f"Choose other --lora-targets: {' '.join(str(error).split())}")
 
 
 def _four_bits(options: Options) -> dict[str, Any]:
@@ -50,7 +137,15 @@ def _four_bits(options: Options) -> dict[str, Any]:
 
 def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: Options) -> None:
     """Written aside and then moved, so that a failure leaves an earlier model in the folder whole."""
-    if options.lora and not options.qlora:  # merging into 4 bits would round most of the training away
+    if RANKS > 1:
+        from leantrain_fsdp import full_state_dict
+
+        state = full_state_dict(model)
+        torch.distributed.destroy_process_group()
+        if RANK > 0:
+            return
+        (model := _plain_model(options)).load_state_dict(state)
+    if options.lora and not options.adapters_only:
         model = model.merge_and_unload()
     for leftover in options.output.glob(".saving-*"):  # of a run that was killed here
         shutil.rmtree(leftover, ignore_errors=True)
@@ -59,5 +154,8 @@ def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: O
         tokenizer.save_pretrained(staging)
         for file in Path(staging).iterdir():
             file.replace(options.output / file.name)
-    if not options.qlora:  # else transformers would add an earlier run's adapters to this model
+    if not options.adapters_only:  # else transformers would add an earlier run's adapters to this model
         (options.output / "adapter_config.json").unlink(missing_ok=True)
+    print(
+        f"Saved the {'adapters' if options.adapters_only else 'model'} and metrics.jsonl to {options.output}"
+    )

@@ -4,57 +4,66 @@ import json
 import statistics
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from options import Options
+from speedups import Speedups
 
-if TYPE_CHECKING:
-    from budget import Fit
+Steps = list[dict[str, Any]]
 
 
-def summarize(model: torch.nn.Module, fit: "Fit | None", options: Options) -> None:
+def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> None:
     steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
+    if not speedups.has_run:  # the checkpoint was of the last step
+        return
     kind = "allocated" if options.device.type == "cuda" else "resident in the process"
     speed = statistics.median(step["tokens_per_second"] for step in steps)
+    tenth = steps[-max(1, len(steps) // 10) :]
     lines = {
-        "speed": f"{speed:,.0f} tokens/s in the median step",
-        "loss": f"{steps[0]['loss']:.4f} to {steps[-1]['loss']:.4f}",
+        "speed": f"{speed:,.0f} tokens/s in the median step, {'padded' if options.pad else 'without padding'}",
+        "loss": f"{statistics.mean(step['loss'] for step in tenth):.4f} in the last tenth of the steps",
+        "held out": "nothing. To compare the loss before and after, pass --holdout",
         "peak": f"{max(step['peak_mib'] for step in steps):,} MiB {kind}",
-        "recomputed": "nothing, since there is no --memory-budget",
     }
-    levels = {}
-    if fit is not None:
-        levels = {"the budget for tensors": options.memory_budget, "tensors on the largest batch": fit.peak}
-        lines["peak"] = (
-            f"{fit.peak / 2**20:,.1f} MiB of tensors in a trial on the largest batch, of a budget of "
-            f"{options.memory_budget / 2**20:,.1f} MiB; {lines['peak']}"
+    if losses := held_out_losses(steps):
+        before = f"{losses[0]:.4f} before, and " if 0 in losses else ""
+        lines["held out"] = f"a loss of {before}{losses[max(losses)]:.4f} after"
+    budget = None
+    if options.memory_budget != "off":
+        from leantrain_sac import memory_report
+
+        budget = (report := memory_report(model)).budget / 2**20
+        lines["peak"] += (
+            f"; {report.peak / 2**20:,.1f} MiB of tensors in the watched steps, of a budget of {budget:,.1f} MiB"
         )
-        lines["recomputed"] = _describe(fit, options.output / "plans")
-    if not options.no_compile:
+        kept, cheap, whole = (
+            sum(getattr(row, name) * row.passes for row in report.rows)
+            for name in ("plain", "cheap", "recomputed")
+        )
+        lines["recomputed"] = f"{whole} of {kept + cheap + whole} calls of blocks, and a part of {cheap}"
+    if options.compile is not False:
+        lines["graphs"] = "none, as compiling would not have paid; --compile insists"
+    if speedups.is_compiled:
         from leantrain_compile import compile_report
 
-        lines["graphs"] = str(compile_report(model))
-    if not options.no_tune:
+        lines["graphs"] = str(compile_report(model)).partition("\n")[0]
+    if options.tune is not False:
         from leantrain_gemm import tuning_report
 
         lines["GEMMs"] = tuning_report().summary
-    lines["plot"] = _plot(steps, kind, levels, options.output / "training.png")
+    lines["plot"] = _plot(steps, kind, budget, options.output / "training.png")
     for name, text in lines.items():
         print(f"{name:<11} {text}")
 
 
-def _describe(fit: "Fit", folder: Path) -> str:
-    count = sum(block.policy is not None for block in fit.plan.blocks)
-    seconds = sum(block.added_seconds or 0 for block in fit.plan.blocks)
-    work = (
-        f"parts of {count} of {len(fit.plan.blocks)} blocks, for about {seconds:.2f} s on the largest batch"
-    )
-    return f"{work if count else 'nothing'}; the plan {'was reused from' if fit.reused else 'is in'} {folder}"
+def held_out_losses(steps: Steps) -> dict[int, float]:
+    losses = {0: steps[0].get("held_out_loss_before")} | {s["step"]: s.get("held_out_loss") for s in steps}
+    return {step: loss for step, loss in losses.items() if loss is not None}
 
 
-def _plot(steps: list[dict[str, Any]], kind: str, levels: dict[str, int], path: Path) -> str:
+def _plot(steps: Steps, kind: str, budget: float | None, path: Path) -> str:
     if find_spec("matplotlib") is None:
         return "none, since matplotlib is not installed"
     from matplotlib.figure import Figure
@@ -62,11 +71,14 @@ def _plot(steps: list[dict[str, Any]], kind: str, levels: dict[str, int], path: 
     figure = Figure(figsize=(7, 5), layout="constrained")
     loss, memory = figure.subplots(2, sharex=True)
     numbers = [step["step"] for step in steps]
-    loss.plot(numbers, [step["loss"] for step in steps], marker=".")
+    loss.plot(numbers, [step["loss"] for step in steps], marker=".", label="each step's batch")
+    if losses := held_out_losses(steps):
+        loss.plot(list(losses), list(losses.values()), marker="o", label="held out")
     loss.set(ylabel="loss")
+    loss.legend()
     memory.plot(numbers, [step["peak_mib"] for step in steps], marker=".", label=kind)
-    for (label, level), style in zip(levels.items(), ("r--", "k:"), strict=False):
-        memory.plot([numbers[0], numbers[-1]], [level / 2**20] * 2, style, label=label)
+    if budget is not None and budget < 3 * memory.dataLim.ymax:
+        memory.axhline(budget, color="red", linestyle="--", label="the budget for tensors")
     memory.set(xlabel="step", ylabel="peak MiB", ylim=(0, 1.1 * memory.dataLim.ymax))
     memory.locator_params("x", integer=True)
     memory.legend(loc="lower right")

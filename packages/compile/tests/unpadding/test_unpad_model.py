@@ -139,7 +139,7 @@ def test_a_loss_of_ones_own_that_reads_padding_is_refused():
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        ("mamba", {}, "its attention is 'eager'"),
+        ("mamba", {}, 'its attention is "eager"'),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "an example reaches the next"),
         ("bert", {"is_decoder": False}, "cannot run without padding"),
     ],

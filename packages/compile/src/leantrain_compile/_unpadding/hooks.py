@@ -84,7 +84,7 @@ class Unpad:
             if name in _OF_TOKENS and value.shape[:2] in (shape, (1, shape[1])):
                 continue
             # Models hand their backbone all that they get, such as what only the loss reads.
-            is_passed_on = name not in self.positional and name not in _OF_TOKENS
+            is_passed_on = name == "labels" or name not in (*self.positional, *_OF_TOKENS)
             if isinstance(value, Tensor) and value.ndim and name != "attention_mask" and not is_passed_on:
                 return f"it has a tensor `{name}` that cannot be laid end to end"
         return None
@@ -94,10 +94,9 @@ class Unpad:
             return "it is all padding"
         if layout.starts_late and not self.may_start_late and "position_ids" not in given:
             return "this model counts positions from its mask. Pad on the right"
-        if self.window and layout.longest > self.window and not self.knows_the_window:
-            return (
-                f"this model's masks alone limit attention to {self.window} tokens, and an example is longer"
-            )
+        # Such a model may also read a token's place in the row, as Llama 4 does.
+        if self.window and layout.tokens > self.window and not self.knows_the_window:
+            return f"this model's masks alone limit attention to {self.window} tokens, and the batch has more"
         if self.window and layout.shape[1] > self.window and layout.has_holes:
             return "it has padding inside an example, which counts towards the sliding window"
         has_labels = layout.index is not None and getattr(labels, "shape", None) == layout.shape

@@ -22,37 +22,40 @@ def unpad_model(model: _Model) -> _Model:
     Raises:
         ValueError: if a probe finds that this model's examples would affect one another. It stays as it was.
     """
-    backbone = _backbone_of(model)
-    config, name = backbone.config, type(backbone).__name__
-    if vars(backbone).get("_is_unpadded"):
+    if any(vars(module).get("_is_unpadded") for module in model.modules()):
         return model
-    if config._attn_implementation not in ("sdpa", attention.NAME):
-        raise ValueError(
-            f"{name} cannot run without padding: its attention is {config._attn_implementation!r}. "
-            'Load it with attn_implementation="sdpa", if it has that.'
-        )
-    if any(parameter.is_meta for parameter in backbone.parameters()):
+    backbones, problems = _backbones_of(model), []
+    if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("unpad_model probes the model, so it comes after the weights are loaded.")
     attention.register()
-    parameters = inspect.signature(type(backbone).forward).parameters.values()
-    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+    for backbone in backbones:
+        if (problem := _unpad(model, backbone)) is None:
+            return model
+        problems.append(problem)
+    raise ValueError(f"{type(backbones[0]).__name__} cannot run without padding: {problems[0]}.")
+
+
+def _unpad(model: nn.Module, backbone: Any) -> str | None:
+    """Put the hooks on, or say why they cannot stay."""
+    config = backbone.config.get_text_config()
+    if config._attn_implementation not in ("sdpa", attention.NAME):
+        return f'its attention is "{config._attn_implementation}", and not "sdpa"'
     windows = [getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size")]
-    hook = Unpad(Repad(), positional, min(filter(None, windows), default=None))
-    probe, problem = Probe(model, backbone), "the probe was interrupted"
+    hook = Unpad(Repad(), _positional_names(backbone), min(filter(None, windows), default=None))
+    probe = Probe(model, backbone)
+    problem: str | None = "the probe was interrupted"
     try:
         config._attn_implementation, vars(backbone)["_is_unpadded"] = attention.NAME, True
         backbone.register_forward_pre_hook(hook, with_kwargs=True)
         backbone.register_forward_hook(hook.repad, prepend=True)
         model.register_forward_pre_hook(NoteLabels(), with_kwargs=True, prepend=True)
-        problem = probe.problem(hook) or ""
+        problem = probe.problem(hook)
     except Exception as error:
-        problem = f"it then fails with {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
+        problem = f"it then fails with {error!r:.200}"
     finally:
-        if problem:
+        if problem is not None:
             repad_model(model)
-    if problem:
-        raise ValueError(f"{name} cannot run without padding: {problem}.")
-    return model
+    return problem
 
 
 def repad_model(model: _Model) -> _Model:
@@ -62,17 +65,21 @@ def repad_model(model: _Model) -> _Model:
         if vars(module).pop("_is_unpadded", False):
             remove_pre_hooks(module, Unpad)
             remove_hooks(module, Repad)
-            module.config._attn_implementation = "sdpa"  # type: ignore[union-attr]
+            module.config.get_text_config()._attn_implementation = "sdpa"  # type: ignore[union-attr, operator]
     return model
 
 
-def _backbone_of(model: nn.Module) -> Any:
-    owners: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_decoder")]
-    if not owners or getattr(owners[0].config, "is_encoder_decoder", False):
-        raise ValueError(
-            f"unpad_model takes a causal language model of transformers, got {type(model).__name__}."
-        )
-    backbone = owners[0].get_decoder()
-    if not hasattr(backbone, "get_input_embeddings"):  # a model may have a head of that name
-        backbone = owners[0].base_model
-    return backbone
+def _backbones_of(model: nn.Module) -> list[Any]:
+    """Return the candidates: the decoder, and then what may make its masks, as beside a vision tower."""
+    parts: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_decoder")]
+    if not parts or getattr(parts[0].config, "is_encoder_decoder", False):
+        name = type(model).__name__
+        raise ValueError(f"unpad_model takes a causal language model of transformers, got {name}.")
+    headless = [part for part in parts if part.get_output_embeddings() is None]
+    likely = [part for part in (parts[0].get_decoder(), parts[0].base_model) if part in headless]
+    return list(dict.fromkeys(likely)) or headless[:1] or parts[:1]
+
+
+def _positional_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]

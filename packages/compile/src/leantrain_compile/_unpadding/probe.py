@@ -1,5 +1,6 @@
 """Find out whether a model gives examples that lie end to end the outputs that they get alone."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,12 +41,12 @@ class Probe:
             first, second = self._end_to_end(0, 1, 2), self._end_to_end(1, 0, 2)
         finally:
             windows_seen.pop()
-        if not windows:
-            return "it does not use transformers' interface for attention"
         if not _distance(first[-_LENGTHS[2] :], second[-_LENGTHS[2] :]) <= same:
             return "an example reaches the next outside attention, as by a convolution or a recurrent state"
         if not _distance(first, self._expected[0]) <= near:
             return "its outputs then differ from those in a padded batch"
+        if not windows:
+            return "its attention does not get the examples' bounds"
         hook.knows_the_window = hook.window in windows
         hook.may_start_late = _distance(self._padded(self._real.flip(1)), self._expected[1]) <= near
         return None
@@ -71,7 +72,8 @@ class Probe:
 def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad(), forcing_eager():
+        with torch.no_grad(), forcing_eager(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "unpad_model")
             model.eval()
             yield
     finally:

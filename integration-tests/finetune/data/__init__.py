@@ -1,0 +1,27 @@
+"""From people's files to batches of tokens.
+
+reading    files -> rows, which are dicts
+layouts    a row -> a text, or a chat
+chats      a chat -> a text in the model's template, and the spans of it that are trained on
+examples   texts -> tokens, in a memory-mapped table
+batches    examples -> the micro-batches of each step
+"""
+
+from .batches import InBatches, Step, batch_of, largest_batch, plan_steps
+from .examples import Example, Examples, load_examples
+from .layouts import COLUMNS
+from .reading import FORMATS, DataError
+
+__all__ = [
+    "COLUMNS",
+    "FORMATS",
+    "DataError",
+    "Example",
+    "Examples",
+    "InBatches",
+    "Step",
+    "batch_of",
+    "largest_batch",
+    "load_examples",
+    "plan_steps",
+]

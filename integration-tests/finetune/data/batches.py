@@ -1,0 +1,113 @@
+"""Decide which examples each step trains on, and make tensors of them."""
+
+import itertools
+import math
+import random
+from argparse import Namespace as Options
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from .examples import IGNORED, Example, Examples
+
+_LOOKAHEAD = 256  # examples from which a packed batch is filled
+
+Batch = dict[str, torch.Tensor]
+Step = list[list[int]]  # the examples of each micro-batch, of all ranks
+
+
+def plan_steps(lengths: np.ndarray, options: Options, size: int, skipped: int = 0) -> Iterator[Step]:
+    """Yield steps of `size` micro-batches, after `skipped` micro-batches. Without epochs there is no end."""
+    shuffler, count = random.Random(options.seed), len(lengths)
+    if options.epochs:
+        shares = [min(1, options.epochs - epoch) for epoch in range(math.ceil(options.epochs))]
+        orders = (_shuffled(count, shuffler)[: math.ceil(share * count)] for share in shares)
+    else:
+        orders = [_endless(count, 1 if options.pack else options.batch_size, shuffler)]
+    numbers = itertools.count()
+    for order in orders:
+        yield from _groups(
+            (batch for batch in _batches(order, lengths, options) if next(numbers) >= skipped), size
+        )
+
+
+class InBatches(Sequence[list[Example]]):
+    """Has all examples once, for an evaluation. A batch is read only when it is asked for."""
+
+    def __init__(self, examples: Examples, options: Options) -> None:
+        self._examples = examples
+        self._batches = list(_batches(range(len(examples)), examples.lengths, options))
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> list[Example]:
+        return [self._examples[each] for each in self._batches[index]]
+
+
+def _batches(order: Iterable[int], lengths: np.ndarray, options: Options) -> Iterator[list[int]]:
+    return _packed(order, lengths, options.pack) if options.pack else _groups(order, options.batch_size)
+
+
+def _groups(items: Iterable, size: int) -> Iterator[list]:
+    items = iter(items)
+    while group := list(itertools.islice(items, size)):
+        yield group
+
+
+def _shuffled(count: int, shuffler: random.Random) -> array:
+    """Return what `shuffler.sample` gives, from its end, in a fifth of its memory."""
+    shuffler.shuffle(order := array("q", range(count)))
+    shuffler.randrange(1)  # as `sample` does for the last
+    return order
+
+
+def _endless(count: int, size: int, shuffler: random.Random) -> Iterator[int]:
+    """Shuffle anew for each pass. Checkpoints of every version count on this order."""
+    queue = array("q")
+    while True:
+        while len(queue) < size:
+            queue += _shuffled(count, shuffler)[::-1]
+        yield from [queue.pop() for _ in range(size)]
+
+
+def _packed(order: Iterable[int], lengths: np.ndarray, tokens: int) -> Iterator[list[int]]:
+    """Fill each batch with the first examples that fit. None is divided."""
+    order, waiting = iter(order), []
+    while waiting := waiting + list(itertools.islice(order, max(_LOOKAHEAD, tokens // 8) - len(waiting))):
+        batch, others, room = [], [], tokens
+        for index, length in zip(waiting, lengths[waiting].tolist(), strict=True):
+            (batch if length <= room else others).append(index)
+            room -= length if length <= room else 0
+        waiting = others
+        yield batch
+
+
+def largest_batch(lengths: np.ndarray, steps: Iterable[Step], is_padded: bool) -> list[Example]:
+    """Make up a micro-batch that has as many examples and tokens as any, and as long an example."""
+    sizes = [(len(batch), lengths[batch].sum(), lengths[batch].max()) for step in steps for batch in step]
+    count, tokens, longest = map(int, np.max(sizes, axis=0))
+    other = longest - 1 if is_padded else min(longest, -(-(tokens - longest) // max(1, count - 1)))
+    ids = [[n % 7 for n in range(length)] for length in (longest, *[max(2, other)] * (count - 1))]
+    return [Example(each, each) for each in ids]
+
+
+def batch_of(examples: Sequence[Example], is_padded: bool, device: torch.device) -> Batch:
+    ids = [torch.tensor(example.ids) for example in examples]
+    labels = [
+        torch.tensor([IGNORED, *example.labels[1:]]) for example in examples
+    ]  # nothing predicts the first
+    if is_padded:
+        rows = {"input_ids": ids, "attention_mask": list(map(torch.ones_like, ids)), "labels": labels}
+        batch = {
+            name: pad_sequence(parts, True, IGNORED * (name == "labels")) for name, parts in rows.items()
+        }
+    else:
+        rows = {"input_ids": ids, "position_ids": [torch.arange(len(each)) for each in ids], "labels": labels}
+        batch = {name: torch.cat(parts)[None] for name, parts in rows.items()}
+    batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+    bounds = torch.tensor([0, *itertools.accumulate(map(len, ids))])  # on the host, where they are read
+    return batch if is_padded else batch | {"cu_seq_lens_q": bounds}

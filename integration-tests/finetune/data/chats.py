@@ -1,0 +1,193 @@
+"""Put a chat into the model's template, and find the assistant's turns in it.
+
+Templates dress a turn by what follows it, so rendering the chat up to each turn would be wrong as well as
+slow. Instead a second rendering has *marks* around all that others say. A turn lies between two marks: after
+the *opening* with which the model would be prompted there, and up to its last *end token*.
+"""
+
+import bisect
+import functools
+import itertools
+import json
+import os
+import re
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from .layouts import REASONING, Chat, Message, Text
+from .reading import DataError
+
+_MARK = re.compile(r"@@(\d+)@MARK@@")
+_PIECES = re.compile(r"<[^<>]*>|\w+|\W")  # so that <think> and a reply's <b> have nothing in common
+_ASK, _REPLY = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer1"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"a": "b"}}}
+_RESULT = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": "Result"}
+
+
+class Template:
+    """Learns from a few small chats how the model's template ends a turn."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.chat_template is None:
+            raise DataError(
+                'this model has no chat template. Use an instruct model, or "prompt" and "completion".'
+            )
+        self._tokenizer = tokenizer
+        tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        self._tokens = re.compile("|".join(map(re.escape, tokens)) or "(?!)").findall
+        self._takes_json = False  # for a tool's arguments
+        last = self._render([_ASK, _REPLY]).rpartition("Answer1")[2]
+        earlier = self._render([_ASK, _REPLY, _ASK, _REPLY]).partition("Answer1")[2].partition("Question")[0]
+        shared = os.path.commonprefix([last, earlier])  # noqa: RUF071 (these are not paths)
+        if tokens := self._tokens(shared):
+            always_prompts = self._render([_ASK]) == self._render([_ASK], prompting=True)
+            end = tokens[0 if always_prompts else -1]
+            self.ends = [tokenizer.eos_token if tokenizer.eos_token in tokens else end]
+        elif (
+            self._tokens(last) or not last.strip()
+        ):  # the last turn has another end, or only the next turn is one
+            self.ends = self._tokens(earlier)[:1] + self._tokens(last)[:1] or [shared]
+        else:
+            self.ends = [shared.strip() or last.strip()]
+        self._is_left_open = not last.strip()
+        end = "|".join(map(re.escape, filter(None, self.ends + self._ends_of_calls()))) or r"\Z"
+        self._end = re.compile(rf"({end})(?:\s*(?:{end}))*")
+
+    def _ends_of_calls(self) -> list[str]:
+        calling = [_ASK, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        for self._takes_json in (False, True):
+            try:
+                text = self._render(calling)
+                after = self._render([*calling, _RESULT]).removeprefix(text) if self._is_left_open else ""
+            except DataError:
+                continue
+            tokens = self._tokens(text.rpartition("probe")[2] if "probe" in text else "")
+            return [] if set(tokens) & set(self.ends) else self._tokens(after)[:1] or tokens[-1:]
+        return []
+
+    def text_of(self, chat: Chat, notes: list[str]) -> Text:
+        messages, tools = chat
+        text, marked = self._render(messages, tools), list(map(_marked, messages, itertools.count()))
+        parts = _MARK.split(self._render(marked, tools))
+        if "".join(parts[::2]) != text:
+            raise DataError(
+                'the replies cannot be located in this chat template. Use "prompt" and "completion".'
+            )
+        # A message's start has twice its number, and its end one more.
+        places = dict(zip(map(int, parts[1::2]), itertools.accumulate(map(len, parts[::2])), strict=False))
+        limits, spans = sorted([*places.values(), len(text)]), []
+        if self._is_left_open and messages[-1]["role"] == "assistant" and not text.endswith(tuple(self.ends)):
+            text += self.ends[0]
+            limits[-1] = len(text)
+        for is_reply, run in itertools.groupby(
+            range(len(messages)), lambda n: messages[n]["role"] == "assistant"
+        ):
+            first, *_ = numbers = list(run)
+            for number in () if is_reply else numbers:
+                if 2 * number + 1 not in places and messages[number]["content"].strip():
+                    _refuse_or_note(messages[number]["role"], notes)
+            if is_reply and first and (start := places.get(2 * first - 1)) is not None:
+                limit = limits[min(bisect.bisect(limits, start), len(limits) - 1)]
+                start += self._opening(text, start, _lead_up(marked, first), tools)
+                turns = [messages[number] for number in numbers]
+                _check(turns, text[start:limit], notes)
+                found = zip(self._turns(text, start, limit, len(turns)), turns, strict=False)
+                spans += [span for span, turn in found if turn.get("weight", 1)]
+            elif is_reply and first:
+                raise DataError(
+                    "the message before a reply is empty, or this chat template drops it. Fill it in."
+                )
+        _check_tools(tools or [], text)
+        return Text(text, spans, is_framed=True)
+
+    def _opening(self, text: str, start: int, lead_up: list[Message], tools: Any) -> int:
+        """Count the characters from `start` that prompting the model would have put there too."""
+        at = start
+        for piece in _PIECES.findall(_MARK.split(self._render(lead_up, tools, prompting=True))[-1]):
+            if not text.startswith(piece, at):
+                break
+            at += len(piece)
+        return at - start
+
+    def _turns(self, text: str, start: int, limit: int, count: int) -> list[tuple[int, int]]:
+        ends, spans = list(self._end.finditer(text, start, limit)), []
+        for end in ends[:-1]:
+            header = self._header.match(text, end.end(), limit) if len(spans) < count - 1 else None
+            if header is not None:
+                spans.append((start, end.end(1)))
+                start = header.end()
+        return [*spans, (start, ends[-1].end(1) if ends else limit)]
+
+    @functools.cached_property
+    def _header(self) -> re.Pattern[str]:
+        """Match what stands between two turns of the assistant's."""
+        between = self._render([_ASK, _REPLY, _ASK, _REPLY]).partition("Question")[2].partition("Answer1")[0]
+        return re.compile(r"\s*" + re.escape(self._end.split(between)[-1].lstrip()))
+
+    def _render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
+        messages = list(map(_with_json_arguments, messages)) if self._takes_json else messages
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompting
+            )
+        except Exception as error:  # a template is a program, and fails in any way
+            raise DataError(
+                f"this model's chat template refuses it ({error}). Correct or remove it."
+            ) from None
+
+
+def _marked(message: Message, number: int) -> Message:
+    """Mark a message inside its white space, which templates may trim."""
+    if message["role"] == "assistant":
+        return message
+    content = message["content"]
+    before, core = content[: len(content) - len(content.lstrip())], content.strip()
+    after = content[len(before + core) :]
+    return message | {"content": f"{before}@@{2 * number}@MARK@@{core}@@{2 * number + 1}@MARK@@{after}"}
+
+
+def _lead_up(messages: list[Message], reply: int) -> list[Message]:
+    """Return a short chat that ends as this one does before a reply."""
+    if messages[reply - 1]["role"] == "user":
+        return [messages[reply - 1]]
+    start = next((n for n in reversed(range(reply)) if messages[n]["role"] == "assistant"), 0)
+    return [_ASK] * (messages[start]["role"] == "assistant") + messages[start:reply]
+
+
+def _with_json_arguments(message: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _refuse_or_note(role: str, notes: list[str]) -> None:
+    if role != "system":
+        raise DataError(f'this model\'s chat template drops the role "{role}". Use another model, or role.')
+    notes.append("have a system message, which this model's chat template drops")
+
+
+def _check(turns: list[Message], text: str, notes: list[str]) -> None:
+    for turn in turns:
+        if not all(call["function"]["name"] in text for call in turn.get("tool_calls", ())):
+            raise DataError(
+                "this model's chat template drops tool calls. Use a model that was made for tools."
+            )
+        if turn["content"].strip() not in text or turn.get(REASONING[0], "").strip() not in text:
+            notes.append(
+                "have reasoning or other text of the assistant's that the chat template drops or changes"
+            )
+
+
+def _check_tools(tools: list[Any], text: str) -> None:
+    for tool in tools:
+        function = tool.get("function", tool)
+        if not all(
+            json.dumps(function.get(key, ""))[1:-1][:12] in text or function[key][:12] in text
+            for key in ("name", "description")
+        ):
+            raise DataError(
+                "this model's chat template drops the list of tools. Use a model that was made for tools."
+            )

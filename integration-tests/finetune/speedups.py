@@ -1,0 +1,72 @@
+"""Spend on compiling and tuning only what the rest of the run can earn back."""
+
+import statistics
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from options import RANKS, Options, notify
+
+_STEPS_TO_JUDGE = 3
+_COMPILING_SECONDS, _COMPILING_GAIN = 25, 0.2  # from a cold cache, and as a share of a step
+_TUNING_SHARE, _LEAST_SECONDS_TO_TUNE = 0.1, 60  # of what is left of the run
+
+
+class Speedups:
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
+        self._model, self._options, self._times = model, options, []
+        self._may_compile, self._tuning_seconds = options.compile is not False, 0.0
+        self.is_compiled = False
+        if options.compile:
+            self._compile()
+        if options.tune is not False:
+            import leantrain_gemm
+
+            leantrain_gemm.settings.tune = False  # only between steps, when the activations are free
+            leantrain_gemm.settings.withdraw = True
+            if isinstance(options.memory_budget, int):  # which counts neither of these
+                leantrain_gemm.settings.workspace_mib = 0
+                leantrain_gemm.settings.scratch_mib = min(1024, options.memory_budget / 2**22)
+            try:
+                leantrain_gemm.enable(options.output / "gemm.csv")
+            except ValueError as error:
+                sys.exit(str(error))
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._times)
+
+    def note(self, seconds: float) -> None:
+        self._times = [*self._times[-20:], seconds]
+
+    def before_a_step(self, steps_left: int) -> None:
+        options, is_known = self._options, len(self._times) >= _STEPS_TO_JUDGE
+        left = steps_left * statistics.median(self._times) if is_known else 0.0
+        if self._may_compile and len(self._times) == _STEPS_TO_JUDGE:
+            if RANKS > 1:
+                dist.all_reduce(longest := torch.tensor(left, device=options.device), dist.ReduceOp.MAX)
+                left = float(longest)
+            if left * _COMPILING_GAIN > _COMPILING_SECONDS:
+                self._compile()
+        allowance = 60 if options.tune else _TUNING_SHARE * left - self._tuning_seconds
+        if options.tune or (options.tune is None and left > _LEAST_SECONDS_TO_TUNE and allowance > 0):
+            from leantrain_gemm import tune_pending
+
+            start = time.perf_counter()
+            tune_pending(seconds=min(60, allowance))  # the other ranks wait in their next collective
+            self._tuning_seconds += time.perf_counter() - start
+
+    def _compile(self) -> None:
+        from leantrain_compile import MissingCompilerError, compile_model
+
+        self._may_compile = False
+        try:
+            # With eager mode's dropout, so that a run is the same whenever it is compiled.
+            compile_model(self._model, options={"fallback_random": True}, whole_model=False)
+            self.is_compiled = True
+        except MissingCompilerError as error:
+            if self._options.compile:
+                sys.exit(f"{error}\nThis recipe also runs without one: pass --no-compile.")
+            notify(f"{error}\nThis run goes on without compiling.")
