@@ -1,160 +1,69 @@
-"""The recipe, on a small model that is made here."""
+"""The recipe's runs, on a small model that is made here."""
 
 import json
+import math
 import os
 import re
+import shutil
 import signal
+import socket
 import time
 
+import peft
 import pytest
-import tokenizers
 import torch
 import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from finetune import data
 from processes import Program
+from recipe_models import PAIRS, byte_tokenizer, json_lines, save_model, start
 from repository import ROOT
 
-TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
-TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-CHAT = [
-    {"role": role, "content": content}
-    for role, content in (("user", "hi"), ("assistant", "hello"), ("user", "2+2"), ("assistant", "4"))
-]
+TORCHRUN = "-m", "torch.distributed.run", "--local-addr=127.0.0.1"
+TWO_RANKS = *TORCHRUN, "--standalone", "--nproc-per-node=2"
+needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 
 
 @pytest.fixture(scope="module")
-def tokenizer():
-    """One token for each byte."""
-    alphabet = ["</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="</s>", chat_template=TEMPLATE
-    )
-
-
-@pytest.fixture(scope="module")
-def model_folder(tokenizer, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    config = transformers.LlamaConfig(
-        vocab_size=257, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=4
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+def model(tmp_path_factory):
+    folder = save_model(tmp_path_factory.mktemp("model"))
+    (folder / "pairs.jsonl").write_text(json_lines(*PAIRS))
     return folder
 
 
-def start(model, output, *options, **environment):
-    options = "--steps=4", "--lr=1e-2", "--model", model, "--output", output, *options
-    quick_tuning = {"LEANTRAIN_GEMM_ROTATING_MIB": 0, "LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS": 3}
-    return Program(ROOT / "integration-tests/finetune", *options, **quick_tuning, **environment)
+@pytest.fixture
+def begin(model, tmp_path):
+    def begin(name, *options, **environment):
+        length = [] if any("--epochs" in option for option in options) else ["--steps=4"]
+        common = f"--data={model / 'pairs.jsonl'}", "--lr=1e-2", *length
+        return start(model, tmp_path / name, *common, *options, **environment)
+
+    return begin
 
 
-def finetune(*arguments, **options):
-    return start(*arguments, **options).finish()
+@pytest.fixture
+def run(begin, tmp_path):
+    def run(name, *options, **environment):
+        result = begin(name, *options, **environment).finish()
+        result.folder = tmp_path / name
+        return result
+
+    return run
 
 
-def losses(result, output):
-    assert result.returncode == 0, result.stderr
-    return [json.loads(line)["loss"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+def metrics(folder, name="loss"):
+    steps = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [step[name] for step in steps if name in step]
 
 
 def weights(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
 
 
-@pytest.fixture
-def padded_pairs(tmp_path):
-    rows = [{"prompt": "count:" + " " * n, "completion": "123456789" * n} for n in range(1, 9)]
-    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return f"--data={tmp_path / 'pairs.jsonl'}"
-
-
-def test_it_follows_stock_and_saves_a_plain_model(model_folder, padded_pairs, tmp_path):
-    lean = finetune(model_folder, tmp_path / "lean", padded_pairs)
-    stock = finetune(model_folder, tmp_path / "stock", padded_pairs, "--stock")
-    actual, expected = losses(lean, tmp_path / "lean"), losses(stock, tmp_path / "stock")
-    assert actual == pytest.approx(expected, abs=1e-4)
-    assert actual[3] < actual[0]
-    assert "2 of 2 blocks ran compiled, in 1 graph" in lean.stdout
-    assert re.search(r"tokens/s(.|\n)*GEMMs +\d+ shapes.*tuned \d+", lean.stdout)
-    assert (tmp_path / "lean/training.png").read_bytes().startswith(b"\x89PNG")
-    torch.testing.assert_close(weights(tmp_path / "lean"), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
-
-
-def test_lora_with_accumulation_follows_one_large_stock_batch(model_folder, padded_pairs, tmp_path):
-    common = padded_pairs, "--lora"
-    lean = finetune(
-        model_folder, tmp_path / "lean", *common, "--batch-size=1", "--accumulate=4", "--no-compile"
-    )
-    stock = finetune(model_folder, tmp_path / "stock", *common, "--batch-size=4", "--stock")
-    assert losses(lean, tmp_path / "lean") == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
-    before, after = weights(model_folder), weights(tmp_path / "lean")
-    changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {name for name in before if name.endswith("_proj.weight")}
-
-
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
-def test_a_run_resumes_on_two_ranks_and_follows_stock(model_folder, padded_pairs, tmp_path):
-    common, lean = (padded_pairs, "--no-compile", "--save-every=2"), tmp_path / "lean"
-    stock = finetune(model_folder, tmp_path / "stock", padded_pairs, "--accumulate=4", "--stock")
-    assert len(losses(finetune(model_folder, lean, *common, "--accumulate=4", "--steps=2"), lean)) == 2
-    resumed = finetune(model_folder, lean, *common, "--accumulate=2", "--resume", launcher=TORCHRUN)
-    assert losses(resumed, lean) == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
-    torch.testing.assert_close(weights(lean), weights(tmp_path / "stock"), atol=2e-3, rtol=0)
-
-
-@pytest.mark.repeat
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
-def test_ranks_with_uneven_shards_reuse_one_plan(model_folder, padded_pairs, tmp_path):
-    options = padded_pairs, "--no-compile", "--no-tune", "--steps=1", "--memory-budget=9MiB"
-    (leftover := tmp_path / ".saving-killed").mkdir()
-    runs = [finetune(model_folder, tmp_path, *options, launcher=TORCHRUN) for _ in range(2)]
-    assert [(run.returncode, "Planning for" in run.stderr) for run in runs] == [(0, True), (0, False)]
-    assert not leftover.exists()
-
-
-def test_a_file_named_stop_ends_a_run_with_a_checkpoint(model_folder, padded_pairs, tmp_path):
-    (tmp_path / "stop").touch()
-    run = finetune(model_folder, tmp_path, padded_pairs, "--no-compile", "--no-tune", "--steps=5")
-    assert_plain_message(run, "Stopped after step 1")
-    assert (tmp_path / "checkpoint").is_dir()
-    assert not (tmp_path / "stop").exists()
-
-
-def test_a_budget_is_planned_for_once_and_ctrl_c_resumes(model_folder, padded_pairs, tmp_path):
-    common = padded_pairs, "--batch-size=8", "--qlora", "--no-compile", "--no-chunk"
-    refused = finetune(model_folder, lean := tmp_path / "lean", *common, "--memory-budget=0.5MiB")
-    assert_plain_message(refused, "--memory-budget of 0.5 MiB is too small")
-    budget = "--memory-budget=" + re.search(r"needs (\S+MiB)", refused.stderr)[1]
-
-    run, metrics = start(model_folder, lean, *common, budget, "--steps=100000"), lean / "metrics.jsonl"
-    while run.process.is_alive() and not (metrics.exists() and metrics.read_text().count("\n") >= 2):
-        time.sleep(0.01)
-    os.kill(run.process.pid, signal.SIGINT)
-    assert_plain_message(run.finish(), "add --resume")
-    done = len(metrics.read_text().splitlines())
-    steps = f"--steps={done + 2}"
-    tuned = (lean / "gemm.csv").read_text()
-
-    resumed = finetune(model_folder, lean, *common, budget, steps, "--resume")
-    stock = finetune(model_folder, tmp_path / "stock", *common, steps, "--stock")
-    assert losses(resumed, lean) == pytest.approx(losses(stock, tmp_path / "stock"), abs=1e-4)
-    assert re.search("parts of [12] of 2 blocks.*the plan was reused", resumed.stdout), resumed.stdout
-    peak, limit = re.search(r"([\d.]+) MiB of tensors.* budget of ([\d.]+)", resumed.stdout).groups()
-    assert 0.8 * float(limit) < float(peak) <= float(limit)
-    assert (lean / "gemm.csv").read_text() == tuned
-    assert (lean / "adapter_model.safetensors").exists()
-
-    backwards = finetune(model_folder, lean, *common, f"--steps={done}", "--resume")
-    assert_plain_message(backwards, f"the checkpoint is of step {done + 2}")
-    assert len(metrics.read_text().splitlines()) == done + 2
+def assert_follows(actual, expected, tolerance=1e-4):
+    assert (actual.returncode, expected.returncode) == (0, 0), actual.stderr + expected.stderr
+    for name in ("loss", "tokens", "lr", "held_out_loss"):
+        assert metrics(actual.folder, name) == pytest.approx(metrics(expected.folder, name), abs=tolerance)
 
 
 def assert_plain_message(result, message):
@@ -163,91 +72,210 @@ def assert_plain_message(result, message):
     assert "Traceback" not in result.stderr
 
 
-def test_a_model_that_cannot_be_fetched(tmp_path):
-    assert_plain_message(finetune("nobody/nothing", tmp_path), "Could not load 'nobody/nothing'")
+def test_compiled_and_tuned_it_follows_stock_and_saves_a_plain_model(run):
+    lean, stock = run("lean", "--compile", "--tune"), run("stock", "--stock")
+    assert_follows(lean, stock)
+    assert metrics(lean.folder)[3] < metrics(lean.folder)[0]
+    assert re.search(r"without padding(.|\n)*2 of 2 blocks ran compiled(.|\n)*GEMMs .*tuned \d+", lean.stdout)
+    assert (lean.folder / "training.png").read_bytes().startswith(b"\x89PNG")
+    torch.testing.assert_close(weights(lean.folder), weights(stock.folder), atol=2e-3, rtol=0)
+
+
+def test_lora_with_accumulation_follows_one_large_stock_batch(run, model):
+    lean = run("lean", "--lora", "--batch-size=1", "--accumulate=4")
+    assert_follows(lean, run("stock", "--lora", "--batch-size=4", "--stock"))
+    assert re.search("graphs +none(.|\n)*GEMMs .* 0 with a faster", lean.stdout)  # the run is too short
+    before, after = weights(model), weights(lean.folder)
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if name.endswith("_proj.weight")}
+
+
+def test_a_job_follows_a_plain_loop_with_transformers_schedule(run, model):
+    job = run(
+        "job", "--epochs=4", "--batch-size=8", "--warmup=0.25", "--schedule=cosine", "--weight-decay=0.5"
+    )
+    reference, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(model), byte_tokenizer()
+    tokenizer.pad_token = "<s>"
+    batch = tokenizer(
+        [row["prompt"] + row["completion"] + "</s>" for row in PAIRS], padding=True, return_tensors="pt"
+    )
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    for row, pair in zip(labels, PAIRS, strict=True):
+        row[: len(pair["prompt"])] = -100
+    optimizer, losses = torch.optim.AdamW(reference.parameters(), 1e-2, weight_decay=0.5), []
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 1, 4)
+    for _ in range(4):
+        losses.append(reference(batch.input_ids, batch.attention_mask, labels=labels).loss)
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
+        for step in (optimizer.step, schedule.step, optimizer.zero_grad):
+            step()
+    assert metrics(job.folder) == pytest.approx([loss.item() for loss in losses], abs=1e-4)
+
+
+def test_packing_a_held_out_set_and_adapters_alone(run, model):
+    options = "--epochs=3", "--pack=90", "--max-length=90", "--holdout=2", "--eval-every=5", "--lora=2"
+    options += "--lora-targets", "q_proj", "up_proj", "--lora-alpha=6", "--adapters-only"
+    lean = run("lean", *options)
+    assert_follows(lean, run("stock", *options, "--stock"))
+    assert max(metrics(lean.folder, "tokens")) <= 90
+    before, after = map(float, re.search(r"(\S+) before, and (\S+) after", lean.stdout).groups())
+    logged = EventAccumulator(str(lean.folder / "tensorboard")).Reload().Scalars("held_out_loss")
+    assert [event.step for event in logged[:2]] == [0, 5]
+    assert (logged[0].value, logged[-1].value) == pytest.approx((before, after), abs=1e-4)
+    assert after < before
+    config = peft.AutoPeftModelForCausalLM.from_pretrained(lean.folder).peft_config["default"]
+    assert (config.r, config.lora_alpha, config.target_modules) == (2, 6, {"q_proj", "up_proj"})
+
+
+@pytest.mark.repeat
+def test_bf16_weights(run):
+    lean = run("lean", "--lora", "--bf16-weights")
+    assert_follows(lean, run("stock", "--lora", "--bf16-weights", "--stock"), 2e-2)
+    assert {weight.dtype for weight in weights(lean.folder).values()} == {torch.bfloat16}
+
+
+def test_a_model_with_a_state_is_padded_and_says_so(run, tmp_path):
+    layers = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
+    hybrid = f"--model={save_model(tmp_path / 'hybrid', 'lfm2', **layers)}"
+    lean = run("lean", hybrid)
+    assert_follows(lean, run("stock", hybrid, "--stock"))
+    assert "So its batches are padded" in lean.stderr
+
+
+JOB = "--epochs=2", "--batch-size=1", "--holdout=1", "--schedule=linear", "--lora", "--save-every=3"
+
+
+@needs_two_devices
+def test_a_run_stops_and_resumes_on_two_nodes_and_follows_stock(run, begin, tmp_path):
+    stock = run("stock", *JOB[:-1], "--accumulate=2", "--stock")
+    (tmp_path / "lean").mkdir()
+    (tmp_path / "lean/stop").touch()
+    assert_plain_message(lean := run("lean", *JOB, "--accumulate=2"), "Stopped after step 1")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        node = *TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    devices = [{"CUDA_VISIBLE_DEVICES": rank} if torch.cuda.is_available() else {} for rank in range(2)]
+    agents = [
+        begin("lean", *JOB, "--resume", launcher=(*node, f"--node-rank={n}"), **devices[n]) for n in range(2)
+    ]
+    results = [agent.finish() for agent in agents]
+    assert [(each.returncode, "whole model" in each.stderr) for each in results] == [(0, False)] * 2, results
+    lean.returncode = 0
+    assert_follows(lean, stock)  # each epoch's last step leaves a rank without a batch
+    torch.testing.assert_close(weights(lean.folder), weights(stock.folder), atol=2e-3, rtol=0)
+
+
+@pytest.mark.repeat
+@needs_two_devices
+@pytest.mark.parametrize("mode", ["fsdp2", "traced", "fsdp1"])
+@pytest.mark.parametrize(
+    "options", [("--lora", "--bf16-weights"), ("--lora",), ("--compile", "--memory-budget=9MiB")]
+)
+def test_each_mode_of_sharding_follows_stock(run, mode, options):
+    common = "--holdout=1", *(option for option in options if "lora" in option or "bf16" in option)
+    lean = run("lean", *common, *options, f"--shard={mode}", "--save-every=2", launcher=TWO_RANKS)
+    assert_follows(
+        lean,
+        run("stock", *common, "--accumulate=2", "--stock"),
+        2e-2 if "--bf16-weights" in options else 1e-4,
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.repeat)])
+def test_a_signal_leaves_a_checkpoint_from_which_the_run_equals_an_unbroken_one(run, begin, tmp_path, number):
+    options, log = (
+        ("--lora", "--lora-dropout=0.3", "--pack", "--max-length=40"),
+        tmp_path / "broken/metrics.jsonl",
+    )
+    running = begin("broken", *options, "--steps=100000", "--no-compile", "--no-tune")
+    while running.process.is_alive() and not (log.exists() and log.read_text().count("\n") >= 2):
+        time.sleep(0.01)
+    os.kill(running.process.pid, number)
+    assert_plain_message(stopped := running.finish(), "add --resume")
+    assert stopped.returncode == 128 + number
+    steps = f"--steps={len(metrics(log.parent)) + 3}"
+    resumed, unbroken = run("broken", *options, steps, "--resume"), run("unbroken", *options, steps)
+    assert_follows(resumed, unbroken, 1e-6)
+    torch.testing.assert_close(weights(resumed.folder), weights(unbroken.folder))
+
+
+def test_a_checkpoint_of_the_first_release_resumes_in_its_own_order(model, tmp_path):
+    shutil.copytree(ROOT / "integration-tests/released/recipe", tmp_path, dirs_exist_ok=True)
+    options = f"--data={model / 'pairs.jsonl'}", "--lora=1", "--batch-size=3", "--resume"
+    start(model, tmp_path, *options, "--steps=7").output()  # at the checkpoint's rate
+    assert metrics(tmp_path) == pytest.approx(metrics(tmp_path / "unbroken"), abs=1e-4)
+    assert_plain_message(start(model, tmp_path, *options, "--steps=6").finish(), "checkpoint is of step 7")
+
+
+def test_a_new_rate_takes_effect_and_a_diverged_run_replaces_nothing(run):
+    good = run("a", "--save-every=1", "--steps=1")
+    files = [good.folder / "model.safetensors", good.folder / "checkpoint/checkpoint.json"]
+    before = [file.read_bytes() for file in files]
+    diverged = run("a", "--resume", "--steps=2", "--lr=1e39")
+    assert_plain_message(diverged, "is nan. The run stops")
+    assert "--lr was 0.01, and is now 1e+39" in diverged.stderr
+    assert [file.read_bytes() for file in files] == before
+    assert all(map(math.isfinite, metrics(good.folder)))
+
+
+def test_too_small_a_budget_names_one_in_which_the_run_fits(run):
+    options = "--batch-size=8", "--qlora", "--no-chunk", "--holdout=1"
+    assert_plain_message(refused := run("lean", *options, "--memory-budget=0.5MiB"), "is too small")
+    assert not (refused.folder / "metrics.jsonl").exists()
+    lean = run("lean", *options, "--memory-budget=" + re.search(r"run needs (\S+MiB)", refused.stderr)[1])
+    assert_follows(lean, run("stock", *options, "--stock"))
+    peak, limit = map(float, re.search(r"([\d.]+) MiB in watched.* budget of ([\d.]+)", lean.stdout).groups())
+    assert 0.8 * limit < peak <= limit
+    assert (lean.folder / "adapter_model.safetensors").exists()
+
+
+def test_a_preview_needs_no_weights(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "a.csv").write_text("q,a\n2+2,4\x1b")
+    options = f"--data={tmp_path / 'a.csv'}", "--columns", "instruction=q", "output=a", "--preview"
+    assert "[user]2+2</s>[assistant][[4\\x1b</s>]]" in start(tmp_path, tmp_path / "out", *options).output()
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--lr=-1", "--lr: must be a number from 0"),
+        ("--warmup=nan", "--warmup: must be"),
+        ("--pack=10", "--pack must be at least --max-length"),
+        ("--model=nobody/nothing", "Could not load 'nobody/nothing'"),
+        ("--lora --lora-targets q_proj qq", "no layer qq. It has down_proj"),
+    ],
+)
+def test_bad_options(run, options, message):
+    assert_plain_message(result := run("a", *options.split()), message)
+    assert len(result.stderr.splitlines()) == 1 or not message.startswith("--")
+
+
+SPENDING = """
+import sys, argparse, pathlib, torch, leantrain_compile, leantrain_gemm
+sys.path.insert(0, sys.argv[1])
+from speedups import Speedups
+
+leantrain_compile.compile_model = lambda *_, **__: print("compile", end=" ")
+leantrain_gemm.tune_pending = lambda seconds: print(round(seconds), end=" ")
+folder = pathlib.Path(sys.argv[2])
+for steps in (10, 20, 40):
+    options = argparse.Namespace(compile=None, tune=None, memory_budget="auto", output=folder)
+    speedups = Speedups(None, options)
+    for step in range(5):
+        speedups.before_a_step(steps - step)
+        speedups.note(99 if step == 0 else 5)
+    print("|", end=" ")
+"""
+
+
+def test_only_a_long_run_is_tuned_and_only_a_longer_one_compiled(tmp_path):
+    spent = Program(SPENDING, ROOT / "integration-tests/finetune", tmp_path).output()
+    assert spent == "| 8 8 | compile 18 18 | "
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no C++ compiler")
-def test_a_machine_without_a_compiler(model_folder, tmp_path):
-    result = finetune(model_folder, tmp_path, launcher=(), CXX="no-such-compiler")
-    assert_plain_message(result, "pass --no-compile")
-
-
-@pytest.fixture
-def load(tokenizer, tmp_path):
-    def load(content, name="data.jsonl", max_length=100):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return data.load_examples(tmp_path / name, tokenizer, max_length)
-
-    return load
-
-
-@pytest.mark.parametrize(
-    ("record", "trained"),
-    [
-        ({"text": "né\u2028e"}, "né\u2028e</s>"),
-        ({"prompt": "2+2=", "completion": "4", "id": 7}, "4</s>"),
-        ({"messages": CHAT}, "hello</s>4</s>"),
-    ],
-)
-def test_prompts_are_masked(load, tokenizer, record, trained):
-    (example,) = load(json.dumps(record, ensure_ascii=False))
-    assert tokenizer.decode([label for label in example.labels if label != -100]) == trained
-
-
-@pytest.mark.parametrize(
-    ("template", "trained"),
-    [
-        (TEMPLATE + "{% if not add_generation_prompt %}</s>{% endif %}", "hello</s>4</s></s>"),
-        (
-            TEMPLATE.replace("{{ m.c", "{{ '()' if loop.last and m.role == 'assistant' }}{{ m.c"),
-            "hello</s>()4</s>",
-        ),
-    ],
-)
-def test_templates_that_treat_the_last_turn_differently(load, tokenizer, monkeypatch, template, trained):
-    monkeypatch.setattr(tokenizer, "chat_template", template)
-    (example,) = load(json.dumps({"messages": CHAT}))
-    assert tokenizer.decode([label for label in example.labels if label != -100]) == trained
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("name", "text"), [("a.txt", "é\nb\n\nc d"), ("a.jsonl", '{"text": "é"}\n{"text": "b"}')]
-)
-def test_ordinary_variants_read_like_the_clean_file(load, name, text, newline, encoding):
-    assert len(load(text, name)) == 2
-    assert load(f"\n{text}\n\n".replace("\n", newline).encode(encoding), name) == load(text, name)
-
-
-def test_long_text_goes_on_and_long_completions_are_cut(load, capsys):
-    assert [len(example.ids) for example in load("x" * 24, "a.txt", 10)] == [10, 10, 5]
-    assert len(load(json.dumps({"prompt": "p", "completion": "x" * 24}), max_length=10)) == 1
-    assert "1 of 1 examples were cut" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b'{"text": "open', "line 2: not JSON"),
-        (b"[" * 100_000, "line 2: not JSON"),
-        (b'{"txt": "a"}', "line 2: expected an object with"),
-        (b'{"text": "\\ud800"}', "line 2: holds half of a surrogate pair"),
-        (b'{"messages": [{"role": "user"}]}', "line 2: each message needs"),
-        (b'{"messages": [{"role": "user", "content": "a"}]}', "line 2: no message with the role"),
-        (b'{"text": "\xe9"}', "line 2: not UTF-8"),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_a_bad_line_is_named(load, line, message):
-    with pytest.raises(data.DataError, match=message):
-        load(b'{"text": "fine"}\n' + line)
-
-
-def test_an_empty_or_oversized_file(load, monkeypatch):
-    with pytest.raises(data.DataError, match="nothing to train on"):
-        load("")
-    monkeypatch.setattr(data, "MAX_FILE_BYTES", 3)
-    with pytest.raises(data.DataError, match="is over"):
-        load("long")
+def test_a_machine_without_a_compiler(run):
+    assert_plain_message(run("a", "--compile", launcher=(), CXX="no-such-compiler"), "pass --no-compile")

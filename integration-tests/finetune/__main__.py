@@ -25,7 +25,7 @@ from logs import Log
 from memory import PeakMemory, too_little_memory
 from models import load, prepare_model, save
 from options import RANK, RANKS, Options, notify, parse_options
-from speedups import Speedups
+from speedups import Speedups, without_compiling
 from summary import summarize
 
 MicroBatches = Sequence[Sequence[data.Example]]  # of all ranks
@@ -59,8 +59,7 @@ def backward(model: Module, batches: MicroBatches, options: Options) -> torch.Te
 
 
 def evaluate(model: Module, batches: MicroBatches, options: Options) -> float:
-    # A graph for evaluation would not earn its compiling back.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with torch.no_grad(), without_compiling():
         loss = sum(shares_of_the_loss(model.eval(), batches, options))
     model.train()
     return finite(over_the_ranks(loss), "The loss of the new weights")
@@ -87,9 +86,7 @@ def over_the_ranks(loss: torch.Tensor) -> torch.Tensor:
 
 def finite(value: torch.Tensor, name: str) -> float:
     if not math.isfinite(number := value.item()):
-        sys.exit(
-            f"{name} is {number}, so the run stops, and replaces no model or checkpoint. Try a lower --lr."
-        )
+        sys.exit(f"{name} is {number}. The run stops, and replaces no model or checkpoint. Try a lower --lr.")
     return number
 
 
@@ -108,14 +105,16 @@ def train(model: Module, examples: data.Examples, held_out: MicroBatches, option
     kind = options.schedule.replace("constant", "constant_with_warmup")
     (schedule,) = transformers.get_scheduler(kind, optimizer, warmup, last).lr_lambdas
 
-    speedups, log = Speedups(model, options), Log(history, last, options)
+    speedups = Speedups(model, options)
     if options.rehearses(last - done):  # so that too little memory shows now, and not at step 2,000
-        largest = data.largest_batch(
-            examples.lengths, itertools.islice(remaining_steps(), 50_000), options.pad
-        )
-        backward(model, [largest] * (min(options.accumulate, 2) * RANKS), options)  # a second meets gradients
+        largest = data.largest_batch(examples.lengths, remaining_steps(), options.pad)
+        with interruption.saving_if_it_breaks_the_step(checkpoints, done, batches_read):
+            backward(
+                model, [largest] * min(options.accumulate, 2) * RANKS, options
+            )  # a second meets gradients
         optimizer.zero_grad()
     first = {"held_out_loss_before": evaluate(model, held_out, options)} if held_out and not done else {}
+    log = Log(history, last, options)
 
     for step, indices in enumerate(remaining_steps(), done + 1):
         batches = [[examples[index] for index in batch] for batch in indices]
@@ -140,9 +139,7 @@ def train(model: Module, examples: data.Examples, held_out: MicroBatches, option
         # No checkpoint may be older than the saved model.
         saves = stops or step % options.save_every == 0 or (step == last and options.keeps_checkpoints)
         if (saves or step == last) and "held_out_loss" not in metrics:
-            evaluate(
-                model, [batch[:1] for batch in batches[:RANKS]], options
-            )  # stops if the update has diverged
+            evaluate(model, [batches[0][:1]], options)  # which stops the run if the last update has diverged
         if saves:
             checkpoints.save(step, batches_read)
         if stops:

@@ -79,9 +79,7 @@ class Checkpoints:
         options.lr = options.lr if options.is_lr_given else before["--lr"]
         for name, value in self._settings().items():
             if before.get(name, value) != value:
-                notify(
-                    f"{name} was {before[name]}, and is now {value}. So this run leaves the earlier one's path."
-                )
+                notify(f"{name} was {before[name]}, and is now {value}. The run goes on with that.")
         return lines[:step], step, position["batches"]
 
 

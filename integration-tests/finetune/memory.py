@@ -51,7 +51,10 @@ def too_little_memory(options: Options) -> Iterator[None]:
         yield
     except refusals as error:
         leaner = "" if options.qlora else f", or use {'--qlora' if options.lora else '--lora or --qlora'}"
+        given = options.memory_budget
+        given = f"{given / 2**20:,.1f} MiB" if isinstance(given, int) else given
         sys.exit(
-            f"{error}\nThis run needs a --memory-budget of at least {math.ceil(10 * error.smallest / 2**20) / 10}MiB. "
-            f"Or lower --batch-size or --max-length{leaner}."
+            f"{error}\nA --memory-budget of {given} is too small. This run needs "
+            f"{math.ceil(10 * error.smallest / 2**20) / 10}MiB. "
+            f"Raise it, lower --batch-size or --max-length{leaner}."
         )

@@ -18,22 +18,17 @@ from options import RANK, RANKS, Options, notify
 def prepare_model(options: Options, longest: int) -> Module:
     """The order matters: adapters, the chunked head, sharding, and then what probes or watches the model."""
     config = load(transformers.AutoConfig, options.model)
-    places = getattr(config.get_text_config(), "max_position_embeddings", None) or longest
-    if longest > places and not getattr(
-        config.get_text_config(), "rope_parameters", getattr(config, "rope_theta", None)
-    ):
-        sys.exit(f"This model has {places} positions, and an example {longest} tokens. Lower --max-length.")
+    settings = config.get_text_config()
+    is_rotary = hasattr(settings, "rope_parameters") or hasattr(settings, "rope_theta")
+    if not is_rotary and longest > (most := getattr(settings, "max_position_embeddings", None) or longest):
+        sys.exit(f"This model has {most} positions, and an example {longest} tokens. Lower --max-length.")
     if options.stock:
-        return _plain_model(options).to(options.device)
+        return _plain_model(options)
 
     from leantrain_compile import find_blocks, unpad_model
     from leantrain_sac import limit_memory
 
-    model = (
-        _sharded_model(config, options)
-        if RANKS > 1
-        else _chunked(_plain_model(options).to(options.device), options)
-    )
+    model = _sharded_model(config, options) if RANKS > 1 else _chunked(_plain_model(options), options)
     if not options.pad:
         try:
             unpad_model(model)
@@ -48,7 +43,10 @@ def prepare_model(options: Options, longest: int) -> Module:
 def _chunked(model: Module, options: Options) -> Module:
     from leantrain_head import chunk_head
 
-    return model if options.no_chunk else chunk_head(model)
+    try:
+        return model if options.no_chunk else chunk_head(model)
+    except ValueError as error:
+        sys.exit(f"{error}\nThis recipe also runs on the full logits: pass --no-chunk.")
 
 
 def _sharded_model(config: transformers.PretrainedConfig, options: Options) -> Module:
@@ -68,7 +66,7 @@ def _sharded_model(config: transformers.PretrainedConfig, options: Options) -> M
         return shard(model, find_blocks(model), mode=options.shard, weights=folder)
     except (ValueError, FileNotFoundError) as error:
         notify(f"Each rank loads the whole model, since its files cannot be read block by block: {error}")
-    model = _chunked(_plain_model(options).to(options.device), options)
+    model = _chunked(_plain_model(options), options)
     return shard(model, find_blocks(model), mode=options.shard)
 
 
@@ -83,12 +81,13 @@ def load(auto_class: type, name: str, **arguments: Any) -> Any:
         )
 
 
-def _plain_model(options: Options) -> Module:
-    """Quantized weights are on their device, and others on the CPU."""
+def _plain_model(options: Options, device: str | None = None) -> Module:
     arguments = _four_bits(options) if options.qlora else {}
-    return _with_adapters(
-        load(transformers.AutoModelForCausalLM, options.model, dtype=_dtype(options), **arguments), options
-    )
+    model = load(transformers.AutoModelForCausalLM, options.model, dtype=_dtype(options), **arguments)
+    for module in model.modules() if options.qlora else ():
+        # Else an evaluation repacks the weights on some CPUs, into a form that has no backward.
+        module.support_avx512bf16_for_cpu = False
+    return _with_adapters(model, options).to(device or options.device)
 
 
 def _dtype(options: Options) -> torch.dtype:
@@ -101,21 +100,15 @@ def _with_adapters(model: Module, options: Options) -> Module:
         return model.train()
     import peft
 
-    names = [f".{name}" for name, module in model.named_modules() if not list(module.children())]
-    for target in options.lora_targets or ():
-        if not any(name.endswith(f".{target}") for name in names):
-            layers = sorted(
-                {
-                    name.rpartition(".")[2]
-                    for name, weight in model.named_modules()
-                    if getattr(getattr(weight, "weight", None), "ndim", 0) == 2
-                }
-            )
-            sys.exit(f"--lora-targets: this model has no layer {target}. It has {', '.join(layers)}.")
+    layers = [f".{name}".removesuffix(".weight") for name, each in model.named_parameters() if each.ndim == 2]
+    for target in options.lora_targets or ():  # peft would pass over one of several
+        if not any(name.endswith(f".{target}") for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            sys.exit(f"--lora-targets: this model has no layer {target}. It has {known}.")
     config = peft.LoraConfig(
         r=options.lora,
         lora_alpha=options.lora_alpha or 2 * options.lora,
-        lora_dropout=options.lora_dropout or 0.0,
+        lora_dropout=options.lora_dropout,
         target_modules=options.lora_targets or "all-linear",
     )
     try:
@@ -144,7 +137,7 @@ def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: O
         torch.distributed.destroy_process_group()
         if RANK > 0:
             return
-        (model := _plain_model(options)).load_state_dict(state)
+        (model := _plain_model(options, "cpu")).load_state_dict(state)
     if options.lora and not options.adapters_only:
         model = model.merge_and_unload()
     for leftover in options.output.glob(".saving-*"):  # of a run that was killed here
@@ -156,6 +149,5 @@ def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: O
             file.replace(options.output / file.name)
     if not options.adapters_only:  # else transformers would add an earlier run's adapters to this model
         (options.output / "adapter_config.json").unlink(missing_ok=True)
-    print(
-        f"Saved the {'adapters' if options.adapters_only else 'model'} and metrics.jsonl to {options.output}"
-    )
+    kind = "adapters" if options.adapters_only else "model"
+    print(f"Saved the {kind} and metrics.jsonl to {options.output}")

@@ -1,13 +1,14 @@
 """The command line."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -33,126 +34,76 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}. See --help.\n")
 
 
-def parse_options() -> Options:
-    parser = Parser(
-        "finetune", description="Fine-tune a causal language model, fast and within a memory budget."
-    )
+def _parser() -> Parser:
+    about = "Fine-tune a causal language model, fast and within a memory budget. Defaults are in brackets."
+    parser, optional = Parser("finetune", description=about), argparse.BooleanOptionalAction
     add = parser.add_argument
     add(
-        "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a name on the Hub, or a folder (%(default)s)",
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="on the Hub, or a folder [%(default)s]"
     )
-    add("--output", type=Path, default=Path("output"), help="for the model and the logs (%(default)s)")
-    add("--device", type=device_named, default=best_device(), help="such as cpu or cuda:1 (%(default)s)")
-    add("--seed", type=seed, default=0, help="of the data order, the held-out set and the adapters (0)")
+    add("--output", type=Path, default=Path("output"), help="for the model and the logs [%(default)s]")
+    add("--device", type=device_named, default=best_device(), help="such as cpu or cuda:1 [%(default)s]")
+    add("--seed", type=seed, default=0, help="of the data order, the held-out set and the adapters [0]")
     add("--save-every", type=positive, default=NEVER, metavar="STEPS", help="keep a checkpoint in the output")
     add("--resume", action="store_true", help="go on from that checkpoint, or from the one that Ctrl-C left")
 
     add = parser.add_argument_group("data").add_argument
-    add("--data", nargs="+", help="files, a folder or a name on the Hub (Python's language reference)")
-    add("--split", default="train", help="of a folder or a data set on the Hub (train)")
+    add("--data", nargs="+", help="files, a folder or a name on the Hub [Python's language reference]")
+    add("--split", default="train", help="of a folder or a data set on the Hub [train]")
     add("--subset", help="of a data set that has several")
     add("--format", choices=FORMATS, help="of the files, where their names do not tell")
-    add(
-        "--columns",
-        type=column,
-        nargs="+",
-        default=(),
-        metavar="OURS=YOURS",
-        help=f"for {', '.join(COLUMNS)}",
-    )
-    add("--max-length", type=positive, default=384, help="tokens in an example (384)")
-    add("--holdout", type=amount, default=0, metavar="N", help="examples, or a share, to evaluate on (none)")
+    add("--columns", type=column, nargs="+", default=(), metavar="OURS=YOURS", help=", ".join(COLUMNS))
+    add("--max-length", type=positive, default=384, help="tokens in an example [384]")
+    add("--holdout", type=amount, default=0, metavar="N", help="examples, or a share, to evaluate on [none]")
     add("--preview", type=positive, nargs="?", const=3, metavar="N", help="show what is trained on, and stop")
 
     add = parser.add_argument_group("training").add_argument
-    add("--steps", type=positive, help="optimizer steps in all (20)")
-    add("--epochs", type=number(above=0), help="passes over the data, in place of --steps")
-    add("--batch-size", type=positive, default=2, help="examples in a micro-batch (2)")
-    add(
-        "--pack",
-        type=positive,
-        nargs="?",
-        const=0,
-        metavar="TOKENS",
-        help="fill each micro-batch up to so many (batch size x max length)",
-    )
-    add("--accumulate", type=positive, default=1, help="micro-batches in a step (1)")
-    add("--lr", type=number(), help="the learning rate (2e-5, or 2e-4 for adapters)")
-    add(
-        "--schedule",
-        choices=("constant", "linear", "cosine"),
-        default="constant",
-        help="after the warm-up (constant)",
-    )
-    add("--warmup", type=amount, default=0, metavar="STEPS", help="or a share of all steps (0)")
-    add("--weight-decay", type=number(), default=0.01, help="AdamW's (0.01)")
+    add("--steps", type=positive, help="optimizer steps in all [20]")
+    add("--epochs", type=above_zero, help="passes over the data, in place of --steps")
+    add("--batch-size", type=positive, default=2, help="examples in a micro-batch [2]")
+    add("--pack", type=positive, nargs="?", const=0, metavar="TOKENS", help="fill micro-batches to so many")
+    add("--accumulate", type=positive, default=1, help="micro-batches in a step [1]")
+    add("--lr", type=number, help="the learning rate [2e-5, or 2e-4 for adapters]")
+    add("--schedule", choices=("constant", "linear", "cosine"), default="constant", help="[constant]")
+    add("--warmup", type=amount, default=0, metavar="STEPS", help="or a share of all steps [0]")
+    add("--weight-decay", type=number, default=0.01, help="AdamW's [0.01]")
     add("--eval-every", type=positive, default=NEVER, metavar="STEPS", help="besides before and after")
     add("--bf16", action="store_true", help="autocast to bfloat16; the weights stay fp32")
     add("--bf16-weights", action="store_true", help="hold the model in bfloat16 too; adapters stay fp32")
 
     add = parser.add_argument_group("adapters").add_argument
-    add("--lora", type=positive, nargs="?", const=8, metavar="RANK", help="train adapters, of this rank (8)")
+    add("--lora", type=positive, nargs="?", const=8, metavar="RANK", help="train adapters, of this rank [8]")
     add("--qlora", action="store_true", help="train adapters on 4-bit weights, through bitsandbytes")
-    add(
-        "--lora-targets",
-        nargs="+",
-        metavar="NAME",
-        help="such as q_proj v_proj (all linear layers of the blocks)",
-    )
-    add("--lora-alpha", type=number(above=0), help="(twice the rank)")
-    add("--lora-dropout", type=number(below=1), help="(0)")
+    add("--lora-targets", nargs="+", metavar="NAME", help="such as q_proj [the blocks' linear layers]")
+    add("--lora-alpha", type=above_zero, help="[twice the rank]")
+    add("--lora-dropout", type=number, default=0.0, help="[0]")
     add("--adapters-only", action="store_true", help="save the adapters, and not the merged model")
 
     add = parser.add_argument_group("techniques").add_argument
-    add(
-        "--memory-budget",
-        type=budget,
-        metavar="SIZE",
-        help="for a rank's tensors: 3GiB, 80%%, auto or off (auto)",
-    )
+    add("--memory-budget", type=budget, metavar="SIZE", help="for a rank's tensors: 3GiB, 80%%, off [auto]")
     add("--pad", action="store_true", help="pad batches, and do not lay their examples end to end")
     add("--no-chunk", action="store_true", help="compute the full logits")
-    add("--compile", action=argparse.BooleanOptionalAction, help="the blocks (if the run can earn it back)")
-    add(
-        "--tune",
-        action=argparse.BooleanOptionalAction,
-        help="GEMM kernels (as far as the run can earn it back)",
-    )
-    add(
-        "--shard",
-        choices=("fsdp2", "traced", "fsdp1"),
-        default="fsdp2",
-        help="the mode under torchrun (fsdp2)",
-    )
+    add("--compile", action=optional, help="the blocks [if the run can earn it back]")
+    add("--tune", action=optional, help="GEMM kernels [as far as the run can earn it back]")
+    add("--shard", choices=("fsdp2", "traced", "fsdp1"), default="fsdp2", help="under torchrun [fsdp2]")
     add("--stock", action="store_true", help="train the same batches without leantrain")
-    options = parser.parse_args(namespace=Options())
+    return parser
 
+
+def parse_options() -> Options:
+    options = (parser := _parser()).parse_args(namespace=Options())
     options.lora = options.lora or (8 if options.qlora else None)
     options.pack = options.batch_size * options.max_length if options.pack == 0 else options.pack
-    of_adapters = options.lora_targets or options.lora_alpha or options.lora_dropout or options.adapters_only
-    of_leantrain = (
-        RANKS > 1 or options.keeps_checkpoints or options.memory_budget or options.compile or options.tune
-    )
-    conflicts = {
-        "--stock runs in one process, and without checkpoints, a budget, compiling or tuning": options.stock and of_leantrain,
-        "4-bit weights cannot be sharded here: run --qlora in one process, or use --lora": options.qlora and RANKS > 1,
-        "give --steps or --epochs, and not both": options.steps and options.epochs,
-        "the options of adapters need --lora or --qlora": of_adapters and not options.lora,
-        "--eval-every needs --holdout": options.eval_every != NEVER and not options.holdout,
-        "--pack must be at least --max-length": options.pack and options.pack < options.max_length,
-        "--output is a file, and must be a folder": options.output.is_file(),
-    }  # fmt: skip
-    for message in filter(conflicts.get, conflicts):
+    for message in _conflicts(options):
         parser.error(message)
     if options.stock:
         options.compile, options.tune, options.pad, options.memory_budget = False, False, True, "off"
     # A traced block cannot adapt to its batch, and only Linux tells what memory a CPU has free.
-    adapts = (RANKS == 1 or options.shard != "traced") and (
-        options.device.type == "cuda" or sys.platform == "linux"
-    )
-    options.memory_budget = options.memory_budget or ("auto" if adapts else "off")
+    if (RANKS > 1 and options.shard == "traced") or (
+        options.device.type != "cuda" and sys.platform != "linux"
+    ):
+        options.memory_budget = options.memory_budget or "off"
+    options.memory_budget = options.memory_budget or "auto"
     options.steps, options.columns = options.steps or 20, dict(options.columns)
     options.bf16 |= options.bf16_weights
     options.adapters_only |= options.qlora  # merging into 4 bits would round most of the training away
@@ -161,34 +112,44 @@ def parse_options() -> Options:
     return options
 
 
-def positive(text: str) -> int:
-    if not re.fullmatch(r"\s*\+?[\d_]+\s*", text) or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1, got {text}")
-    return int(text)
+def _conflicts(options: Options) -> Iterator[str]:
+    lean = RANKS > 1, options.keeps_checkpoints, options.memory_budget, options.compile, options.tune
+    of_adapters = options.lora_targets, options.lora_alpha, options.lora_dropout, options.adapters_only
+    if options.stock and any(lean):
+        yield "--stock runs in one process, and without checkpoints, a budget, compiling or tuning"
+    if options.qlora and RANKS > 1:
+        yield "4-bit weights cannot be sharded here: run --qlora in one process, or use --lora"
+    if options.steps and options.epochs:
+        yield "give --steps or --epochs, and not both"
+    if any(of_adapters) and not options.lora:
+        yield "the options of adapters need --lora or --qlora"
+    if options.lora_dropout >= 1:
+        yield "--lora-dropout must be below 1"
+    if options.eval_every != NEVER and not options.holdout:
+        yield "--eval-every needs --holdout"
+    if options.pack and options.pack < options.max_length:
+        yield "--pack must be at least --max-length"
+    if options.output.is_file():
+        yield "--output is a file, and must be a folder"
 
 
-def seed(text: str) -> int:
-    if abs(int(text)) >= 2**63:
-        raise argparse.ArgumentTypeError(f"must fit 64 bits, got {text}")
-    return int(text)
+def _numbers(kind: type, wanted: str, allows: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if abs(value := kind(text)) < math.inf and allows(value):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {wanted}, got {text}")
+
+    return parse
 
 
-def number(above: float | None = None, below: float = math.inf) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 <= float(text) < below or float(text) == above:
-            limits = ("at least 0" if above is None else "above 0") + f" and below {below}" * (
-                below < math.inf
-            )
-            raise argparse.ArgumentTypeError(f"must be a finite number, {limits}; got {text}")
-        return float(text)
-
-    return number
-
-
-def amount(text: str) -> float:
-    if not (0 <= float(text) < 1 or (float(text) >= 1 and float(text).is_integer())):
-        raise argparse.ArgumentTypeError(f"must be a whole number, or a share such as 0.1; got {text}")
-    return float(text)
+positive = _numbers(int, "a whole number from 1", lambda value: 1 <= value < NEVER)
+seed = _numbers(int, "a whole number of up to 62 bits", lambda value: abs(value) < 2**62)
+number = _numbers(float, "a number from 0", lambda value: value >= 0)
+above_zero = _numbers(float, "a number above 0", lambda value: value > 0)
+amount = _numbers(
+    float, "a whole number, or a share such as 0.1", lambda n: n >= 0 and (n < 1 or n.is_integer())
+)
 
 
 def column(text: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Spend on compiling and tuning only what the rest of the run can earn back."""
 
+import contextlib
 import statistics
 import sys
 import time
@@ -12,6 +13,12 @@ from options import RANKS, Options, notify
 _STEPS_TO_JUDGE = 3
 _COMPILING_SECONDS, _COMPILING_GAIN = 25, 0.2  # from a cold cache, and as a share of a step
 _TUNING_SHARE, _LEAST_SECONDS_TO_TUNE = 0.1, 60  # of what is left of the run
+
+
+def without_compiling() -> contextlib.AbstractContextManager:
+    """A graph for evaluations would not earn its time back."""
+    stance = getattr(torch.compiler, "set_stance", contextlib.nullcontext)  # from torch 2.6
+    return stance("force_eager")
 
 
 class Speedups:

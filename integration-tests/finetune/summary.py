@@ -15,14 +15,14 @@ Steps = list[dict[str, Any]]
 
 
 def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> None:
-    steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
     if not speedups.has_run:  # the checkpoint was of the last step
         return
+    steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
     kind = "allocated" if options.device.type == "cuda" else "resident in the process"
     speed = statistics.median(step["tokens_per_second"] for step in steps)
-    tenth = steps[-max(1, len(steps) // 10) :]
+    tenth, padding = steps[-max(1, len(steps) // 10) :], "padded" if options.pad else "without padding"
     lines = {
-        "speed": f"{speed:,.0f} tokens/s in the median step, {'padded' if options.pad else 'without padding'}",
+        "speed": f"{speed:,.0f} tokens/s in the median step, {padding}",
         "loss": f"{statistics.mean(step['loss'] for step in tenth):.4f} in the last tenth of the steps",
         "held out": "nothing. To compare the loss before and after, pass --holdout",
         "peak": f"{max(step['peak_mib'] for step in steps):,} MiB {kind}",
@@ -35,20 +35,21 @@ def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> N
         from leantrain_sac import memory_report
 
         budget = (report := memory_report(model)).budget / 2**20
-        lines["peak"] += (
-            f"; {report.peak / 2**20:,.1f} MiB of tensors in the watched steps, of a budget of {budget:,.1f} MiB"
+        lines["tensors"] = (
+            f"{report.peak / 2**20:,.1f} MiB in watched steps, of a budget of {budget:,.1f} MiB"
         )
-        kept, cheap, whole = (
-            sum(getattr(row, name) * row.passes for row in report.rows)
-            for name in ("plain", "cheap", "recomputed")
-        )
+        calls = [
+            (row.passes * row.plain, row.passes * row.cheap, row.passes * row.recomputed)
+            for row in report.rows
+        ]
+        kept, cheap, whole = map(sum, zip(*calls, strict=True))
         lines["recomputed"] = f"{whole} of {kept + cheap + whole} calls of blocks, and a part of {cheap}"
     if options.compile is not False:
         lines["graphs"] = "none, as compiling would not have paid; --compile insists"
     if speedups.is_compiled:
         from leantrain_compile import compile_report
 
-        lines["graphs"] = str(compile_report(model)).partition("\n")[0]
+        lines["graphs"] = str(compile_report(model))
     if options.tune is not False:
         from leantrain_gemm import tuning_report
 

@@ -44,6 +44,11 @@ PARTS = [
         "correct", "compile", "Compiled models of transformers",
         ["packages/compile/tests/test_transformers.py", "--thorough"], ["-k", "test_lora"], ADAPTERS,
     ),
+    Part(
+        "correct", "unpad", "Batches without padding, and torch's variable-length attention",
+        [f"packages/compile/tests/unpadding/test_{name}.py" for name in ("attention_in_examples", "unpad_model")],
+        ["-k", "this_device or on_a_gpu or collator"], ADAPTERS,
+    ),
     *(
         Part(
             "correct", dtype, f"Each package and all together in {dtype}: eager, compiled, CUDA graphs",
@@ -68,8 +73,8 @@ PARTS = [
     ),
     Part(
         "correct", "recipe", "The fine-tuning recipe beside stock",
-        ["integration-tests/test_recipe.py", "-k", "follows or stop"],
-        ["-k", "lora_with_accumulation"], (*ADAPTERS, "psutil", "matplotlib"),
+        ["integration-tests/test_recipe.py", "-k", "follows"],
+        ["-k", "lora_with_accumulation"], (*ADAPTERS, "psutil", "matplotlib", "datasets", "tensorboard"),
     ),
     *(
         Part("fast", case, title, ["integration-tests/benchmarks/training.py", case], [], ADAPTERS)

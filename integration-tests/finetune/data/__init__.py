@@ -1,16 +1,18 @@
 """From people's files to batches of tokens.
 
-reading    files -> rows, which are dicts
+files      a name -> files, and their formats
+rows       a file -> rows, which are dicts
 layouts    a row -> a text, or a chat
 chats      a chat -> a text in the model's template, and the spans of it that are trained on
-examples   texts -> tokens, in a memory-mapped table
+tokens     texts -> examples of up to --max-length tokens
+examples   keeps them in a memory-mapped table
 batches    examples -> the micro-batches of each step
 """
 
 from .batches import InBatches, Step, batch_of, largest_batch, plan_steps
 from .examples import Example, Examples, load_examples
+from .files import FORMATS, DataError
 from .layouts import COLUMNS
-from .reading import FORMATS, DataError
 
 __all__ = [
     "COLUMNS",

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .examples import IGNORED, Example, Examples
 
 _LOOKAHEAD = 256  # examples from which a packed batch is filled
+_MOST_BATCHES_SEEN = 100_000  # in search of the largest
 
 Batch = dict[str, torch.Tensor]
 Step = list[list[int]]  # the examples of each micro-batch, of all ranks
@@ -88,7 +89,8 @@ def _packed(order: Iterable[int], lengths: np.ndarray, tokens: int) -> Iterator[
 
 def largest_batch(lengths: np.ndarray, steps: Iterable[Step], is_padded: bool) -> list[Example]:
     """Make up a micro-batch that has as many examples and tokens as any, and as long an example."""
-    sizes = [(len(batch), lengths[batch].sum(), lengths[batch].max()) for step in steps for batch in step]
+    batches = itertools.islice(itertools.chain.from_iterable(steps), _MOST_BATCHES_SEEN)
+    sizes = [(len(batch), lengths[batch].sum(), lengths[batch].max()) for batch in batches]
     count, tokens, longest = map(int, np.max(sizes, axis=0))
     other = longest - 1 if is_padded else min(longest, -(-(tokens - longest) // max(1, count - 1)))
     ids = [[n % 7 for n in range(length)] for length in (longest, *[max(2, other)] * (count - 1))]

@@ -11,12 +11,13 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from .files import DataError
 from .layouts import REASONING, Chat, Message, Text
-from .reading import DataError
 
 _MARK = re.compile(r"@@(\d+)@MARK@@")
 _PIECES = re.compile(r"<[^<>]*>|\w+|\W")  # so that <think> and a reply's <b> have nothing in common
@@ -44,9 +45,7 @@ class Template:
             always_prompts = self._render([_ASK]) == self._render([_ASK], prompting=True)
             end = tokens[0 if always_prompts else -1]
             self.ends = [tokenizer.eos_token if tokenizer.eos_token in tokens else end]
-        elif (
-            self._tokens(last) or not last.strip()
-        ):  # the last turn has another end, or only the next turn is one
+        elif self._tokens(last) or not last.strip():  # the last turn ends otherwise, or is left open
             self.ends = self._tokens(earlier)[:1] + self._tokens(last)[:1] or [shared]
         else:
             self.ends = [shared.strip() or last.strip()]
@@ -68,37 +67,28 @@ class Template:
 
     def text_of(self, chat: Chat, notes: list[str]) -> Text:
         messages, tools = chat
+        if tools and self._render([_ASK], tools) == self._render([_ASK]):
+            raise DataError("this model's chat template drops the list of tools. Use a model made for tools.")
         text, marked = self._render(messages, tools), list(map(_marked, messages, itertools.count()))
         parts = _MARK.split(self._render(marked, tools))
         if "".join(parts[::2]) != text:
             raise DataError(
-                'the replies cannot be located in this chat template. Use "prompt" and "completion".'
+                'its replies cannot be found in the chat template. Use "prompt" and "completion".'
             )
+        if self._is_left_open and _is_reply(messages[-1]) and not text.endswith(tuple(self.ends)):
+            text += self.ends[0]
         # A message's start has twice its number, and its end one more.
         places = dict(zip(map(int, parts[1::2]), itertools.accumulate(map(len, parts[::2])), strict=False))
-        limits, spans = sorted([*places.values(), len(text)]), []
-        if self._is_left_open and messages[-1]["role"] == "assistant" and not text.endswith(tuple(self.ends)):
-            text += self.ends[0]
-            limits[-1] = len(text)
-        for is_reply, run in itertools.groupby(
-            range(len(messages)), lambda n: messages[n]["role"] == "assistant"
-        ):
-            first, *_ = numbers = list(run)
-            for number in () if is_reply else numbers:
-                if 2 * number + 1 not in places and messages[number]["content"].strip():
-                    _refuse_or_note(messages[number]["role"], notes)
-            if is_reply and first and (start := places.get(2 * first - 1)) is not None:
-                limit = limits[min(bisect.bisect(limits, start), len(limits) - 1)]
-                start += self._opening(text, start, _lead_up(marked, first), tools)
-                turns = [messages[number] for number in numbers]
-                _check(turns, text[start:limit], notes)
-                found = zip(self._turns(text, start, limit, len(turns)), turns, strict=False)
-                spans += [span for span, turn in found if turn.get("weight", 1)]
-            elif is_reply and first:
-                raise DataError(
-                    "the message before a reply is empty, or this chat template drops it. Fill it in."
-                )
-        _check_tools(tools or [], text)
+        _check_the_others(messages, places, notes)
+        limits, spans = [*sorted(places.values()), len(text), len(text)], []
+        for first, turns in _runs_of_replies(messages):
+            if (start := places.get(2 * first - 1)) is None:
+                raise DataError("the chat template drops the message before a reply. Add a user's message.")
+            limit = limits[bisect.bisect(limits, start, hi=len(limits) - 1)]
+            start += self._opening(text, start, _lead_up(marked, first), tools)
+            _check_the_replies(turns, text[start:limit], notes)
+            found = zip(self._turns(text, start, limit, len(turns)), turns, strict=False)
+            spans += [span for span, turn in found if turn.get("weight", 1)]
         return Text(text, spans, is_framed=True)
 
     def _opening(self, text: str, start: int, lead_up: list[Message], tools: Any) -> int:
@@ -132,14 +122,26 @@ class Template:
                 messages, tools=tools, tokenize=False, add_generation_prompt=prompting
             )
         except Exception as error:  # a template is a program, and fails in any way
-            raise DataError(
-                f"this model's chat template refuses it ({error}). Correct or remove it."
-            ) from None
+            raise DataError(f"the chat template refuses it ({error}). Correct or remove it.") from None
+
+
+def _is_reply(message: Message) -> bool:
+    return message["role"] == "assistant"
+
+
+def _runs_of_replies(messages: list[Message]) -> Iterator[tuple[int, list[Message]]]:
+    """Yield replies that follow one another, and the first one's number. Nothing prompts a chat's start."""
+    first = 0
+    for are_replies, run in itertools.groupby(messages, _is_reply):
+        turns = list(run)
+        if are_replies and first:
+            yield first, turns
+        first += len(turns)
 
 
 def _marked(message: Message, number: int) -> Message:
     """Mark a message inside its white space, which templates may trim."""
-    if message["role"] == "assistant":
+    if _is_reply(message):
         return message
     content = message["content"]
     before, core = content[: len(content) - len(content.lstrip())], content.strip()
@@ -151,8 +153,8 @@ def _lead_up(messages: list[Message], reply: int) -> list[Message]:
     """Return a short chat that ends as this one does before a reply."""
     if messages[reply - 1]["role"] == "user":
         return [messages[reply - 1]]
-    start = next((n for n in reversed(range(reply)) if messages[n]["role"] == "assistant"), 0)
-    return [_ASK] * (messages[start]["role"] == "assistant") + messages[start:reply]
+    start = next((n for n in reversed(range(reply)) if _is_reply(messages[n])), 0)
+    return [_ASK] * _is_reply(messages[start]) + messages[start:reply]
 
 
 def _with_json_arguments(message: Message) -> Message:
@@ -163,31 +165,17 @@ def _with_json_arguments(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _refuse_or_note(role: str, notes: list[str]) -> None:
-    if role != "system":
-        raise DataError(f'this model\'s chat template drops the role "{role}". Use another model, or role.')
-    notes.append("have a system message, which this model's chat template drops")
+def _check_the_others(messages: list[Message], places: dict[int, int], notes: list[str]) -> None:
+    for number, message in enumerate(messages):
+        if 2 * number + 1 not in places and not _is_reply(message) and message["content"].strip():
+            if (role := message["role"]) != "system":
+                raise DataError(f'the chat template drops the role "{role}". Use another model, or role.')
+            notes.append("have a system message, which the chat template drops")
 
 
-def _check(turns: list[Message], text: str, notes: list[str]) -> None:
+def _check_the_replies(turns: list[Message], text: str, notes: list[str]) -> None:
     for turn in turns:
         if not all(call["function"]["name"] in text for call in turn.get("tool_calls", ())):
-            raise DataError(
-                "this model's chat template drops tool calls. Use a model that was made for tools."
-            )
-        if turn["content"].strip() not in text or turn.get(REASONING[0], "").strip() not in text:
-            notes.append(
-                "have reasoning or other text of the assistant's that the chat template drops or changes"
-            )
-
-
-def _check_tools(tools: list[Any], text: str) -> None:
-    for tool in tools:
-        function = tool.get("function", tool)
-        if not all(
-            json.dumps(function.get(key, ""))[1:-1][:12] in text or function[key][:12] in text
-            for key in ("name", "description")
-        ):
-            raise DataError(
-                "this model's chat template drops the list of tools. Use a model that was made for tools."
-            )
+            raise DataError("this model's chat template drops tool calls. Use a model made for tools.")
+        if not all(str(turn.get(key) or "").strip() in text for key in ("content", REASONING[0])):
+            notes.append("have reasoning or other text in a reply that the chat template drops or changes")

@@ -4,17 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .reading import DataError, parse_json
+from .files import DataError
+from .rows import parse_json
 
 # In the order in which they are preferred.
 _LAYOUTS = (("messages",), ("prompt", "completion"), ("text",), ("conversations",), ("instruction", "output"))
 COLUMNS = (*(name for layout in _LAYOUTS for name in layout), "input", "system", "tools")
-_OTHER_NAMES = {
-    "conversations": "conversation",
-    "input": "context",
-    "output": "response",
-    "tools": "functions",
-}
+_SYNONYMS = {"conversations": "conversation", "input": "context", "output": "response", "tools": "functions"}
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -40,7 +36,7 @@ def recognise(row: Any, columns: Mapping[str, str], has_template: bool, notes: l
         raise DataError(f"expected an object with named fields, got {type(row).__name__}.")
     found = {name.strip().lower(): value for name, value in row.items()} | row
     named = {ours: found.get(theirs, found.get(theirs.lower())) for ours, theirs in columns.items()}
-    fields = {ours: found.get(theirs) for ours, theirs in _OTHER_NAMES.items()} | found | named
+    fields = {ours: found.get(theirs) for ours, theirs in _SYNONYMS.items()} | found | named
     layouts = [layout for layout in _LAYOUTS if columns.keys() & set(layout)] or _LAYOUTS
     present = [layout[0] for layout in layouts if all(fields.get(name) is not None for name in layout)]
     if len(present) > 1 and present[0] == "text":
@@ -54,14 +50,14 @@ def recognise(row: Any, columns: Mapping[str, str], has_template: bool, notes: l
         case ["text", *_] | ["messages", "text", *_]:
             return Text(_string(fields, "text"))
         case ["conversations", *_]:
-            return _chat(_system(fields) + _listed(fields["conversations"], "conversations"), fields, notes)
+            return _chat(_listed(fields["conversations"], "conversations"), fields, notes)
         case ["instruction", *_]:
             return _alpaca(fields, has_template, notes)
     expected = "; ".join(" and ".join(f'"{columns.get(n, n)}"' for n in layout) for layout in layouts)
     given = [f'"{name[:40]}"' + " (empty)" * (value is None) for name, value in list(row.items())[:12]]
     raise DataError(
-        f"expected an object with one of: {expected}. It has {', '.join(given) or 'nothing'}. Fill in what is "
-        "missing, or name your columns, as in --columns instruction=question output=answer."
+        f"expected an object with one of: {expected}. It has {', '.join(given) or 'nothing'}. Fill in what "
+        "is missing, or name your columns, as in --columns instruction=question output=answer."
     )
 
 
@@ -83,15 +79,11 @@ def _alpaca(fields: dict[str, Any], has_template: bool, notes: list[str]) -> Tex
         raise DataError('"history" must be a list of pairs, each an instruction and its output.')
     turns = [turn for pair in (*history, (prompt, _string(fields, "output"))) for turn in pair]
     messages = [{"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)]
-    chat = _chat(_system(fields) + messages, fields, notes)
+    chat = _chat(messages, fields, notes)
     if has_template:
         return chat
     text = "\n\n".join(message["content"] for message in chat.messages)
     return Text(text, [(len(text) - len(turns[-1]), len(text))])
-
-
-def _system(fields: dict[str, Any]) -> list[Message]:
-    return [{"role": "system", "content": _string(fields, "system")}] if fields.get("system") else []
 
 
 def _chat(given: list[Any], fields: dict[str, Any], notes: list[str]) -> Chat:
@@ -100,57 +92,52 @@ def _chat(given: list[Any], fields: dict[str, Any], notes: list[str]) -> Chat:
     for before, role, after in zip([None, *roles], roles, [*roles[1:], None], strict=False):
         if role not in _KNOWN_ROLES:
             if before not in (None, "system", "assistant") and after != "assistant":
-                raise DataError(
-                    f'the role "{role}" stands where a reply would. Call it "assistant", or "user".'
-                )
+                raise DataError(f'the role "{role}" stands where a reply would. Rename it to "assistant".')
             notes.append("have a turn whose role is not known here, and which is not trained on")
     if "assistant" not in roles[1:]:
-        raise DataError(
-            'no message with the role "assistant" follows another, so there is nothing to train on.'
-        )
+        raise DataError('no message with the role "assistant" follows another. Add one, or remove the row.')
+    if fields.get("system") and "system" not in roles:
+        messages.insert(0, {"role": "system", "content": _string(fields, "system")})
     return Chat(messages, _listed(fields.get("tools") or [], "tools") or None)
 
 
 def _message(given: Any) -> Message:
     """Bring a message of ShareGPT's or of an API's to the form that chat templates read."""
-    message = (
-        {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
-    )
-    role, content = (
-        message.get("role", message.pop("from", None)),
-        message.get("content", message.pop("value", None)),
-    )
-    calls = _listed(message.pop("tool_calls", None) or [], "tool_calls")
-    calls += [message.pop("function_call")] if "function_call" in message else []
+    items = given.items() if isinstance(given, dict) else ()
+    message = {key: value for key, value in items if value is not None}
+    role = message.get("role", message.pop("from", None))
+    content = message.get("content", message.pop("value", None))
+    calls = _listed(message.pop("tool_calls", None) or message.pop("function_call", []), "tool_calls")
     if role == "function_call":
         content, calls = "", _listed(content, "a function_call")
+    if isinstance(role, str):
+        role = _ROLES.get(role.strip().lower(), role.strip().lower())
     thoughts = [message[key] for key in REASONING if message.get(key)][:1]
-    if isinstance(role, str) and (role := _ROLES.get(role := role.strip().lower(), role)) == "tool":
-        is_data = content is not None and not isinstance(content, str) and not _has_parts(content)
-        content = json.dumps(content, ensure_ascii=False) if is_data else content
     if _has_parts(content):
         thoughts += [_part(part) for part in content if part["type"] in REASONING]
         content = "".join(_part(part) for part in content if part["type"] not in REASONING)
-    content = "" if content is None and (calls or thoughts) else content
+    elif role == "tool" and not isinstance(content, str | None):
+        content = json.dumps(content, ensure_ascii=False)
+    elif content is None and (calls or thoughts):
+        content = ""
     if not all(isinstance(each, str) for each in (role, content, *thoughts)):
         raise DataError('each message needs a "role" and a "content", both strings.')
     message |= dict.fromkeys(REASONING if thoughts else (), "\n".join(thoughts))
-    return (
-        message
-        | {"role": role, "content": content}
-        | ({"tool_calls": list(map(_call, calls))} if calls else {})
-    )
+    message |= {"tool_calls": list(map(_call, calls))} if calls else {}
+    return message | {"role": role, "content": content}
 
 
 def _has_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    return (
+        bool(content)
+        and isinstance(content, list)
+        and all(isinstance(part, dict) and "type" in part for part in content)
+    )
 
 
 def _part(part: dict[str, Any]) -> str:
     if not isinstance(text := part.get("text", part.get("thinking")), str):
-        raise DataError(
-            f"a message has a part of the type {part['type']!r}, without text. Only text is trained on."
-        )
+        raise DataError(f"a message has a part of the type {part['type']!r}. Only text can be trained on.")
     return text
 
 

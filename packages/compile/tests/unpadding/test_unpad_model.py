@@ -141,6 +141,7 @@ def test_a_loss_of_ones_own_that_reads_padding_is_refused():
     [
         ("mamba", {}, 'its attention is "eager"'),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "an example reaches the next"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "initializer_range": 1e-3}, "reaches the next"),
         ("bert", {"is_decoder": False}, "cannot run without padding"),
     ],
 )

@@ -59,7 +59,7 @@ class Unpad:
         inputs = given.get("input_ids", given.get("inputs_embeds"))
         learns = labels is not None or (backbone.training and torch.is_grad_enabled())
         is_one_row = "attention_mask" not in given and "position_ids" in given
-        caches = given.get("use_cache", not (learns or is_one_row) and backbone.config.use_cache)
+        caches = given.get("use_cache", not (learns or is_one_row) and _caches_by_default(backbone))
         if "past_key_values" in given or (caches and not learns) or inputs is None or not inputs.numel():
             return None  # as in generate()
         shape, device = (inputs.shape[0], inputs.shape[1]), inputs.device
@@ -99,10 +99,14 @@ class Unpad:
             return f"this model's masks alone limit attention to {self.window} tokens, and the batch has more"
         if self.window and layout.shape[1] > self.window and layout.has_holes:
             return "it has padding inside an example, which counts towards the sliding window"
-        has_labels = layout.index is not None and getattr(labels, "shape", None) == layout.shape
+        has_labels = layout.real is not None and getattr(labels, "shape", None) == layout.shape
         if has_labels and ((labels[:, 1:].cpu() >= 0) & (given["attention_mask"][:, :-1].cpu() == 0)).any():
             return f"it has labels that are predicted from padding. {_READS_PADDING[:-1]}"
         return None
+
+
+def _caches_by_default(backbone: Any) -> bool:
+    return bool(getattr(backbone.config.get_text_config(), "use_cache", False))
 
 
 def _layout_of(given: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Layout:
@@ -125,7 +129,7 @@ class Repad:
         if layout is None:
             return None
         output = layout.as_given(output)
-        if (index := layout.index) is not None and output[0].requires_grad:
+        if (index := layout.real) is not None and output[0].requires_grad:
             output[0].register_hook(lambda gradient: self._inspect(gradient, index))
         return output
 

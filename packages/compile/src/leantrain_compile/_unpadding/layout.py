@@ -8,7 +8,7 @@ from torch import Tensor
 
 class Layout(NamedTuple):
     shape: tuple[int, int]  # of the batch as it was given
-    index: Tensor | None  # of the real tokens, unless all are real
+    real: Tensor | None  # the indices of the real tokens, unless all are real
     bounds: Tensor
     longest: int
     starts_late: bool = False  # a row has padding before a real token
@@ -46,11 +46,11 @@ class Layout(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.shape[0] * self.shape[1] if self.index is None else len(self.index)
+        return self.shape[0] * self.shape[1] if self.real is None else len(self.real)
 
     def in_one_row(self, tensor: Tensor) -> Tensor:
         tokens = tensor.expand(self.shape[0], *tensor.shape[1:]).flatten(0, 1)
-        return (tokens if self.index is None else tokens.index_select(0, self.index))[None]
+        return (tokens if self.real is None else tokens.index_select(0, self.real))[None]
 
     def as_given(self, output: Any) -> Any:
         """Give each tensor of tokens in a model's output the batch's shape, with zeros for the padding."""
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
         return output
 
     def _with_padding(self, tokens: Tensor) -> Tensor:
-        if self.index is None:
+        if self.real is None:
             return tokens
         padded = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
-        return padded.index_copy_(0, self.index.to(tokens.device), tokens)
+        return padded.index_copy_(0, self.real.to(tokens.device), tokens)

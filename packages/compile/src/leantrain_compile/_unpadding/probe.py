@@ -22,14 +22,11 @@ class Probe:
 
     def __init__(self, model: nn.Module, backbone: Any) -> None:
         self._model, self._backbone = model, backbone
-        embedding = backbone.get_input_embeddings()
-        ids = torch.randint(
-            embedding.weight.shape[0],
-            (len(_LENGTHS), max(_LENGTHS)),
-            generator=torch.Generator().manual_seed(0),
-        )
         # Rare tokens have extreme embeddings in some models, and special ones come first or last.
-        self._ids = (ids // 8 + embedding.weight.shape[0] // 8).to(embedding.weight.device)
+        eighth = max(1, backbone.config.get_text_config().vocab_size // 8)
+        shape, source = (len(_LENGTHS), max(_LENGTHS)), torch.Generator().manual_seed(0)
+        ids = torch.randint(eighth, 3 * eighth, shape, generator=source, device="cpu")
+        self._ids = ids.to(backbone.get_input_embeddings().weight.device)
         self._real = (torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]).to(self._ids.device)
         self._expected = self._padded(self._real), self._padded(self._real.flip(1))
 
@@ -38,7 +35,9 @@ class Probe:
         near, same = _TOLERANCES[min(4, self._expected[0].element_size())]
         windows_seen.append(windows := set[int]())
         try:
-            first, second = self._end_to_end(0, 1, 2), self._end_to_end(1, 0, 2)
+            first = self._end_to_end(0, 1, 2)
+            with self._backbone.get_input_embeddings().register_forward_hook(_spoil_the_others):
+                second = self._end_to_end(1, 0, 2)
         finally:
             windows_seen.pop()
         if not _distance(first[-_LENGTHS[2] :], second[-_LENGTHS[2] :]) <= same:
@@ -68,13 +67,22 @@ class Probe:
         return found[0]
 
 
+def _spoil_the_others(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+    """Make NaN of all but the last example. That gets through any weight, even one that starts at zero."""
+    spoilt = embedded.clone()
+    spoilt[:, : -_LENGTHS[2]] = torch.nan
+    return spoilt
+
+
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad(), forcing_eager(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "unpad_model")
-            model.eval()
+            for module in modes:
+                # Else bitsandbytes repacks its weights on some CPUs, into a form that has no backward.
+                module.training = hasattr(module, "quant_state")
             yield
     finally:
         for module, mode in modes.items():

@@ -35,7 +35,8 @@ def _backward_before(second: Node) -> Node | None:
 
 def _join(first: Node, second: Node) -> None:
     # Views of what forward saved may stand right before their reader.
-    inputs, tickets, tensors, needs, between = map_arg(first.args, _source)
+    earlier: Any = map_arg(first.args, _source)
+    inputs, tickets, tensors, needs, between = earlier
     _, later_tickets, later_tensors, later_needs, upstream = _arguments(second)
     second.args = inputs, tickets + later_tickets, tensors + later_tensors, needs + later_needs[1:], upstream
     second.meta["val"] = [*first.meta["val"], *second.meta["val"][1:]]
