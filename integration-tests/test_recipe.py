@@ -173,6 +173,8 @@ def test_a_run_stops_and_resumes_on_two_nodes_and_follows_stock(run, begin, tmp_
     "options", [("--lora", "--bf16-weights"), ("--lora",), ("--compile", "--memory-budget=9MiB")]
 )
 def test_each_mode_of_sharding_follows_stock(run, mode, options):
+    if mode == "fsdp1" and "--bf16-weights" in options:
+        pytest.skip("FSDP1 needs one dtype")
     common = "--holdout=1", *(option for option in options if "lora" in option or "bf16" in option)
     lean = run("lean", *common, *options, f"--shard={mode}", "--save-every=2", launcher=TWO_RANKS)
     assert_follows(
@@ -263,7 +265,7 @@ leantrain_gemm.tune_pending = lambda seconds: print(round(seconds), end=" ")
 folder = pathlib.Path(sys.argv[2])
 for steps in (10, 20, 40):
     options = argparse.Namespace(compile=None, tune=None, memory_budget="auto", output=folder)
-    speedups = Speedups(None, options)
+    speedups = Speedups(torch.nn.Identity(), options)
     for step in range(5):
         speedups.before_a_step(steps - step)
         speedups.note(99 if step == 0 else 5)

@@ -157,7 +157,8 @@ def main(options: Options) -> None:
     reading = {name: getattr(options, name) for name in ("columns", "split", "subset", "format")}
     examples = data.load_examples(options.data, tokenizer, options.max_length, **reading)
     if options.preview:
-        return print(examples.preview(tokenizer, options.preview))
+        print(examples.preview(tokenizer, options.preview))
+        return
     notify(*examples.notes().splitlines())
     examples, held = examples.hold_out(options.holdout, options.seed)
     options.output.mkdir(parents=True, exist_ok=True)
@@ -169,9 +170,10 @@ def main(options: Options) -> None:
     with too_little_memory(options):
         model = prepare_model(options, int(examples.lengths.max()))
         speedups = train(model, examples, data.InBatches(held, options), options)
-    if RANK == 0:
+    try:
         summarize(model, speedups, options)
-    return save(model, tokenizer, options)
+    finally:
+        save(model, tokenizer, options)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def prepare_model(options: Options, longest: int) -> Module:
     if options.stock:
         return _plain_model(options)
 
-    from leantrain_compile import find_blocks, unpad_model
+    from leantrain_compile import unpad_model
     from leantrain_sac import limit_memory
 
     model = _sharded_model(config, options) if RANKS > 1 else _chunked(_plain_model(options), options)
@@ -36,8 +36,19 @@ def prepare_model(options: Options, longest: int) -> Module:
             options.pad = True
             notify(f"{error} So its batches are padded.")
     if options.memory_budget != "off":
-        limit_memory(model, find_blocks(model), options.memory_budget)
+        limit_memory(model, blocks_of(model), options.memory_budget)
     return model
+
+
+def blocks_of(model: Module) -> list[Module]:
+    """Return the layers themselves, and not FSDP1's wrappers around them."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    from leantrain_compile import find_blocks
+
+    return [
+        each.module if isinstance(each, FullyShardedDataParallel) else each for each in find_blocks(model)
+    ]
 
 
 def _chunked(model: Module, options: Options) -> Module:

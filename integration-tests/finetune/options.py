@@ -119,6 +119,8 @@ def _conflicts(options: Options) -> Iterator[str]:
         yield "--stock runs in one process, and without checkpoints, a budget, compiling or tuning"
     if options.qlora and RANKS > 1:
         yield "4-bit weights cannot be sharded here: run --qlora in one process, or use --lora"
+    if RANKS > 1 and options.shard == "fsdp1" and options.lora and options.bf16_weights:
+        yield "fsdp1 cannot hold fp32 adapters beside --bf16-weights: use --shard fsdp2"
     if options.steps and options.epochs:
         yield "give --steps or --epochs, and not both"
     if any(of_adapters) and not options.lora:

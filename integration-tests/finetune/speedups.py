@@ -8,6 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 
+from models import blocks_of
 from options import RANKS, Options, notify
 
 _STEPS_TO_JUDGE = 3
@@ -71,7 +72,7 @@ class Speedups:
         self._may_compile = False
         try:
             # With eager mode's dropout, so that a run is the same whenever it is compiled.
-            compile_model(self._model, options={"fallback_random": True}, whole_model=False)
+            compile_model(self._model, blocks_of(self._model), options={"fallback_random": True})
             self.is_compiled = True
         except MissingCompilerError as error:
             if self._options.compile:

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from options import Options
+from options import RANK, Options
 from speedups import Speedups
 
 Steps = list[dict[str, Any]]
 
 
 def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> None:
-    if not speedups.has_run:  # the checkpoint was of the last step
+    if RANK > 0 or not speedups.has_run:  # as after a checkpoint of the last step
         return
     steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
     kind = "allocated" if options.device.type == "cuda" else "resident in the process"

@@ -23,6 +23,7 @@ MODELS = ("transformers",)
 ADAPTERS = ("transformers", "peft")
 TOGETHER = ["integration-tests/test_together_on_gpu.py", "--thorough", "-k"]
 HEAD_TESTS = ["test_gpu.py", "tiles/test_kernels.py", "loss/test_cross_entropy.py", "loss/test_logprobs.py"]
+UNPADDING = "packages/compile/tests/unpadding"
 NEEDS_NO_GPU = "not ahead_of_time"
 
 PARTS = [
@@ -46,7 +47,7 @@ PARTS = [
     ),
     Part(
         "correct", "unpad", "Batches without padding, and torch's variable-length attention",
-        [f"packages/compile/tests/unpadding/test_{name}.py" for name in ("attention_in_examples", "unpad_model")],
+        [f"{UNPADDING}/test_attention_in_examples.py", f"{UNPADDING}/test_unpad_model.py"],
         ["-k", "this_device or on_a_gpu or collator"], ADAPTERS,
     ),
     *(
