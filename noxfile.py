@@ -32,10 +32,17 @@ BENCHMARKS = {
     "long": "integration-tests/benchmarks/long_sequences.py",
     "prediction": "integration-tests/benchmarks/predicted_length.py",
     "limit": "packages/sac/benchmarks/ragged.py",
+    "recipe": "integration-tests/benchmarks/recipe.py",
     "sac": "packages/sac/benchmarks/budgets.py",
     "saving": "packages/fsdp/benchmarks/saving.py",
 }
-BENCHMARK_NEEDS = {"head": ["trainers"], "prediction": ["triton"], "traffic": ["triton"], "trl": ["trainers"]}
+BENCHMARK_NEEDS = {
+    "head": ["trainers"],
+    "prediction": ["triton"],
+    "recipe": ["trainers"],
+    "traffic": ["triton"],
+    "trl": ["trainers"],
+}
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))

@@ -89,7 +89,9 @@ def load_examples(
     ).hexdigest()
     entries = Encoder(tokenizer, max_length, columns or {}).entries(rows)
     try:
-        table = datasets.Dataset.from_generator(lambda: entries, ENTRY, fingerprint=key[:32])
+        # Opening the table touches a few pages of each of its batches, so there are few.
+        options = {"fingerprint": key[:32], "writer_batch_size": 1 + 2**21 // max_length}
+        table = datasets.Dataset.from_generator(lambda: entries, ENTRY, **options)
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ from None
     if not (examples := Examples(table, np.flatnonzero(table.data["length"].to_numpy()))):

@@ -56,14 +56,15 @@ def recognise(row: Any, columns: Mapping[str, str], has_template: bool, notes: l
     expected = "; ".join(" and ".join(f'"{columns.get(n, n)}"' for n in layout) for layout in layouts)
     given = [f'"{name[:40]}"' + " (empty)" * (value is None) for name, value in list(row.items())[:12]]
     raise DataError(
-        f"expected an object with one of: {expected}. It has {', '.join(given) or 'nothing'}. Fill in what "
-        "is missing, or name your columns, as in --columns instruction=question output=answer."
+        f"it has {', '.join(given) or 'no fields'}, and needs one of: {expected}. Fill in what is missing, "
+        "delete any rows above a header, or name your columns: --columns instruction=question output=answer."
     )
 
 
 def _pair(fields: dict[str, Any], notes: list[str]) -> Text | Chat:
     if not any(isinstance(fields[name], list) for name in ("prompt", "completion")):
         prompt, completion = _string(fields, "prompt"), _string(fields, "completion")
+        notes += [] if completion else ["have an empty completion, and so teach the model to say nothing"]
         return Text(prompt + completion, [(len(prompt), len(prompt + completion))] if prompt else None)
     prompt, completion = (
         fields[name] if isinstance(fields[name], list) else [{"role": role, "content": fields[name]}]

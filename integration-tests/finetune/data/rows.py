@@ -19,7 +19,7 @@ import datasets
 from .files import DataError, File, opened, unreadable
 
 MOST_CHARACTERS = 2**28  # of a row
-PIECE = 2**18  # characters of text that are tokenized as one. A tokenizer takes 100 bytes for each.
+PIECE = 2**17  # characters of text that are tokenized as one. A tokenizer takes 100 bytes for each.
 _QUOTING = 'Put a value that holds a separator, a quote or a line break in quotes, and double each " in it.'
 
 codecs.register_error("to_nul", lambda error: ("\0", error.end))  # so that the line can be named
@@ -85,19 +85,22 @@ def _array(file: File) -> Iterator[Row]:
 
 
 def _csv(file: File) -> Iterator[Row]:
-    reader = csv.reader(_lines(file), delimiter=max(",;\t", key=file.first_line.count), strict=True)
+    separator = max(",;\t", key=file.first_line.count)
+    is_spaced = f"{separator} " in file.first_line
+    reader = csv.reader(_lines(file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header, line = None, 1
     try:
         for cells in reader:
             place, line = f"{file.path}, line {line}", reader.line_num + 1
-            if not "".join(cells).strip():
+            if not "".join(cells).strip() or (header is None and cells[0].startswith("sep=")):  # Excel's
                 continue
             if header is None:
                 header = [name.strip() for name in cells]
                 if len(set(names := [name.lower() for name in header if name])) < len(names):
                     raise DataError(f"{place}: two columns have one name. Rename one of them.")
             elif any(cell and not name for name, cell in itertools.zip_longest(header[1:], cells[1:])):
-                raise DataError(f"{place}: more values than the names {header} stand for. {_QUOTING}")
+                remedy = f"Delete any rows above the header. {_QUOTING}"
+                raise DataError(f"{place}: more values than the header has names, {header}. {remedy}")
             else:
                 yield Row(
                     place, {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}

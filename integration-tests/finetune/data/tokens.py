@@ -117,7 +117,7 @@ class Encoder:
 def _in_batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     batch, size = [], 0
     for piece in pieces:
-        if size > 2 * PIECE or len(batch) == 1000:
+        if size > PIECE or len(batch) == 1000:
             yield batch
             batch, size = [], 0
         batch.append(piece)
