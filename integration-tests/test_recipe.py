@@ -232,6 +232,16 @@ def test_too_small_a_budget_names_one_in_which_the_run_fits(run):
     assert (lean.folder / "adapter_model.safetensors").exists()
 
 
+def test_adapters_never_meet_a_model_that_they_were_not_made_for(run, tmp_path):
+    tied = f"--model={save_model(tmp_path / 'tied', tie_word_embeddings=True)}"
+    assert_plain_message(run("a", tied, "--lora", "--lora-targets=embed_tokens"), "Pass --adapters-only")
+    merged = run("a", "--lora", "--lora-alpha=64", "--save-every=4")
+    assert_plain_message(run("a", "--lora", "--resume"), "trained with --lora-alpha 64")
+    assert "has moved to" in run("a", "--lora", "--lora-alpha=64", "--resume", "--adapters-only").stderr
+    assert not (merged.folder / "model.safetensors").exists()
+    assert_plain_message(run("b", f"--model={merged.folder}"), "--model holds adapters")
+
+
 def test_a_preview_needs_no_weights(tmp_path):
     byte_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "a.csv").write_text("q,a\n2+2,4\x1b")

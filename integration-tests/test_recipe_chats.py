@@ -144,6 +144,14 @@ def test_reasoning(trained, field, family, expected):
     assert trained(tokenizer_of(family), user("?"), assistant("21", **{field: "It is 21."}))[0] == [expected]
 
 
+def test_messages_that_a_template_looks_into(trained):
+    empty = {"role": "system", "content": ""}
+    assert trained(tokenizer_of("phi3_5"), empty, user("x"), assistant("a"))[0] == ["a<|end|>"]
+    call, result = "<think>\nR\n</think>\n\nc", user("<tool_response>\nx\n</tool_response>")
+    spans, _ = trained(tokenizer_of("qwen3"), user("x"), assistant(call), result, assistant("a"))
+    assert spans == [call + "<|im_end|>", "<think>\n\n</think>\n\na<|im_end|>"]
+
+
 def test_reasoning_that_a_template_drops_is_counted(load):
     content = json_lines({"messages": [user("?"), assistant("21", reasoning="It is 21.")]})
     assert load(content).notes().startswith("1 of 1 examples have reasoning")

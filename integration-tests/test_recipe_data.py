@@ -78,6 +78,7 @@ def test_a_name_on_the_hub(load, tmp_path, monkeypatch):
 
 def test_text_has_an_example_for_each_paragraph(load):
     assert marked(load("é\nb\n \n\n c, text", "a.txt")) == ["«é\nb</s>»", "« c, text</s>»"]
+    assert marked(load("Input, output\n\nWell, so.", "a.txt"))[1] == "«Well, so.</s>»"
     assert marked(load(CSV[:18], "a.txt", format="text")) == ["«prompt,completion</s>»"]
 
 
@@ -121,6 +122,17 @@ CHAT = "[user]hi</s>[assistant]«ho</s>»"
         ({"instruction": "hi", "input": "", "output": "ho", "system": "s"}, {}, "[system]s</s>" + CHAT),
         ({"instruction": "a", "context": "hi", "response": "ho"}, {}, CHAT.replace("hi", "a\n\nhi")),
         ({"instruction": "hi", "output": "ho", "history": [["hi", "ho"]]}, {}, 2 * CHAT),
+        (
+            {"messages": [ASK, REPLY], "tools": [{"name": "a"}], "s": "s"},
+            {"tools": "", "system": "s"},
+            "[system]s</s>" + CHAT,
+        ),
+        (
+            {"messages": [ASK, REPLY | {"content": "ho</s>\n", "function_call": ""}], "system": "gpt-4"},
+            {},
+            CHAT,
+        ),
+        ({"prompt": 1, "completion": 2, "messages": "none", "text": "x"}, {}, "«x</s>»"),
         ({"Q": "hi", "A": "ho", "text": "x"}, {"instruction": "Q", "output": "A"}, CHAT),
         ({"q": "hi", "completion": "ho"}, {"prompt": "q"}, "hi«ho</s>»"),
     ],
@@ -132,7 +144,27 @@ def test_layouts(load, row, columns, expected):
 def test_alpaca_without_a_template_and_beside_a_text(load):
     row = {"instruction": "hi", "output": "ho"}
     assert marked(load(json_lines(row), tokenizer=byte_tokenizer(None))) == ["hi\n\n«ho</s>»"]
-    assert "pass --columns instruction=instruction" in load(json_lines(row | {"text": "hi ho"})).notes()
+    assert 'have a "instruction" that is not used' in load(json_lines(row | {"text": "hi ho"})).notes()
+
+
+def test_messages_in_the_cells_of_a_table(load):
+    prompt, completion = (json.dumps([each]).replace('"', '""') for each in (ASK, REPLY))
+    assert marked(load(f'prompt,completion\n"{prompt}","{completion}"', "a.csv")) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "note"),
+    [
+        ({"prompt": "a", "completion": "b", "system": "s"}, {}, 'a "system" that is not used'),
+        ({"prompt": "a", "completion": None, "text": "b"}, {}, 'a "prompt" that is not used'),
+        ({"instruction": "a", "output": "b", "reasoning": "r"}, {}, 'a "reasoning" that is not used'),
+        ({"instruction": "a", "output": "b", "ctx": "c"}, {"input": "cxt"}, 'no "cxt"'),
+        ({"instruction": "a", "output": ""}, {}, "an empty reply"),
+        ({"instruction": "[user]a</s>", "output": "b"}, {}, "in the template already"),
+    ],
+)
+def test_what_is_doubtful_is_counted(load, row, columns, note):
+    assert note in load(json_lines(row), columns=columns).notes()
 
 
 @pytest.mark.parametrize("frame", ["<s> $A", "<s> $A </s>"])
@@ -235,6 +267,8 @@ def test_an_epoch_has_each_example_once_and_resumes_anywhere(lengths, options, s
     order = list(itertools.chain(*batches))
     assert sorted(order[: len(lengths)]) == sorted(order[len(lengths) :]) == list(range(len(lengths)))
     assert list(planned(lengths, size, len(steps[0]), epochs=2, **options)) == steps[1:]
+    half = list(planned(lengths, size, epochs=0.5, **options))
+    assert half == steps[: len(half)]
     largest = [len(example.ids) for example in data.largest_batch(np.array(lengths), steps, is_padded=False)]
     for batch in ([lengths[index] for index in batch] for batch in batches):
         assert sum(batch) <= (options["pack"] or 100)

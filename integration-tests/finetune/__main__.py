@@ -86,7 +86,7 @@ def over_the_ranks(loss: torch.Tensor) -> torch.Tensor:
 
 def finite(value: torch.Tensor, name: str) -> float:
     if not math.isfinite(number := value.item()):
-        sys.exit(f"{name} is {number}. The run stops, and replaces no model or checkpoint. Try a lower --lr.")
+        sys.exit(f"\n{name} is {number}. The run stops, and replaces no model or checkpoint. Lower --lr.")
     return number
 
 
@@ -114,7 +114,7 @@ def train(model: Module, examples: data.Examples, held_out: MicroBatches, option
             )  # a second meets gradients
         optimizer.zero_grad()
     first = {"held_out_loss_before": evaluate(model, held_out, options)} if held_out and not done else {}
-    log = Log(history, last, options)
+    log = Log(history, done, last, options)
 
     for step, indices in enumerate(remaining_steps(), done + 1):
         batches = [[examples[index] for index in batch] for batch in indices]

@@ -1,6 +1,7 @@
 """Stop a run, and go on later."""
 
 import contextlib
+import json
 import signal
 import sys
 import tempfile
@@ -15,7 +16,15 @@ from data import Examples
 from options import RANK, RANKS, Options, notify
 
 # The options with which a resumed run would leave the path of an unbroken one.
-_DECISIVE = "lr schedule warmup weight_decay seed batch_size pack max_length holdout lora_alpha lora_dropout"
+_DECISIVE = (
+    "lr schedule warmup weight_decay seed batch_size pack max_length holdout lora_dropout bf16 bf16_weights"
+)
+_OF_THE_FIRST_RELEASE = {
+    "--pack": None,
+    "--holdout": 0,
+    "--schedule": "constant",
+    "the run's unit": "--steps",
+}
 
 
 class Checkpoints:
@@ -23,15 +32,16 @@ class Checkpoints:
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, examples: Examples, options: Options
     ) -> None:
         # 4-bit weights are made again from the original ones.
-        adapters = torch.nn.ParameterList(optimizer.param_groups[0]["params"]) if options.qlora else None
-        self._arguments = options.output / "checkpoint", adapters or model, optimizer
-        self._metrics, self._options = options.output / "metrics.jsonl", options
+        self._model = torch.nn.ParameterList(optimizer.param_groups[0]["params"]) if options.qlora else model
+        self._optimizer, self._options = optimizer, options
+        self._folder, self._metrics = options.output / "checkpoint", options.output / "metrics.jsonl"
         self._data = f"{len(examples)} examples of {examples.lengths.sum()} tokens"
 
     def _settings(self) -> dict[str, object]:
         options = self._options
         settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECISIVE.split()}
         settings |= {"--data": self._data, "the run's unit": "--epochs" if options.epochs else "--steps"}
+        settings["--accumulate times the ranks"] = options.accumulate * RANKS
         if options.schedule != "constant" or 0 < options.warmup < 1:
             settings["the schedule's length"] = options.epochs or options.steps
         return settings
@@ -39,16 +49,14 @@ class Checkpoints:
     def save(self, step: int, batches_read: int) -> None:
         from leantrain_fsdp import save_checkpoint
 
-        save_checkpoint(
-            *self._arguments, {"step": step, "batches": batches_read, "settings": self._settings()}
-        )
+        extra = {"step": step, "batches": batches_read, "alpha": self._options.lora_alpha}
+        save_checkpoint(self._folder, self._model, self._optimizer, extra | {"settings": self._settings()})
 
     def start_anew(self) -> tuple[list[str], int, int]:
         """Like `load`. An earlier checkpoint moves aside, in case --resume was forgotten."""
-        checkpoint = self._arguments[0]
-        if RANK == 0 and checkpoint.exists():
-            aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=checkpoint.parent))
-            for path in filter(Path.exists, (checkpoint, self._metrics)):
+        if RANK == 0 and self._folder.exists():
+            aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=self._options.output))
+            for path in filter(Path.exists, (self._folder, self._metrics)):
                 path.rename(aside / path.name)
             notify(f"Starting anew. The earlier run resumes with --resume --output {aside}")
         return [], 0, 0
@@ -59,28 +67,29 @@ class Checkpoints:
 
         options = self._options
         try:
-            lines = self._metrics.read_text().splitlines(keepends=True)
-            position = load_checkpoint(*self._arguments)
+            extra = load_checkpoint(self._folder, self._model, self._optimizer)
         except (ValueError, OSError) as error:
             sys.exit(
                 f"Cannot resume: {error}\nIt needs the --output of a run with --save-every or Ctrl-C, "
                 "and that run's --model, --lora, --lora-targets and --qlora."
             )
-        if (step := position["step"]) > options.steps and not options.epochs:
+        if (step := extra["step"]) > options.steps and not options.epochs:
             sys.exit(
                 f"Cannot resume: the checkpoint is of step {step}. Raise --steps, which counts all steps."
             )
+        if (alpha := extra.get("alpha", options.lora and 2 * options.lora)) != options.lora_alpha:
+            sys.exit(f"Cannot resume: the adapters were trained with --lora-alpha {alpha:g}. Pass that.")
         notify(f"Resuming after step {step}.")
-        # The first checkpoints had no settings, and a constant rate.
-        rate = self._arguments[2].param_groups[0]["lr"]
-        before = position.get(
-            "settings", {"--lr": rate, "--pack": None, "--holdout": 0, "the run's unit": "--steps"}
+        before = extra.get(
+            "settings", _OF_THE_FIRST_RELEASE | {"--lr": self._optimizer.param_groups[0]["lr"]}
         )
         options.lr = options.lr if options.is_lr_given else before["--lr"]
         for name, value in self._settings().items():
             if before.get(name, value) != value:
                 notify(f"{name} was {before[name]}, and is now {value}. The run goes on with that.")
-        return lines[:step], step, position["batches"]
+        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
+        history = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step]
+        return history, step, extra["batches"]
 
 
 class Interruption:

@@ -11,8 +11,8 @@ from options import RANK, Options
 class Log:
     """Only rank 0 writes. `history` is the lines of the steps before a checkpoint."""
 
-    def __init__(self, history: list[str], last: int, options: Options) -> None:
-        self._path, self._board, done = options.output / "metrics.jsonl", None, len(history)
+    def __init__(self, history: list[str], done: int, last: int, options: Options) -> None:
+        self._path, self._board = options.output / "metrics.jsonl", None
         self._progress = tqdm(total=last, initial=done, unit="step", disable=RANK > 0)
         if RANK == 0:
             (draft := self._path.with_suffix(".draft")).write_text("".join(history))

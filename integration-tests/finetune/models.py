@@ -3,11 +3,13 @@
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 import torch
 import transformers
 from torch.nn import Module
@@ -84,9 +86,9 @@ def _sharded_model(config: transformers.PretrainedConfig, options: Options) -> M
 def load(auto_class: type, name: str, **arguments: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, **arguments)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
         sys.exit(
-            f"Could not load {name!r}. Check the name, and that you can reach the Hugging Face Hub. "
+            f"Could not load {name!r}. Check the name and its files, and that you can reach the Hub. "
             "Without a network, pass --model a folder that save_pretrained wrote.\n"
             f"({str(error).splitlines()[0]})"
         )
@@ -111,14 +113,10 @@ def _with_adapters(model: Module, options: Options) -> Module:
         return model.train()
     import peft
 
-    layers = [f".{name}".removesuffix(".weight") for name, each in model.named_parameters() if each.ndim == 2]
-    for target in options.lora_targets or ():  # peft would pass over one of several
-        if not any(name.endswith(f".{target}") for name in layers):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            sys.exit(f"--lora-targets: this model has no layer {target}. It has {known}.")
+    _check_the_targets(model, options)
     config = peft.LoraConfig(
         r=options.lora,
-        lora_alpha=options.lora_alpha or 2 * options.lora,
+        lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         target_modules=options.lora_targets or "all-linear",
     )
@@ -126,6 +124,19 @@ def _with_adapters(model: Module, options: Options) -> Module:
         return peft.get_peft_model(model, config).train()
     except ValueError as error:
         sys.exit(f"Choose other --lora-targets: {' '.join(str(error).split())}")
+
+
+def _check_the_targets(model: Module, options: Options) -> None:
+    """peft would pass over a missing one among several."""
+    named = model.named_parameters(remove_duplicate=False)
+    layers = {f".{name}".removesuffix(".weight"): id(weight) for name, weight in named if weight.ndim == 2}
+    users = Counter(layers.values())
+    for target in options.lora_targets or ():
+        if not (weights := [weight for name, weight in layers.items() if name.endswith(f".{target}")]):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            sys.exit(f"--lora-targets: this model has no layer {target}. It has {known}.")
+        if max(map(users.get, weights)) > 1 and not options.adapters_only:
+            sys.exit(f"{target} is tied to a layer that merging would change too. Pass --adapters-only.")
 
 
 def _four_bits(options: Options) -> dict[str, Any]:
@@ -158,7 +169,15 @@ def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: O
         tokenizer.save_pretrained(staging)
         for file in Path(staging).iterdir():
             file.replace(options.output / file.name)
-    if not options.adapters_only:  # else transformers would add an earlier run's adapters to this model
+    # transformers would put adapters onto a model in the same folder.
+    if not options.adapters_only:
         (options.output / "adapter_config.json").unlink(missing_ok=True)
+    elif (options.output / "config.json").exists() and options.output.resolve() != Path(
+        options.model
+    ).resolve():
+        aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=options.output))
+        for file in [*options.output.glob("model*.safetensors*"), options.output / "config.json"]:
+            file.rename(aside / file.name)
+        notify(f"An earlier run's model has moved to {aside}")
     kind = "adapters" if options.adapters_only else "model"
     print(f"Saved the {kind} and metrics.jsonl to {options.output}")

@@ -105,6 +105,7 @@ def parse_options() -> Options:
         options.memory_budget = options.memory_budget or "off"
     options.memory_budget = options.memory_budget or "auto"
     options.steps, options.columns = options.steps or 20, dict(options.columns)
+    options.lora_alpha = options.lora_alpha or (options.lora and 2.0 * options.lora)
     options.bf16 |= options.bf16_weights
     options.adapters_only |= options.qlora  # merging into 4 bits would round most of the training away
     options.is_lr_given = options.lr is not None
@@ -131,6 +132,10 @@ def _conflicts(options: Options) -> Iterator[str]:
         yield "--eval-every needs --holdout"
     if options.pack and options.pack < options.max_length:
         yield "--pack must be at least --max-length"
+    if Path(options.model, "adapter_config.json").is_file():
+        yield "--model holds adapters. Pass a whole model, or go on training them with --resume"
+    if options.device.type == "meta":
+        yield "--device meta holds no values"
     if options.output.is_file():
         yield "--output is a file, and must be a folder"
 
@@ -155,8 +160,8 @@ amount = _numbers(
 
 
 def column(text: str) -> tuple[str, str]:
-    ours, _, yours = text.partition("=")
-    if ours not in COLUMNS or not yours:
+    ours, equals, yours = text.partition("=")
+    if ours not in COLUMNS or not equals:
         raise argparse.ArgumentTypeError(
             f"must be like prompt=question, for one of {', '.join(COLUMNS)}; got {text}"
         )

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from options import RANK, Options
+from options import RANK, Options, notify
 from speedups import Speedups
 
 Steps = list[dict[str, Any]]
 
 
 def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> None:
-    if RANK > 0 or not speedups.has_run:  # as after a checkpoint of the last step
+    if RANK > 0 or not speedups.has_run:
+        notify("The checkpoint had reached the run's end. To train on, raise --steps or --epochs.")
         return
     steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
     kind = "allocated" if options.device.type == "cuda" else "resident in the process"
@@ -27,7 +28,7 @@ def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> N
         "held out": "nothing. To compare the loss before and after, pass --holdout",
         "peak": f"{max(step['peak_mib'] for step in steps):,} MiB {kind}",
     }
-    if losses := held_out_losses(steps):
+    if steps[-1]["step"] in (losses := held_out_losses(steps)):
         before = f"{losses[0]:.4f} before, and " if 0 in losses else ""
         lines["held out"] = f"a loss of {before}{losses[max(losses)]:.4f} after"
     budget = None

@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .examples import IGNORED, Example, Examples
 
-_LOOKAHEAD = 256  # examples from which a packed batch is filled
 _MOST_BATCHES_SEEN = 100_000  # in search of the largest
 
 Batch = dict[str, torch.Tensor]
@@ -23,16 +22,17 @@ Step = list[list[int]]  # the examples of each micro-batch, of all ranks
 def plan_steps(lengths: np.ndarray, options: Options, size: int, skipped: int = 0) -> Iterator[Step]:
     """Yield steps of `size` micro-batches, after `skipped` micro-batches. Without epochs there is no end."""
     shuffler, count = random.Random(options.seed), len(lengths)
-    if options.epochs:
-        shares = [min(1, options.epochs - epoch) for epoch in range(math.ceil(options.epochs))]
-        orders = (_shuffled(count, shuffler)[: math.ceil(share * count)] for share in shares)
-    else:
-        orders = [_endless(count, 1 if options.pack else options.batch_size, shuffler)]
     numbers = itertools.count()
-    for order in orders:
-        yield from _groups(
-            (batch for batch in _batches(order, lengths, options) if next(numbers) >= skipped), size
-        )
+    for epoch in range(math.ceil(options.epochs)) if options.epochs else ():
+        order = _shuffled(count, shuffler)
+        batches = _batches(order, lengths, options)
+        if (share := options.epochs - epoch) < 1:  # in whole steps, so that a resumed run can complete it
+            steps = math.ceil(share * math.ceil(sum(1 for _ in _batches(order, lengths, options)) / size))
+            batches = itertools.islice(batches, steps * size)
+        yield from _groups((batch for batch in batches if next(numbers) >= skipped), size)
+    if not options.epochs:
+        order = _endless(count, 1 if options.pack else options.batch_size, shuffler)
+        yield from _groups(itertools.islice(_batches(order, lengths, options), skipped, None), size)
 
 
 class InBatches(Sequence[list[Example]]):
@@ -77,8 +77,8 @@ def _endless(count: int, size: int, shuffler: random.Random) -> Iterator[int]:
 
 def _packed(order: Iterable[int], lengths: np.ndarray, tokens: int) -> Iterator[list[int]]:
     """Fill each batch with the first examples that fit. None is divided."""
-    order, waiting = iter(order), []
-    while waiting := waiting + list(itertools.islice(order, max(_LOOKAHEAD, tokens // 8) - len(waiting))):
+    order, waiting, lookahead = iter(order), [], min(max(256, tokens // 8), 2**16)
+    while waiting := waiting + list(itertools.islice(order, lookahead - len(waiting))):
         batch, others, room = [], [], tokens
         for index, length in zip(waiting, lengths[waiting].tolist(), strict=True):
             (batch if length <= room else others).append(index)

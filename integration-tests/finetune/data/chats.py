@@ -6,6 +6,7 @@ the *opening* with which the model would be prompted there, and up to its last *
 """
 
 import bisect
+import contextlib
 import functools
 import itertools
 import json
@@ -23,6 +24,7 @@ _MARK = re.compile(r"@@(\d+)@MARK@@")
 _PIECES = re.compile(r"<[^<>]*>|\w+|\W")  # so that <think> and a reply's <b> have nothing in common
 _ASK, _REPLY = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer1"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"a": "b"}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": "Result"}
 
 
@@ -37,39 +39,44 @@ class Template:
         self._tokenizer = tokenizer
         tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._tokens = re.compile("|".join(map(re.escape, tokens)) or "(?!)").findall
-        self._takes_json = False  # for a tool's arguments
+        self._takes_json = False
         last = self._render([_ASK, _REPLY]).rpartition("Answer1")[2]
         earlier = self._render([_ASK, _REPLY, _ASK, _REPLY]).partition("Answer1")[2].partition("Question")[0]
-        shared = os.path.commonprefix([last, earlier])  # noqa: RUF071 (these are not paths)
-        if tokens := self._tokens(shared):
-            always_prompts = self._render([_ASK]) == self._render([_ASK], prompting=True)
-            end = tokens[0 if always_prompts else -1]
-            self.ends = [tokenizer.eos_token if tokenizer.eos_token in tokens else end]
-        elif self._tokens(last) or not last.strip():  # the last turn ends otherwise, or is left open
-            self.ends = self._tokens(earlier)[:1] + self._tokens(last)[:1] or [shared]
-        else:
-            self.ends = [shared.strip() or last.strip()]
-        self._is_left_open = not last.strip()
+        self._is_left_open = not last.strip()  # as by GLM, whose turn ends with the next one's role
+        self.ends = self._ends_of_replies(earlier, last)
+        self._takes_json = self._try([_ASK, _CALLING]) is None  # for a tool's arguments, as DeepSeek's does
         end = "|".join(map(re.escape, filter(None, self.ends + self._ends_of_calls()))) or r"\Z"
         self._end = re.compile(rf"({end})(?:\s*(?:{end}))*")
 
+    def _ends_of_replies(self, earlier: str, last: str) -> list[str]:
+        """Choose from what follows a reply amid a chat, and at its end."""
+        shared = os.path.commonprefix([last, earlier])  # noqa: RUF071 (these are not paths)
+        if self._tokenizer.eos_token in (tokens := self._tokens(shared)):
+            return [self._tokenizer.eos_token]
+        if tokens:  # Cohere closes with two, and one of Llama's templates always begins the next turn
+            return tokens[:1] if self._render([_ASK]) == self._render([_ASK], prompting=True) else tokens[-1:]
+        if self._tokens(last) or self._is_left_open:  # gpt-oss has another end for the last turn
+            return self._tokens(earlier)[:1] + self._tokens(last)[:1] or [shared]
+        return [shared.strip() or last.strip()]
+
     def _ends_of_calls(self) -> list[str]:
-        calling = [_ASK, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
-        for self._takes_json in (False, True):
-            try:
-                text = self._render(calling)
-                after = self._render([*calling, _RESULT]).removeprefix(text) if self._is_left_open else ""
-            except DataError:
-                continue
-            tokens = self._tokens(text.rpartition("probe")[2] if "probe" in text else "")
-            return [] if set(tokens) & set(self.ends) else self._tokens(after)[:1] or tokens[-1:]
-        return []
+        text = self._try([_ASK, _CALLING]) or ""
+        after = (self._try([_ASK, _CALLING, _RESULT]) or "").removeprefix(text) if self._is_left_open else ""
+        tokens = self._tokens(text.rpartition("probe")[2] if "probe" in text else "")
+        return [] if not tokens or set(tokens) & set(self.ends) else self._tokens(after)[:1] or tokens[-1:]
+
+    def _try(self, messages: list[Message]) -> str | None:
+        with contextlib.suppress(DataError):
+            return self._render(messages)
+        return None
 
     def text_of(self, chat: Chat, notes: list[str]) -> Text:
-        messages, tools = chat
+        messages, tools = [self._without_an_end(message, notes) for message in chat.messages], chat.tools
         if tools and self._render([_ASK], tools) == self._render([_ASK]):
-            raise DataError("this model's chat template drops the list of tools. Use a model made for tools.")
-        text, marked = self._render(messages, tools), list(map(_marked, messages, itertools.count()))
+            raise DataError(
+                "the chat template drops the list of tools. Use another model, or --columns tools="
+            )
+        text, marked = self._render(messages, tools), [_marked(messages, n) for n in range(len(messages))]
         parts = _MARK.split(self._render(marked, tools))
         if "".join(parts[::2]) != text:
             raise DataError(
@@ -88,8 +95,19 @@ class Template:
             start += self._opening(text, start, _lead_up(marked, first), tools)
             _check_the_replies(turns, text[start:limit], notes)
             found = zip(self._turns(text, start, limit, len(turns)), turns, strict=False)
-            spans += [span for span, turn in found if turn.get("weight", 1)]
+            spans += [span for span, turn in found if turn.get("weight") not in (0, "0")]
         return Text(text, spans, is_framed=True)
+
+    def _without_an_end(self, message: Message, notes: list[str]) -> Message:
+        content = message["content"]
+        for end in filter(self._tokens, self.ends):
+            if _is_reply(message) and content.rstrip().endswith(end):
+                content = content.rstrip().removesuffix(end)
+            if end in content:
+                notes.append(
+                    f'hold {end} inside a message. If they are in the template already, name them "text"'
+                )
+        return message | {"content": content}
 
     def _opening(self, text: str, start: int, lead_up: list[Message], tools: Any) -> int:
         """Count the characters from `start` that prompting the model would have put there too."""
@@ -139,14 +157,16 @@ def _runs_of_replies(messages: list[Message]) -> Iterator[tuple[int, list[Messag
         first += len(turns)
 
 
-def _marked(message: Message, number: int) -> Message:
-    """Mark a message inside its white space, which templates may trim."""
-    if _is_reply(message):
+def _marked(messages: list[Message], number: int) -> Message:
+    """Mark a message inside its white space and its outer tags, which templates may look at."""
+    message, content = messages[number], messages[number]["content"]
+    if _is_reply(message) or not (content.strip() or any(map(_is_reply, messages[number + 1 : number + 2]))):
         return message
-    content = message["content"]
-    before, core = content[: len(content) - len(content.lstrip())], content.strip()
-    after = content[len(before + core) :]
-    return message | {"content": f"{before}@@{2 * number}@MARK@@{core}@@{2 * number + 1}@MARK@@{after}"}
+    end = (start := len(content) - len(content.lstrip())) + len(content.strip())
+    if tagged := re.fullmatch(r"\s*<(\w+)>(.*)</\1>\s*", content, re.DOTALL):
+        start, end = tagged.span(2)
+    inside = f"@@{2 * number}@MARK@@{content[start:end]}@@{2 * number + 1}@MARK@@"
+    return message | {"content": content[:start] + inside + content[end:]}
 
 
 def _lead_up(messages: list[Message], reply: int) -> list[Message]:

@@ -49,6 +49,8 @@ def find_files(source: str, split: str, subset: str | None, format: str | None) 
 
 def _paths(source: str, split: str, subset: str | None) -> list[str]:
     path = Path(source)
+    if (path.is_file() or (path / "state.json").is_file()) and (split != "train" or subset):
+        raise DataError(f"{source} has no splits or subsets. Leave out --split and --subset.")
     if path.is_file():
         return [source]
     for saved in (path / split, path):  # by save_to_disk
@@ -63,10 +65,11 @@ def _paths(source: str, split: str, subset: str | None) -> list[str]:
         remedy = "Check the name and --subset, or pass the files themselves"
         raise DataError(f"{source} is {kind}. {remedy}. ({first_line(error)})") from None
     if split not in splits:
-        raise DataError(
-            f"{source} has no split {split!r}. Pass --split one of {', '.join(map(str, splits))}."
-        )
+        remedy = f"Pass --split one of {', '.join(map(str, splits))}, or pass the files themselves"
+        raise DataError(f"{source} has no split {split!r}. {remedy}.")
     chosen = {Path(file).resolve() for files in splits.values() for file in files}
+    if others := [str(name) for name in splits if name != split]:
+        print(f"Reading the split {split} of {source}, and not {' or '.join(others)}.", file=sys.stderr)
     for file in path.rglob("*"):
         is_about_the_data = re.search(r"(?i)^(readme|dataset_info)|(^|/)\.", str(file.relative_to(path)))
         if _format_of(file.name) and file.resolve() not in chosen and not is_about_the_data:
@@ -99,7 +102,7 @@ def _identified(path: str, format: str | None) -> File:
 def _format_by_content(start: str, is_named_text: bool) -> str | None:
     """Recognise records that would otherwise be trained on as raw text."""
     keys = set(re.findall(r'"(\w+)"\s*:', start)) if re.match(r'[\s\[]*\{\s*"', start) else set()
-    header = {name.strip(' "').lower() for name in re.split(r"[,;\t]", first_line(start))} - {""}
+    header = {name.strip('"').lower() for name in re.split(r"[,;\t]", first_line(start))} - {""}
     if start.startswith("PAR1\x15"):
         return "parquet"
     if keys & _KNOWN_COLUMNS or (keys and not is_named_text):

@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 from .files import DataError
 from .rows import parse_json
 
-# In the order in which they are preferred.
-_LAYOUTS = (("messages",), ("prompt", "completion"), ("text",), ("conversations",), ("instruction", "output"))
+# In the order in which they are preferred, each with the further columns that it reads.
+_LAYOUTS = {
+    ("messages",): {"tools"},
+    ("prompt", "completion"): set(),
+    ("text",): set(),
+    ("conversations",): {"system", "tools"},
+    ("instruction", "output"): {"input", "system", "tools"},
+}
 COLUMNS = (*(name for layout in _LAYOUTS for name in layout), "input", "system", "tools")
-_SYNONYMS = {"conversations": "conversation", "input": "context", "output": "response", "tools": "functions"}
+_SYNONYMS = {"conversations": "conversation", "input": "context", "output": "response"}
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 REASONING = ("reasoning_content", "thinking", "reasoning")  # each template reads one of them
+_EMPTY = "have an empty reply, and so teach the model to say nothing"
 
 Message = dict[str, Any]
 
@@ -34,37 +41,58 @@ def recognise(row: Any, columns: Mapping[str, str], has_template: bool, notes: l
     """`columns` gives the row's names for some of ours. `notes` gets what the user should hear of."""
     if not isinstance(row, dict):
         raise DataError(f"expected an object with named fields, got {type(row).__name__}.")
+    fields = _fields(row, columns, notes)
+    layouts = [layout for layout in _LAYOUTS if any(map(columns.get, layout))] or list(_LAYOUTS)
+    # One whose values have the wrong type is taken last, for its error.
+    present = [layout for layout in layouts if fields.keys() >= set(layout)]
+    layout = max(present, key=lambda each: all(_suits(name, fields[name]) for name in each), default=None)
+    if layout is None:
+        expected = "; ".join(" and ".join(f'"{columns.get(n, n)}"' for n in each) for each in layouts)
+        given = [f'"{name[:40]}"' + " (empty)" * (value is None) for name, value in list(row.items())[:12]]
+        raise DataError(
+            f"it has {', '.join(given) or 'no fields'}, and needs one of: {expected}. Fill in what is "
+            "missing, delete any rows above a header, or name your columns, as in --columns "
+            "instruction=question output=answer."
+        )
+    is_chat = layout[0] in ("messages", "prompt") and any(isinstance(fields[name], list) for name in layout)
+    read = {*layout, *_LAYOUTS[layout], *({"tools", *columns} if is_chat else ())}
+    telling = COLUMNS if layout == ("text",) and not columns else ("system", "tools", *REASONING)
+    for name in filter(fields.get, telling):
+        if name not in read:
+            notes.append(
+                f'have a "{name}" that is not used, since they are read by their "{layout[0]}". See --columns'
+            )
+    fields = {name: fields[name] for name in (*read, "history") if name in fields}
+    if layout[0] in ("messages", "conversations"):
+        return _chat(_listed(fields[layout[0]], layout[0]), fields, notes)
+    if layout[0] == "instruction":
+        return _alpaca(fields, has_template, notes)
+    return Text(_string(fields, "text")) if layout == ("text",) else _pair(fields, notes)
+
+
+def _fields(row: dict[str, Any], columns: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
+    """Return a row's values under our names."""
     found = {name.strip().lower(): value for name, value in row.items()} | row
+    synonyms = {
+        ours: found[theirs] for ours, theirs in _SYNONYMS.items() if theirs in found and not found.get(ours)
+    }
     named = {ours: found.get(theirs, found.get(theirs.lower())) for ours, theirs in columns.items()}
-    fields = {ours: found.get(theirs) for ours, theirs in _SYNONYMS.items()} | found | named
-    layouts = [layout for layout in _LAYOUTS if columns.keys() & set(layout)] or _LAYOUTS
-    present = [layout[0] for layout in layouts if all(fields.get(name) is not None for name in layout)]
-    if len(present) > 1 and present[0] == "text":
-        flag = f"--columns {present[1]}={present[1]}"
-        notes.append(f'are trained on all of their "text". To train on the replies alone, pass {flag}')
-    match present:
-        case ["messages", *others] if not others or isinstance(fields["messages"], list):
-            return _chat(_listed(fields["messages"], "messages"), fields, notes)
-        case ["prompt", *_] | ["messages", "prompt", *_]:
-            return _pair(fields, notes)
-        case ["text", *_] | ["messages", "text", *_]:
-            return Text(_string(fields, "text"))
-        case ["conversations", *_]:
-            return _chat(_listed(fields["conversations"], "conversations"), fields, notes)
-        case ["instruction", *_]:
-            return _alpaca(fields, has_template, notes)
-    expected = "; ".join(" and ".join(f'"{columns.get(n, n)}"' for n in layout) for layout in layouts)
-    given = [f'"{name[:40]}"' + " (empty)" * (value is None) for name, value in list(row.items())[:12]]
-    raise DataError(
-        f"it has {', '.join(given) or 'no fields'}, and needs one of: {expected}. Fill in what is missing, "
-        "delete any rows above a header, or name your columns: --columns instruction=question output=answer."
-    )
+    notes += [
+        f'have no "{columns[ours]}", which --columns names'
+        for ours in named
+        if columns[ours] and named[ours] is None
+    ]
+    return {name: value for name, value in (found | synonyms | named).items() if value is not None}
+
+
+def _suits(name: str, value: Any) -> bool:
+    return isinstance(value, list) if name in ("messages", "conversations") else isinstance(value, str | list)
 
 
 def _pair(fields: dict[str, Any], notes: list[str]) -> Text | Chat:
     if not any(isinstance(fields[name], list) for name in ("prompt", "completion")):
         prompt, completion = _string(fields, "prompt"), _string(fields, "completion")
-        notes += [] if completion else ["have an empty completion, and so teach the model to say nothing"]
+        notes += [] if completion else [_EMPTY]
         return Text(prompt + completion, [(len(prompt), len(prompt + completion))] if prompt else None)
     prompt, completion = (
         fields[name] if isinstance(fields[name], list) else [{"role": role, "content": fields[name]}]
@@ -74,7 +102,9 @@ def _pair(fields: dict[str, Any], notes: list[str]) -> Text | Chat:
 
 
 def _alpaca(fields: dict[str, Any], has_template: bool, notes: list[str]) -> Text | Chat:
-    prompt = "\n\n".join(_string(fields, name) for name in ("instruction", "input") if fields.get(name))
+    prompt = "\n\n".join(
+        _string(fields, name) for name in ("instruction", "input") if fields.get(name, "") != ""
+    )
     history = _listed(fields.get("history") or [], "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise DataError('"history" must be a list of pairs, each an instruction and its output.')
@@ -97,7 +127,15 @@ def _chat(given: list[Any], fields: dict[str, Any], notes: list[str]) -> Chat:
             notes.append("have a turn whose role is not known here, and which is not trained on")
     if "assistant" not in roles[1:]:
         raise DataError('no message with the role "assistant" follows another. Add one, or remove the row.')
-    if fields.get("system") and "system" not in roles:
+    replies = [message for message in messages if message["role"] == "assistant"]
+    notes += [
+        _EMPTY
+        for each in replies
+        if not (each["content"].strip() or each.keys() & {"tool_calls", *REASONING})
+    ]
+    if fields.get("system") and "system" in roles:
+        notes.append('have a "system" that is not used, since their chat has its own')
+    elif fields.get("system"):
         messages.insert(0, {"role": "system", "content": _string(fields, "system")})
     return Chat(messages, _listed(fields.get("tools") or [], "tools") or None)
 
@@ -108,12 +146,12 @@ def _message(given: Any) -> Message:
     message = {key: value for key, value in items if value is not None}
     role = message.get("role", message.pop("from", None))
     content = message.get("content", message.pop("value", None))
-    calls = _listed(message.pop("tool_calls", None) or message.pop("function_call", []), "tool_calls")
+    calls = _listed(message.pop("tool_calls", None) or message.pop("function_call", None) or [], "tool_calls")
     if role == "function_call":
         content, calls = "", _listed(content, "a function_call")
     if isinstance(role, str):
         role = _ROLES.get(role.strip().lower(), role.strip().lower())
-    thoughts = [message[key] for key in REASONING if message.get(key)][:1]
+    thoughts = [message[key] for key in REASONING if message.get(key) and isinstance(message[key], str)][:1]
     if _has_parts(content):
         thoughts += [_part(part) for part in content if part["type"] in REASONING]
         content = "".join(_part(part) for part in content if part["type"] not in REASONING)

@@ -5,6 +5,7 @@ type, and so make a number of "007" and a time of "2024-01-01".
 """
 
 import codecs
+import contextlib
 import csv
 import glob
 import itertools
@@ -103,10 +104,19 @@ def _csv(file: File) -> Iterator[Row]:
                 raise DataError(f"{place}: more values than the header has names, {header}. {remedy}")
             else:
                 yield Row(
-                    place, {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
+                    place,
+                    {name: _value_of(cell) for name, cell in itertools.zip_longest(header, cells) if name},
                 )
     except csv.Error as error:
         raise DataError(f"{file.path}, line {line}: not CSV ({error}). {_QUOTING}") from None
+
+
+def _value_of(cell: str | None) -> Any:
+    """Return a cell's text, or the messages that it holds as JSON."""
+    if cell and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', cell):
+        with contextlib.suppress(ValueError):
+            return json.loads(cell)
+    return cell or None
 
 
 def _paragraphs(file: File) -> Iterator[Row]:

@@ -366,6 +366,7 @@ def forcing_eager() -> Any:
 
 
 never_traced = _disable_dynamo
+assert_on_the_device = torch._assert_async  # without waiting for it
 
 
 def is_in_backward() -> bool:

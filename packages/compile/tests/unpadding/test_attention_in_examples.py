@@ -88,7 +88,7 @@ def test_the_variable_length_kernels_take_our_arguments(dtype, window):
     with FakeTensorMode():
         bounds = torch.zeros(4, dtype=torch.int32)
         inputs = [torch.zeros(1, heads, 50, 64, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-        out = kernels.at_variable_lengths(*inputs, kernels.Span(bounds, 30, window))
+        out = kernels.at_variable_lengths(*inputs, kernels.Span(bounds, 30, window, 0.1))
         gradients = torch.autograd.grad(out.sum(), inputs)
     assert [each.shape for each in (out, *gradients)] == [each.shape for each in (inputs[0], *inputs)]
 

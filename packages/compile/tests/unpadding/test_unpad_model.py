@@ -47,6 +47,7 @@ def gemm_flops(work):
     )
 
 
+STRETCHING = {"max_position_embeddings": 12, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
 NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 MODELS = {
     "llama": {},
@@ -113,6 +114,13 @@ def test_generation_and_masks_of_the_users_are_as_before():
     [
         ("llama", {}, lambda: (b := ragged()) | {"labels": b["input_ids"]}, "predicted from padding"),
         ("llama", {}, lambda: ragged() | {"use_cache": True}, "asks for a cache"),
+        ("llama", {}, lambda: ragged() | {"is_causal": False}, "not causal"),
+        (
+            "llama",
+            STRETCHING,
+            lambda: batch_of("11111".ljust(20, "0"), "111"),
+            "frequencies depend on the padded length",
+        ),
         ("mistral", {"sliding_window": 4}, lambda: batch_of("1100111", "11"), "padding inside an example"),
         ("opt", MODELS["opt"], lambda: batch_of("00111", "11111"), "counts positions from its mask"),
         ("llama", {"attention_chunk_size": 12}, ragged, "masks alone limit attention to 12 tokens"),
@@ -123,17 +131,31 @@ def test_a_batch_whose_loss_would_change_runs_padded_with_a_warning(kind, option
         assert_same_step(*pair(kind, **options), batch())
 
 
-def test_a_loss_of_ones_own_that_reads_padding_is_refused():
-    (model, _), batch = pair(), ragged()
-    del batch["labels"]
-    model.train()(**batch).logits[batch["attention_mask"].bool()].sum().backward()
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("read", [lambda output: output.logits, lambda output: output.hidden_states[1]])
+def test_a_loss_of_ones_own_that_reads_padding_is_refused(read, is_frozen):
+    (model, _), batch = pair(), ragged() | {"labels": None, "output_hidden_states": True}
+    model.train().model.requires_grad_(not is_frozen)
+    read(model(**batch))[batch["attention_mask"].bool()].sum().backward()
 
     def steps():  # a GPU tells at the next batch
-        model(**batch).logits.sum().backward()
+        read(model(**batch)).sum().backward()
         model(**batch)
 
     with pytest.raises(RuntimeError, match="has read the outputs at padding"):
         steps()
+
+
+def test_it_never_rests_in_silence():
+    (model, reference), batch = pair(), ragged()
+    with pytest.warns(UserWarning, match="outside model.train"):
+        model.eval()(**batch | {"labels": None})
+    model.set_attn_implementation("eager")
+    with pytest.warns(UserWarning, match="attention has been changed"):
+        assert_same_step(model, reference, batch)
+    adapted = peft.get_peft_model(reference, peft.LoraConfig(r=2, target_modules="all-linear"))
+    with torch.no_grad():
+        assert not unpad_model(adapted).merge_and_unload().eval()(**batch).logits[1, -1].any()
 
 
 @pytest.mark.parametrize(

@@ -345,17 +345,17 @@ def test_compiled_parts_that_follow_one_another_share_a_backward(forked, backwar
 
 
 @pytest.mark.slow
-def test_inductor_follows_a_change_of_the_part():
+def test_inductor_joins_two_parts_and_follows_a_change_of_one():
     class Scaled(nn.Linear):
         scale = 1
 
         def forward(self, x):
             return super().forward(x).tanh() * self.scale
 
-    model, x = nn.Sequential(Block(Scaled(16, 16))), torch.randn(40, 16)
+    model, x = nn.Sequential(Block(Scaled(16, 16), Scaled(16, 16))), torch.randn(40, 16)
     plain = copy.deepcopy(model)
     apply_policy(model, TILED)[0].compile()
     for scale in (1, 3):
         model[0].parts[0].scale = plain[0].parts[0].scale = scale
         torch.testing.assert_close(outcome(model, x), outcome(plain, x))
-    assert tiled_parts(model[0]) == {"parts.0"}
+    assert tiled_parts(model[0]) == {"parts.0", "parts.1"}

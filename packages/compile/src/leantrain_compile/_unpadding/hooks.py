@@ -1,5 +1,7 @@
 """Lay the backbone's inputs end to end, and give its outputs their shape back."""
 
+import functools
+import math
 import threading
 import warnings
 from dataclasses import dataclass
@@ -43,6 +45,7 @@ class Unpad:
     repad: "Repad"
     positional: list[str]
     window: int | None  # the shortest reach of a layer's attention
+    stretched_from: int | None  # the length beyond which rotary frequencies depend on the last position
     knows_the_window: bool = True  # attention is told of it, and not only through the mask
     may_start_late: bool = True  # a token's position is its column, also after padding
 
@@ -59,11 +62,13 @@ class Unpad:
         inputs = given.get("input_ids", given.get("inputs_embeds"))
         learns = labels is not None or (backbone.training and torch.is_grad_enabled())
         is_one_row = "attention_mask" not in given and "position_ids" in given
-        caches = given.get("use_cache", not (learns or is_one_row) and _caches_by_default(backbone))
-        if "past_key_values" in given or (caches and not learns) or inputs is None or not inputs.numel():
-            return None  # as in generate()
+        config = backbone.config.get_text_config()
+        caches = given.get("use_cache", not (learns or is_one_row) and getattr(config, "use_cache", False))
+        generates = "past_key_values" in given or (caches and not learns and not torch.is_grad_enabled())
+        if generates or inputs is None or not inputs.numel():
+            return None
         shape, device = (inputs.shape[0], inputs.shape[1]), inputs.device
-        if not (reason := "it asks for a cache" if caches else self._unfit_argument(given, shape)):
+        if not (reason := _unfit_mode(config, given, caches) or self._unfit_argument(given, shape)):
             layout = _layout_of(given, shape, device)
             reason = self._unfit_layout(layout, given, labels)
         if reason:
@@ -99,14 +104,22 @@ class Unpad:
             return f"this model's masks alone limit attention to {self.window} tokens, and the batch has more"
         if self.window and layout.shape[1] > self.window and layout.has_holes:
             return "it has padding inside an example, which counts towards the sliding window"
-        has_labels = layout.real is not None and getattr(labels, "shape", None) == layout.shape
+        if layout.real is None:
+            return None
+        if self.stretched_from and layout.shape[1] > max(self.stretched_from, layout.longest):
+            return "this model's rotary frequencies depend on the padded length. Pad to the longest example"
+        has_labels = getattr(labels, "shape", None) == layout.shape
         if has_labels and ((labels[:, 1:].cpu() >= 0) & (given["attention_mask"][:, :-1].cpu() == 0)).any():
             return f"it has labels that are predicted from padding. {_READS_PADDING[:-1]}"
         return None
 
 
-def _caches_by_default(backbone: Any) -> bool:
-    return bool(getattr(backbone.config.get_text_config(), "use_cache", False))
+def _unfit_mode(config: Any, given: dict[str, Any], caches: bool) -> str | None:
+    if caches:
+        return "it asks for a cache, as by default outside model.train(). Pass use_cache=False"
+    if config._attn_implementation != attention.NAME:
+        return "the model's attention has been changed since. Call repad_model, and then unpad_model again"
+    return None if given.get("is_causal", getattr(config, "is_causal", True)) else "it is not causal"
 
 
 def _layout_of(given: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Layout:
@@ -128,14 +141,23 @@ class Repad:
         layout, _call.layout = _call.layout, None
         if layout is None:
             return None
-        output = layout.as_given(output)
-        if (index := layout.real) is not None and output[0].requires_grad:
-            output[0].register_hook(lambda gradient: self._inspect(gradient, index))
-        return output
+        return layout.as_given(output, functools.partial(self._with_padding, layout, backbone.training))
 
-    def _inspect(self, gradient: Tensor, index: Tensor) -> None:
-        is_read = torch.linalg.vector_norm(gradient, torch.inf, -1).flatten() > 0
-        self._finding = is_read.index_fill_(0, index.to(gradient.device), False).any()
+    def _with_padding(self, layout: Layout, trains: bool, tokens: Tensor) -> Tensor:
+        if layout.real is None:
+            return tokens
+        real = layout.real.to(tokens.device)
+        padded = tokens.new_zeros(math.prod(layout.shape), *tokens.shape[1:]).index_copy_(0, real, tokens)
+        if trains and torch.is_grad_enabled() and padded.is_floating_point():
+            padded.requires_grad_()  # a frozen backbone is checked too
+        if padded.requires_grad:
+            padded.register_hook(functools.partial(self._inspect, real))
+        return padded
+
+    def _inspect(self, real: Tensor, gradient: Tensor) -> None:
+        is_read = torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), torch.inf, 1) > 0
+        finding = is_read.index_fill_(0, real, False).any()
+        self._finding = finding if self._finding is None else finding | self._finding.to(finding.device)
         if gradient.is_cpu:
             self.raise_if_padding_was_read()
 

@@ -13,6 +13,7 @@ from .._attention.examples import attend_to_examples, visible_within
 from .._compat import EFFICIENT_ATTENTION, FLASH_ATTENTION
 
 _TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # which allow for TF32
+_WIDTHS = (*range(8, 193, 8), 256)  # of a head, for which every GPU has their backward
 # The dtypes in which torch's variable-length kernels were right, and faster than `in_rows`.
 _winners: dict[str, tuple[torch.dtype, ...]] = {}
 
@@ -32,7 +33,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
     if not span.dropout and value.shape[-1] == width:
         if query.is_cpu:
             return attend_to_examples(query, key, value, span.bounds, span.scale, span.window)
-        is_covered = width % 8 == 0 and width <= 256 and not (span.window and query.dtype == torch.float32)
+        is_covered = width in _WIDTHS and not (span.window and query.dtype == torch.float32)
         if is_covered and query.dtype in _winners.get(str(query.device), ()):
             return at_variable_lengths(query, key, value, span)
     return in_rows(query, key, value, span)
@@ -59,8 +60,10 @@ def in_rows(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
 def at_variable_lengths(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
     lengths = (span.bounds.contiguous(),) * 2 + (span.longest,) * 2
     if query.dtype == torch.float32:
+        # Workaround (no fix up to torch 2.16): this kernel's backward cannot be traced with a `scale`.
+        query = query if span.scale is None else query * (span.scale * query.shape[-1] ** 0.5)
         inputs = [_for_each_head(each, query).transpose(1, 2).contiguous() for each in (query, key, value)]
-        out: Tensor = EFFICIENT_ATTENTION(*inputs, None, *lengths, 0.0, 1, True, scale=span.scale)[0]
+        out: Tensor = EFFICIENT_ATTENTION(*inputs, None, *lengths, 0.0, 1, True)[0]
     else:
         inputs = [each[0].transpose(0, 1).contiguous() for each in (query, key, value)]
         window = {"window_size_left": span.window - 1, "window_size_right": 0} if span.window else {}
@@ -99,6 +102,8 @@ def wins(device: torch.device, dtype: torch.dtype) -> bool:
             ):
                 if not (actual - expected).float().norm() <= _TOLERANCES[dtype] * expected.float().norm():
                     return False
+    except torch.cuda.OutOfMemoryError:
+        raise
     except RuntimeError:  # as on a GPU that is too old for them
         return False
     ours, rows = (_seconds(functools.partial(step, each), device) for each in (at_variable_lengths, in_rows))

@@ -1,9 +1,12 @@
 """Work out where a batch's examples lie, and move tensors between its shape and one row."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._compat import assert_on_the_device
 
 
 class Layout(NamedTuple):
@@ -42,6 +45,8 @@ class Layout(NamedTuple):
                     f"got {bounds.tolist()}."
                 )
             longest = int(lengths.max())
+        else:
+            assert_on_the_device((bounds[-1] == shape[0] * shape[1]) & (bounds.diff().max() <= longest))
         return cls(shape, None, bounds, longest)
 
     @property
@@ -52,21 +57,15 @@ class Layout(NamedTuple):
         tokens = tensor.expand(self.shape[0], *tensor.shape[1:]).flatten(0, 1)
         return (tokens if self.real is None else tokens.index_select(0, self.real))[None]
 
-    def as_given(self, output: Any) -> Any:
-        """Give each tensor of tokens in a model's output the batch's shape, with zeros for the padding."""
+    def as_given(self, output: Any, with_padding: Callable[[Tensor], Tensor]) -> Any:
+        """Give each tensor of tokens in a model's output the batch's shape."""
         if isinstance(output, dict):
             for name in output:
-                output[name] = self.as_given(output[name])
+                output[name] = self.as_given(output[name], with_padding)
         elif isinstance(output, tuple | list):
-            return type(output)(map(self.as_given, output))
+            return type(output)(self.as_given(each, with_padding) for each in output)
         elif isinstance(output, Tensor) and output.ndim > 2 and output.shape[:2] == (1, self.tokens):
-            return self._with_padding(output[0]).unflatten(0, self.shape)
+            return with_padding(output.squeeze(0)).unflatten(0, self.shape)
         elif isinstance(output, Tensor) and output.shape[:1] == (self.tokens,):  # as a router's logits
-            return self._with_padding(output)
+            return with_padding(output)
         return output
-
-    def _with_padding(self, tokens: Tensor) -> Tensor:
-        if self.real is None:
-            return tokens
-        padded = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
-        return padded.index_copy_(0, self.real.to(tokens.device), tokens)

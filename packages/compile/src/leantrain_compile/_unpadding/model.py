@@ -40,18 +40,19 @@ def _unpad(model: nn.Module, backbone: Any) -> str | None:
     config = backbone.config.get_text_config()
     if config._attn_implementation not in ("sdpa", attention.NAME):
         return f'its attention is "{config._attn_implementation}", and not "sdpa"'
-    windows = [getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size")]
-    hook = Unpad(Repad(), _positional_names(backbone), min(filter(None, windows), default=None))
-    probe = Probe(model, backbone)
+    hook = Unpad(Repad(), _positional_names(backbone), _window_of(config), _stretched_from(config))
     problem: str | None = "the probe was interrupted"
     try:
+        probe = Probe(model, backbone)
         config._attn_implementation, vars(backbone)["_is_unpadded"] = attention.NAME, True
         backbone.register_forward_pre_hook(hook, with_kwargs=True)
         backbone.register_forward_hook(hook.repad, prepend=True)
-        model.register_forward_pre_hook(NoteLabels(), with_kwargs=True, prepend=True)
+        # On both, since PEFT's wrapper skips the hooks of the model inside, which outlasts a merge.
+        for owner in {model, _transformers_parts(model)[0]}:
+            owner.register_forward_pre_hook(NoteLabels(), with_kwargs=True, prepend=True)
         problem = probe.problem(hook)
     except Exception as error:
-        problem = f"it then fails with {error!r:.200}"
+        problem = f"the probe fails with {error!r:.200}"
     finally:
         if problem is not None:
             repad_model(model)
@@ -71,13 +72,33 @@ def repad_model(model: _Model) -> _Model:
 
 def _backbones_of(model: nn.Module) -> list[Any]:
     """Return the candidates: the decoder, and then what may make its masks, as beside a vision tower."""
-    parts: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_decoder")]
+    parts = _transformers_parts(model)
     if not parts or getattr(parts[0].config, "is_encoder_decoder", False):
         name = type(model).__name__
         raise ValueError(f"unpad_model takes a causal language model of transformers, got {name}.")
     headless = [part for part in parts if part.get_output_embeddings() is None]
     likely = [part for part in (parts[0].get_decoder(), parts[0].base_model) if part in headless]
     return list(dict.fromkeys(likely)) or headless[:1] or parts[:1]
+
+
+def _transformers_parts(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(type(module), "get_decoder")]
+
+
+def _window_of(config: Any) -> int | None:
+    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+        return None
+    windows = [getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size")]
+    return min(filter(None, windows), default=None)
+
+
+def _stretched_from(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if not any(kind in str(rope) for kind in ("'dynamic'", "'longrope'")):
+        return None
+    name = "original_max_position_embeddings"
+    length: int = rope.get(name) or getattr(config, name, None) or config.max_position_embeddings
+    return length
 
 
 def _positional_names(module: nn.Module) -> list[str]:

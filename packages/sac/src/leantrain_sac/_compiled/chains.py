@@ -40,6 +40,8 @@ def _join(first: Node, second: Node) -> None:
     _, later_tickets, later_tensors, later_needs, upstream = _arguments(second)
     second.args = inputs, tickets + later_tickets, tensors + later_tensors, needs + later_needs[1:], upstream
     second.meta["val"] = [*first.meta["val"], *second.meta["val"][1:]]
+    if "eager_input_vals" in second.meta:  # by which inductor lays out the arguments
+        second.meta["eager_input_vals"] = map_arg(second.args, lambda node: node.meta["val"]), {}
     for gradient in list(second.users):
         gradient.args = second, _arguments(gradient)[1] + sum(needs) - 1
     first.replace_all_uses_with(second)

@@ -1,0 +1,76 @@
+"""unpad_model under trainers, and together with the other packages."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from leantrain_compile import compile_model, compile_report, unpad_model
+from leantrain_head import chunk_head, chunk_trainer
+from leantrain_sac import Policy, apply_policy, limit_memory, memory_report, policy_report
+from small_llama import CLASSES, assert_same_gradients, llama, tokenizer_of
+from tiny_models import tiny
+from trl_runs import CHUNK_BYTES, assert_same_run, build
+
+pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning", "error:unpad_model left")
+
+
+def collated(*lengths):
+    rows = [dict.fromkeys(("input_ids", "labels"), torch.randint(3, CLASSES, (n,)).tolist()) for n in lengths]
+    return transformers.DataCollatorForSeq2Seq(tokenizer_of(CLASSES))(rows)
+
+
+def rows_seen_by(block):
+    seen = []
+    block.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    return seen
+
+
+@pytest.mark.repeat(when=lambda kind: kind == "GRPO")
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
+def test_under_trl(kind):
+    def make():
+        torch.manual_seed(0)
+        return build(kind, tiny(num_hidden_layers=2))
+
+    def change(trainer):
+        seen.append(rows_seen_by(unpad_model(trainer.model).model.layers[0]))
+        limit_memory(trainer.model, trainer.model.model.layers, "1GiB")
+        chunk_trainer(trainer, chunk_bytes=CHUNK_BYTES)
+
+    seen = []
+    assert_same_run(make, change=change)
+    assert seen[0][-1] == 1
+
+
+def test_a_policy_recomputes_its_attention():
+    reference, batch = llama(), collated(30, 4, 9)
+    model = unpad_model(chunk_head(copy.deepcopy(reference)))
+    apply_policy(model.model.layers, Policy())
+    report = str(policy_report(model, model.model.layers, lambda: model(**batch).loss.backward()))
+    assert "attention" in report
+    assert "custom operator" not in report
+    assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
+
+
+def test_a_limit_tells_batches_of_one_padded_shape_apart():
+    reference = llama()
+    model = unpad_model(copy.deepcopy(reference))
+    limit_memory(model, model.model.layers, "1GiB")
+    for lengths in ((40, 2, 2), (40, 2, 2), (40, 40, 40)):
+        model.zero_grad()
+        model(**collated(*lengths)).loss.backward()
+    assert {(row.recomputed, row.passes) for row in memory_report(model).rows} == {(2, 2), (0, 1)}
+
+
+@pytest.mark.repeat(when=lambda whole_model: whole_model)
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_with_compiled_and_tiled_blocks(whole_model):
+    reference = llama()
+    model = chunk_head(unpad_model(copy.deepcopy(reference)))
+    apply_policy(model.model.layers, Policy(tiles=2))
+    compile_model(model, backend="aot_eager", whole_model=whole_model)
+    for batch in (collated(30, 4, 9), collated(5, 12)):
+        assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
+    assert whole_model or compile_report(model).graphs == 1
