@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from leantrain_sac import BudgetError, Plan, measure_peak, plan, remove_policy
+from leantrain_sac._planning.audit import Auditor
 from leantrain_sac._planning.profile import profile_step
 from leantrain_sac._planning.step_model import StepModel
 from subjects import DEVICE, ON_GPU, SUBJECTS, Subject, llama
@@ -225,6 +226,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     print(hardware())
+    # A run audits its steps 1, 2, 4, 8 and so on. Here a plan is applied anew for each step that is timed.
+    Auditor.run = lambda _, block, call, args, kwargs: call(*args, **kwargs)
     # Without this, torch's checkpoint around a transformers layer is a graph break, and runs eagerly.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     torch._dynamo.config.recompile_limit = 64  # one process tries the policies of all budgets
