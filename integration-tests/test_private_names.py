@@ -11,6 +11,7 @@ from repository import SOURCES, modules_of
 NOT_TORCHS = {
     *("_asdict", "_current_frames", "_fields", "_getframe", "_replace"),  # Python's
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
+    "_attn_implementation",  # transformers'
     "_gradient_checkpointing_func",  # transformers' and diffusers'
     "_fused_forward",  # TRL's
     "_old_forward",  # accelerate's

@@ -108,10 +108,9 @@ def train(model: Module, examples: data.Examples, held_out: MicroBatches, option
     speedups = Speedups(model, options)
     if options.rehearses(last - done):  # so that too little memory shows now, and not at step 2,000
         largest = data.largest_batch(examples.lengths, remaining_steps(), options.pad)
+        count = min(options.accumulate, 2) * RANKS  # a second micro-batch meets the first one's gradients
         with interruption.saving_if_it_breaks_the_step(checkpoints, done, batches_read):
-            backward(
-                model, [largest] * min(options.accumulate, 2) * RANKS, options
-            )  # a second meets gradients
+            backward(model, [largest] * count, options)
         optimizer.zero_grad()
     first = {"held_out_loss_before": evaluate(model, held_out, options)} if held_out and not done else {}
     log = Log(history, done, last, options)

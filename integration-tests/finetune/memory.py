@@ -51,10 +51,11 @@ def too_little_memory(options: Options) -> Iterator[None]:
         yield
     except refusals as error:
         leaner = "" if options.qlora else f", or use {'--qlora' if options.lora else '--lora or --qlora'}"
+        needed = math.ceil(11 * error.smallest / 2**20) / 10  # with a tenth to spare, for the head's chunk
         given = options.memory_budget
         given = f"{given / 2**20:,.1f} MiB" if isinstance(given, int) else given
         sys.exit(
             f"{error}\nA --memory-budget of {given} is too small. This run needs "
-            f"{math.ceil(10 * error.smallest / 2**20) / 10}MiB. "
+            f"{needed}MiB or more. "
             f"Raise it, lower --batch-size or --max-length{leaner}."
         )
