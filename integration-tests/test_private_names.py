@@ -18,6 +18,7 @@ NOT_TORCHS = {
     *(
         "_compiled_forward",
         "_governor",
+        "_is_unpadded",
         "_layout",
         "_ledger",
         "_leantrain_inert",

@@ -130,7 +130,8 @@ def test_a_large_bias_makes_no_loss_negative(chunk_bytes):
     losses = linear_cross_entropy(hidden, weight, target, bias, reduction="none", chunk_bytes=chunk_bytes)
     assert (losses >= 0).all()
     expected = plain_loss(hidden, weight, target, bias, reduction="none")
-    torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-6)
+    # A total of about 1 is rounded once for each tile, and the small chunk has dozens of them.
+    torch.testing.assert_close(losses, expected, rtol=1e-3, atol=4e-6 if chunk_bytes else 1e-6)
 
 
 def test_classes_ruled_out_by_an_infinite_bias():
