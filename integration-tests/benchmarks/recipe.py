@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument(
         "--trl", nargs="*", choices=SETTINGS, default=list(SETTINGS), help="its settings to try"
     )
-    parser.add_argument("--steps", type=int, default=80, help="of the long run")
+    parser.add_argument("--steps", type=int, default=60, help="of the long run")
     parser.add_argument("--plot", type=Path, help="of the long run's held-out loss")
     options = parser.parse_args()
     transformers.AutoModelForCausalLM.from_pretrained(MODEL)
