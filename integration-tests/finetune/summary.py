@@ -50,7 +50,9 @@ def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> N
     if speedups.is_compiled:
         from leantrain_compile import compile_report
 
-        lines["graphs"] = str(compile_report(model))
+        # Evaluations run eagerly on purpose.
+        findings = [line for line in str(compile_report(model)).splitlines() if "set_stance" not in line]
+        lines["graphs"] = "\n".join(findings)
     if options.tune is not False:
         from leantrain_gemm import tuning_report
 
