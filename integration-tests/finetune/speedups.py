@@ -25,8 +25,7 @@ def without_compiling() -> contextlib.AbstractContextManager:
 class Speedups:
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self._model, self._options, self._times = model, options, []
-        self._may_compile, self._tuning_seconds = options.compile is not False, 0.0
-        self.is_compiled = False
+        self.is_compiled, self._tuning_seconds = False, 0.0
         if options.compile:
             self._compile()
         if options.tune is not False:
@@ -52,7 +51,7 @@ class Speedups:
     def before_a_step(self, steps_left: int) -> None:
         options, is_known = self._options, len(self._times) >= _STEPS_TO_JUDGE
         left = steps_left * statistics.median(self._times) if is_known else 0.0
-        if self._may_compile and len(self._times) == _STEPS_TO_JUDGE:
+        if options.compile is None and len(self._times) == _STEPS_TO_JUDGE:
             if RANKS > 1:
                 dist.all_reduce(longest := torch.tensor(left, device=options.device), dist.ReduceOp.MAX)
                 left = float(longest)
@@ -69,7 +68,6 @@ class Speedups:
     def _compile(self) -> None:
         from leantrain_compile import MissingCompilerError, compile_model
 
-        self._may_compile = False
         try:
             # With eager mode's dropout, so that a run is the same whenever it is compiled.
             compile_model(self._model, blocks_of(self._model), options={"fallback_random": True})

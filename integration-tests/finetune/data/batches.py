@@ -22,17 +22,18 @@ Step = list[list[int]]  # the examples of each micro-batch, of all ranks
 def plan_steps(lengths: np.ndarray, options: Options, size: int, skipped: int = 0) -> Iterator[Step]:
     """Yield steps of `size` micro-batches, after `skipped` micro-batches. Without epochs there is no end."""
     shuffler, count = random.Random(options.seed), len(lengths)
+    if not options.epochs:
+        order = _endless(count, 1 if options.pack else options.batch_size, shuffler)
+        yield from _groups(itertools.islice(_batches(order, lengths, options), skipped, None), size)
+        return
     numbers = itertools.count()
-    for epoch in range(math.ceil(options.epochs)) if options.epochs else ():
+    for epoch in range(math.ceil(options.epochs)):
         order = _shuffled(count, shuffler)
         batches = _batches(order, lengths, options)
         if (share := options.epochs - epoch) < 1:  # in whole steps, so that a resumed run can complete it
             steps = math.ceil(share * math.ceil(sum(1 for _ in _batches(order, lengths, options)) / size))
             batches = itertools.islice(batches, steps * size)
         yield from _groups((batch for batch in batches if next(numbers) >= skipped), size)
-    if not options.epochs:
-        order = _endless(count, 1 if options.pack else options.batch_size, shuffler)
-        yield from _groups(itertools.islice(_batches(order, lengths, options), skipped, None), size)
 
 
 class InBatches(Sequence[list[Example]]):
@@ -99,9 +100,8 @@ def largest_batch(lengths: np.ndarray, steps: Iterable[Step], is_padded: bool) -
 
 def batch_of(examples: Sequence[Example], is_padded: bool, device: torch.device) -> Batch:
     ids = [torch.tensor(example.ids) for example in examples]
-    labels = [
-        torch.tensor([IGNORED, *example.labels[1:]]) for example in examples
-    ]  # nothing predicts the first
+    # Nothing predicts an example's first token.
+    labels = [torch.tensor([IGNORED, *example.labels[1:]]) for example in examples]
     if is_padded:
         rows = {"input_ids": ids, "attention_mask": list(map(torch.ones_like, ids)), "labels": labels}
         batch = {

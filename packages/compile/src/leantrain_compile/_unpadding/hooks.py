@@ -75,7 +75,8 @@ class Unpad:
             warnings.warn(f"unpad_model left a batch as it was, because {reason}.", stacklevel=2)
             return None
         hold_the_race(device)
-        given.setdefault("position_ids", torch.arange(shape[1], device=device)[None])
+        if "position_ids" not in given:
+            given["position_ids"] = torch.arange(shape[1], device=device)[None]
         changed = {name: layout.in_one_row(given[name]) for name in _OF_TOKENS if name in given}
         mask = attention.as_mask(layout.bounds.to(device, non_blocking=True), layout.longest)
         _call.layout = layout
