@@ -20,6 +20,7 @@ LIBRARIES_BEFORE_2_7 = ["transformers==4.51.3", "peft==0.15.2", "numpy<2", "bits
 NUMPY_FOR_OLDER_TRITON = "numpy<2.4"
 # Its trainers read the logits. The tests find it in a folder of the environment, beside the present release.
 OLD_TRL = "trl==0.26.2"
+NO_TESTS = 5  # pytest's exit code
 BENCHMARKS = {
     "headline": "integration-tests/benchmarks/headline.py",
     "compile": "packages/compile/benchmarks/cold_start.py",
@@ -73,12 +74,15 @@ def install_for_version(session: nox.Session, version: str) -> None:
     install(session, f"torch=={version}.*", *libraries, NUMPY_FOR_OLDER_TRITON, *group("test"))
 
 
-def pytest(session: nox.Session, *arguments: str) -> None:
+def pytest(
+    session: nox.Session, *arguments: str, simulated: bool = False, may_be_empty: bool = False
+) -> None:
     # One process for each core, so one thread for each process.
     parallel = ["--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal"]
     # No bytecode is installed, and without a cache of it each subprocess would compile torch's source again.
     variables = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None}
-    session.run("pytest", *parallel, *arguments, *session.posargs, env=variables)
+    command = ["python", *["packages/simulated_device"] * simulated, "-m", "pytest", *parallel, *arguments]
+    session.run(*command, *session.posargs, env=variables, success_codes=[0, *[NO_TESTS] * may_be_empty])
 
 
 @nox.session
@@ -97,13 +101,15 @@ def hardware(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests on the default torch. `-- --thorough` adds the repeats."""
+    """Run the tests on the default torch, and then on a simulated device. `-- --thorough` adds repeats."""
     # Most of the libraries' files are never imported, so compiling them all would be wasted.
     install(session, "--no-compile", DEFAULT_TORCH, *group("test", "recipe", "trainers", "triton", "plot"))
     old_trl = Path(session.virtualenv.location, "old-trl")
     if not old_trl.exists():
         session.install("--no-deps", "--no-compile", f"--target={old_trl}", OLD_TRL)
-    pytest(session)
+    # The user's arguments may select tests of only one of the two runs.
+    for simulated in (False, True):
+        pytest(session, simulated=simulated, may_be_empty=bool(session.posargs))
 
 
 @nox.session(venv_backend="uv|virtualenv")

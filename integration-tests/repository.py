@@ -17,8 +17,9 @@ def run_python(folder, *arguments, **options):
 
 
 def modules_of(package):
-    """Its Python files at any depth, without the kernels that it links to."""
-    return sorted(file for file in SOURCES[package].rglob("*.py") if "_kernels" not in file.parts)
+    """Its Python files at any depth, with the common ones, and without the kernels that it links to."""
+    files = {*SOURCES[package].rglob("*.py"), *SOURCES[package].glob("_common/*.py")}
+    return sorted(file for file in files if "_kernels" not in file.parts)
 
 
 def kernels_of(package):

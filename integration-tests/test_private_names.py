@@ -52,6 +52,7 @@ ARRIVED = {
     "torch._inductor.config.aten_distributed_optimizations": "2.10",
     "torch.utils._python_dispatch.TorchDispatchMode.ignore_compile_internals": "2.9",
     "torch._functorch.config.backward_pass_autocast": "2.9",
+    "torch._C._accelerator_getDeviceStats": "2.9",
     "_fsdp_param_groups": "2.12",
 }
 LEFT = {

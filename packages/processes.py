@@ -23,6 +23,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import devices
 from suite import collect_less_garbage
 
 _LIBRARIES = [
@@ -30,14 +31,14 @@ _LIBRARIES = [
     *("transformers.models.llama.modeling_llama", "peft", "pytest", "hypothesis"),
 ]
 # Some of the libraries start CUDA, which does not survive a fork.
-_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_context = multiprocessing.get_context("spawn" if devices.ON_GPU else "forkserver")
 _context.set_forkserver_preload(_LIBRARIES)
 _SECONDS = 240
 _pools = {}
 
 
 def on_ranks(count=2, backend="gloo"):
-    """The ranks stay up for the next test, unless this one fails. With "nccl", each has its own GPU."""
+    """The ranks stay up for the next test, unless this one fails. Off gloo, each has its own device."""
 
     def decorate(test):
         @functools.wraps(test)
@@ -54,6 +55,14 @@ def on_ranks(count=2, backend="gloo"):
         return run
 
     return decorate
+
+
+def on_all_devices(test):
+    """One rank for each device of the accelerator, or two on a CPU."""
+    if devices.DEVICE.type == "cpu":
+        return on_ranks()(test)
+    backend = dist.Backend.default_device_backend_map[devices.DEVICE.type]
+    return on_ranks(devices.module.device_count(), backend)(test)
 
 
 class Pool:
@@ -94,8 +103,8 @@ class Pool:
 
 def _serve(pipe, rank, count, backend, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
+    if backend != "gloo":
+        devices.module.set_device(rank)
     faulthandler.enable()
     collect_less_garbage()
     torch.set_num_threads(1)
@@ -109,6 +118,7 @@ def _serve(pipe, rank, count, backend, folder):
             with warnings.catch_warnings():
                 warnings.filters[:0] = errors
                 getattr(test, "__wrapped__", test)(**arguments)
+            assert not (devices.IS_SIMULATED and torch.sim.counters.races)
             pipe.send(("passed", ""))
         except pytest.skip.Exception as skip:
             pipe.send(("skipped", skip.msg))

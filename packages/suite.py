@@ -1,4 +1,4 @@
-"""The pytest plugin of all tests: what each starts from, and `--thorough`."""
+"""The pytest plugin of all tests: which run on which device, what each starts from, and `--thorough`."""
 
 import atexit
 import gc
@@ -7,6 +7,8 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+
+from devices import DEVICE, IS_SIMULATED
 
 # Triton reads this when it is first imported, which the tests of any package may cause.
 if not torch.cuda.is_available():
@@ -24,9 +26,21 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thorough"):
-        config.hook.pytest_deselected(items=list(filter(is_repeat, items)))
-        items[:] = [item for item in items if not is_repeat(item)]
+    def is_wanted(item):
+        return suits_the_device(item) and (config.getoption("thorough") or not is_repeat(item))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def suits_the_device(item):
+    """The simulated device gets a run of its own, since torch cannot unload it for the other tests."""
+    marks = {mark.name for mark in item.iter_markers()}
+    if "simulated" in marks:
+        return IS_SIMULATED
+    if "accelerator" in marks:
+        return DEVICE.type != "cpu"
+    return "any_device" in marks or not IS_SIMULATED
 
 
 def is_repeat(item):
@@ -49,3 +63,11 @@ def collect_less_garbage():
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=IS_SIMULATED)
+def _no_races():
+    """Any test fails if its streams leave a copy unordered, even one whose data it never reads."""
+    torch.sim.reset()
+    yield
+    assert torch.sim.counters.races == 0

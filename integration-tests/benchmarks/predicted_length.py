@@ -29,10 +29,16 @@ META = torch.device("meta")
 class NoLink:
     device = META
 
+    def compute_stream(self):
+        return None
+
     def host_memory(self, size):
         return torch.empty(size, dtype=torch.uint8, device=META)
 
-    def copy(self, pairs):
+    def device_memory(self, size, compute):
+        return self.host_memory(size)
+
+    def copy(self, pairs, compute):
         return None
 
 

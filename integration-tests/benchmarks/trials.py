@@ -35,7 +35,7 @@ SETUPS: dict[str, Callable[[Llama, int, int | str], Trainee]] = {
     "Unsloth": lambda llama, length, _: setups.as_it_is(setups.with_unsloth(llama, length)),
 }
 LIBRARIES = {"Liger": "liger_kernel", "Unsloth": "unsloth"}
-OUT_OF_MEMORY = (torch.cuda.OutOfMemoryError, BudgetError)
+OUT_OF_MEMORY = (torch.OutOfMemoryError, BudgetError)
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # importing bitsandbytes or Unsloth would ask the Hub
 # CUDA does not survive a fork. A CPU's trials are forks of a server that has imported the libraries.

@@ -20,6 +20,7 @@ import transformers
 from torch.nn import Module
 
 import data
+from accelerators import join_the_ranks
 from checkpoints import Checkpoints, Interruption
 from logs import Log
 from memory import PeakMemory, too_little_memory
@@ -162,9 +163,7 @@ def main(options: Options) -> None:
     examples, held = examples.hold_out(options.holdout, options.seed)
     options.output.mkdir(parents=True, exist_ok=True)
     if RANKS > 1:
-        on_gpus = options.device.type == "cuda"
-        torch.cuda.set_device(options.device if on_gpus else -1)
-        dist.init_process_group("nccl" if on_gpus else "gloo")
+        join_the_ranks(options.device)
 
     with too_little_memory(options):
         model = prepare_model(options, int(examples.lengths.max()))

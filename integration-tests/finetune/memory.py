@@ -10,27 +10,29 @@ from collections.abc import Iterator
 import psutil
 import torch
 
+from accelerators import allocator_of
 from options import Options
 
 
 class PeakMemory:
-    """On a GPU, the allocator's peak. Elsewhere the process's resident memory, sampled every 5 ms."""
+    """The allocator's peak, where the device tells it. Else resident memory, sampled every 5 ms."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.mib = device, 0
+        self._allocator = allocator_of(device)
         self._done = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
 
     def __enter__(self) -> "PeakMemory":
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self.device)
+        if self._allocator is not None:
+            self._allocator.reset_peak_memory_stats(self.device)
         else:
             self._sampler.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.device.type == "cuda":
-            self.mib = torch.cuda.max_memory_allocated(self.device) >> 20
+        if self._allocator is not None:
+            self.mib = self._allocator.max_memory_allocated(self.device) >> 20
         else:
             self._done.set()
             self._sampler.join()

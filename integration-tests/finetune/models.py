@@ -57,7 +57,7 @@ def _chunked(model: Module, options: Options) -> Module:
     from leantrain_head import chunk_head
 
     # The head's chunk varies with the labels, so under a small budget it has to be a small part.
-    budget, usual = options.memory_budget, 2**30 if options.device.type == "cuda" else 48 * 2**20
+    budget, usual = options.memory_budget, 48 * 2**20 if options.device.type == "cpu" else 2**30
     chunk_bytes = min(usual, 1 + budget // 16) if isinstance(budget, int) else None
     try:
         return model if options.no_chunk else chunk_head(model, chunk_bytes=chunk_bytes)

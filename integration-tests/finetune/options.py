@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from accelerators import allocator_of, best_device
 from data import COLUMNS, FORMATS
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -42,7 +43,7 @@ def _parser() -> Parser:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="on the Hub, or a folder [%(default)s]"
     )
     add("--output", type=Path, default=Path("output"), help="for the model and the logs [%(default)s]")
-    add("--device", type=device_named, default=best_device(), help="such as cpu or cuda:1 [%(default)s]")
+    add("--device", type=device_named, default=best_device(RANKS), help="such as cpu or cuda:1 [%(default)s]")
     add("--seed", type=seed, default=0, help="of the data order, the held-out set and the adapters [0]")
     add("--save-every", type=positive, default=NEVER, metavar="STEPS", help="keep a checkpoint in the output")
     add("--resume", action="store_true", help="go on from that checkpoint, or from the one that Ctrl-C left")
@@ -99,11 +100,14 @@ def parse_options() -> Options:
     if options.stock:
         options.compile, options.tune, options.pad, options.memory_budget = False, False, True, "off"
     # A traced block cannot adapt to its batch, and only Linux tells what memory a CPU has free.
-    if (RANKS > 1 and options.shard == "traced") or (
-        options.device.type != "cuda" and sys.platform != "linux"
-    ):
+    knows_free_memory = (
+        sys.platform == "linux" if options.device.type == "cpu" else allocator_of(options.device)
+    )
+    if (RANKS > 1 and options.shard == "traced") or not knows_free_memory:
         options.memory_budget = options.memory_budget or "off"
     options.memory_budget = options.memory_budget or "auto"
+    if options.tune is None and options.device.type not in ("cpu", "cuda"):
+        options.tune = False  # The tuner brings no kernels for other devices.
     options.steps, options.columns = options.steps or 20, dict(options.columns)
     options.lora_alpha = options.lora_alpha or (options.lora and 2.0 * options.lora)
     options.bf16 |= options.bf16_weights
@@ -136,6 +140,9 @@ def _conflicts(options: Options) -> Iterator[str]:
         yield "--model holds adapters. Pass a whole model, or go on training them with --resume"
     if options.device.type == "meta":
         yield "--device meta holds no values"
+    is_measured = options.device.type == "cpu" or allocator_of(options.device) is not None
+    if options.memory_budget not in (None, "off") and not is_measured:
+        yield f"--memory-budget needs a device that reports its memory, which {options.device} does not"
     if options.output.is_file():
         yield "--output is a file, and must be a folder"
 
@@ -183,15 +190,12 @@ def budget(text: str) -> int | str:
 
 def device_named(name: str) -> torch.device:
     try:
-        return torch.empty(0, device=best_device() if name == "cuda" and RANKS > 1 else name).device
+        own = best_device(RANKS)
+        return torch.empty(0, device=own if name == own.type and RANKS > 1 else name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(
             f"{name} is not available here: {str(error).splitlines()[0]}"
         ) from None
-
-
-def best_device() -> str:
-    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
 
 
 def notify(*messages: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from accelerators import allocator_of
 from options import RANK, Options, notify
 from speedups import Speedups
 
@@ -19,7 +20,7 @@ def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> N
         notify("The checkpoint had reached the run's end. To train on, raise --steps or --epochs.")
         return
     steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
-    kind = "allocated" if options.device.type == "cuda" else "resident in the process"
+    kind = "allocated" if allocator_of(options.device) else "resident in the process"
     speed = statistics.median(step["tokens_per_second"] for step in steps)
     tenth, padding = steps[-max(1, len(steps) // 10) :], "padded" if options.pad else "without padding"
     lines = {

@@ -6,9 +6,9 @@ import torch
 import transformers
 from torch import nn
 
+from devices import DEVICE
 from leantrain_compile import compile_model
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZES = {
     "vocab_size": 101,
     "hidden_size": 16,

@@ -103,11 +103,10 @@ def cost_of(tokens, width, classes, chunk_bytes, *, frozen=False, epilogue=False
         mock.patch.object(race, "_epilogue_wins", return_value=epilogue),
         mock.patch.object(engine, "engine_for", lambda device, dtype: engine.unchecked_kernels(dtype)),
         mock.patch.object(schedules, "over_counted", lambda target, _, __, work: work(target)),
-        mock.patch.object(_precision, "has_mixed_addmm", return_value=True),
         mock.patch.object(
             _precision,
-            "mixed_addmm",
-            lambda total, left, right, beta: meter.gemm(left, right, total, adds=beta),
+            "mixed_gemm",
+            return_value=lambda total, left, right, beta: meter.gemm(left, right, total, adds=beta),
         ),
     ]
     arguments = (

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from head_reference import DEVICE
+from devices import DEVICE
 from leantrain_head._fused import sweep
 
 

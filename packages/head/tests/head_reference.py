@@ -6,8 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
 
 def problem(tokens=(49,), width=16, classes=129, dtype=torch.float32, masked=0.0, device="cpu"):
     """Returns hidden, weight, target, bias."""

@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from devices import DEVICE, IS_SIMULATED
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report
 from leantrain_sac._planning.memory import MemoryMeter
 from sac_models import stack
 
+# These runs are far too small for a real GPU's allocator.
+HERE = DEVICE if IS_SIMULATED else torch.device("cpu")
 CLASSES = 211
 RAGGED = [(2, length) for length in (60, 64, 20, 64, 33, 50, 64, 20, 190, 64, 45, 20)]
 
@@ -19,7 +22,7 @@ RAGGED = [(2, length) for length in (60, 64, 20, 64, 33, 50, 64, 20, 190, 64, 45
 def llama(layers=4, **overrides):
     sizes = {"hidden_size": 32, "intermediate_size": 112, "num_attention_heads": 4, "vocab_size": CLASSES}
     config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes | overrides)
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.LlamaForCausalLM(config).to(HERE)
     return model, model.model.layers
 
 
@@ -35,7 +38,7 @@ def gpt2():
         bos_token_id=0,
         eos_token_id=0,
     )
-    model = transformers.GPT2LMHeadModel(config)
+    model = transformers.GPT2LMHeadModel(config).to(HERE)
     return model, model.transformer.h
 
 
@@ -50,17 +53,18 @@ def mixture():
         num_local_experts=4,
         use_cache=False,
     )
-    model = transformers.MixtralForCausalLM(config)
+    model = transformers.MixtralForCausalLM(config).to(HERE)
     return model, model.model.layers
 
 
 def own_model():
     blocks = stack(5, 32, dropout=0.1)
-    return torch.nn.Sequential(torch.nn.Embedding(CLASSES, 32), blocks, torch.nn.Linear(32, CLASSES)), blocks
+    model = torch.nn.Sequential(torch.nn.Embedding(CLASSES, 32), blocks, torch.nn.Linear(32, CLASSES))
+    return model.to(HERE), blocks
 
 
 def ids_of(shape):
-    return torch.randint(CLASSES, shape, generator=torch.Generator().manual_seed(shape[1]))
+    return torch.randint(CLASSES, shape, generator=torch.Generator().manual_seed(shape[1])).to(HERE)
 
 
 def own_loss(model, shape):
@@ -73,6 +77,8 @@ def own_loss(model, shape):
 def other_tensors():
     """The bytes that earlier tests have left in this process, which a budget counts too."""
     gc.collect()
+    if IS_SIMULATED:
+        return torch.accelerator.memory_allocated()
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [t.grad for t in tensors if isinstance(t, torch.nn.Parameter) and type(t.grad) is torch.Tensor]
     real = [
@@ -100,7 +106,7 @@ def train(
 ):
     """`budget` is bytes beside the other tensors, "floor" for every block recomputed, or None."""
     others, losses = other_tensors(), []
-    with MemoryMeter(torch.device("cpu")).running() as meter:
+    with MemoryMeter(HERE).running() as meter:
         torch.manual_seed(0)
         model, blocks = make()
         if budget == "floor":
@@ -119,7 +125,7 @@ def train(
                 stepper.step()
                 stepper.zero_grad()
     peaks = meter.peaks[1:]
-    if torch.distributed.is_initialized():
+    if torch.distributed.is_initialized() and not IS_SIMULATED:
         # The profiler misses what gloo's threads free. In truth each step but the first starts at one level.
         steady = min(meter.levels[1:])
         peaks = [peak - max(0, level - steady) for peak, level in zip(peaks, meter.levels, strict=True)]
@@ -139,7 +145,7 @@ def lora():
 
 
 def with_autocast(model, shape):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(HERE.type, torch.bfloat16):
         return own_loss(model, shape)
 
 
@@ -149,7 +155,7 @@ def two_passes(model, shape):
 
 
 def with_labels_and_padding(model, shape):
-    ids, mask = ids_of(shape), torch.ones(shape, dtype=torch.int64)
+    ids, mask = ids_of(shape), torch.ones(shape, dtype=torch.int64, device=HERE)
     mask[0, shape[1] - shape[1] % 2 * 3 :] = 0  # the blocks get a mask only at odd lengths
     return model(input_ids=ids, attention_mask=mask, labels=ids).loss
 

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -54,6 +55,27 @@ class Router(nn.Module):
 
 def stack(depth=3, width=16, **options):
     return nn.Sequential(*(Residual(width, **options) for _ in range(depth)))
+
+
+class Dropping(Lambda):
+    def __init__(self):
+        super().__init__(None)
+
+    def forward(self, x):
+        return x + F.dropout((x @ self.weight).tanh(), 0.1, self.training)
+
+
+def compile_block(block, backend="aot_eager"):
+    if torch.__version__ < "2.5":
+        pytest.skip("such blocks run eagerly on torch 2.4")
+    block.compile(backend=backend)
+
+
+def deep(depth, compiled=False):
+    model = nn.Sequential(*(Dropping() for _ in range(depth)))
+    for block in model if compiled else ():
+        compile_block(block)
+    return model
 
 
 def step_of(model, x):

@@ -6,6 +6,7 @@ import platform
 import torch
 
 from ._capabilities import capabilities
+from ._common.device import available_accelerator, devices_of, name_of
 from ._compat import SHARES_GRAPHS_BETWEEN_MODULES
 from ._toolchain import cpp_compiler
 
@@ -18,7 +19,8 @@ def _triton_version() -> str:
 
 
 def main() -> None:
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    kind = available_accelerator()
+    gpus = list(map(name_of, devices_of(kind))) if kind else []
     facts = {
         "Python": platform.python_version(),
         "torch": torch.__version__,

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._compile import _disable_dynamo
 
+from ._common.device import available_accelerator
 from ._versions import torch_at_least
 
 # Before, a graph belongs to one instance of a module, unless an experimental switch is on.
@@ -311,7 +312,7 @@ def _backward_traced_outside_autocast() -> Any:
 
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            for device in filter(torch.is_autocast_enabled, ("cpu", available_accelerator() or "cpu")):
                 stack.enter_context(torch.autocast(device, enabled=False))
             return original(*args, **kwargs)
 
@@ -391,6 +392,47 @@ def reads_weights(graph: torch.fx.GraphModule, inputs: list[Any]) -> bool:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
+
+
+def inductor_has_a_backend(device_type: str) -> bool:
+    from torch._inductor.codegen import common
+
+    getattr(common, "init_backend_registration", int)()  # from 2.5
+    return common.get_scheduling_for_device(device_type) is not None
+
+
+def has_kernel(operator: Any, device: torch.device) -> bool:
+    key = torch._C._dispatch_key_for_device(device.type)
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
+def traces_faithfully(run: Callable[[], object]) -> bool:
+    """Tell whether each attention operator that `run` calls returns the layouts that a trace expects."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves, tree_map_only
+
+    def layout_of(tensor: torch.Tensor) -> object:
+        strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+        return tensor.shape, strides
+
+    class Comparing(TorchDispatchMode):
+        agrees = True
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            results = op(*args, **(kwargs or {}))
+            if "attention" in op.name():
+                with FakeTensorMode() as mode:
+                    args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs or {}))
+                    fakes = op(*args, **kwargs)
+                for real, fake in zip(tree_leaves(results), tree_leaves(fakes), strict=True):
+                    if isinstance(real, torch.Tensor) and isinstance(fake, torch.Tensor) and real.numel():
+                        self.agrees &= layout_of(real) == layout_of(fake)
+            return results
+
+    with Comparing() as comparing:
+        run()
+    return bool(comparing.agrees)
 
 
 def cpp_compiler_names() -> list[str]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import _compat
+from ._common.device import available_accelerator, devices_of, set_current_device, with_index
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -27,10 +28,7 @@ class Layout(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        kind = self.mesh.device_type
-        return (
-            torch.device(kind) if kind == "cpu" else torch.device(kind, getattr(torch, kind).current_device())
-        )
+        return with_index(torch.device(self.mesh.device_type))
 
     @property
     def shard_group(self) -> dist.ProcessGroup:
@@ -71,12 +69,12 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
                 f"A mesh of shape {tuple(shape)} does not fit {ranks} ranks. Give (shards,) or "
                 f"(replicas, shards), with a product of {ranks}."
             )
-        kind = min(kinds - {"cpu"}, default="cuda" if _prefers_gpus() else "cpu")
-        own = _own_gpu(model) if kind == "cuda" and torch.cuda.is_available() else -1
-        torch.cuda.set_device(own)  # which does nothing for -1
+        kind = min(kinds - {"cpu"}, default=_device_type_of_the_group())
+        own = _own_device(model, kind) if kind == available_accelerator() else torch.device("cpu")
+        set_current_device(own)
         with _compat.with_real_tensors():  # in a dry run too
             mesh = init_device_mesh(kind, tuple(shape), mesh_dim_names=("replicate", "shard")[-len(shape) :])
-        torch.cuda.set_device(own)  # older meshes choose by the global rank
+        set_current_device(own)  # older meshes choose by the global rank
     if mesh.ndim > 2 or (mesh.ndim == 2 and mesh.mesh_dim_names is None):
         raise ValueError("A mesh has one dimension, or two with mesh_dim_names: replicas, then shards.")
     if mesh.get_coordinate() is None:
@@ -87,20 +85,28 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
     return fitting
 
 
-def _prefers_gpus() -> bool:
-    """Tell whether the process group has NCCL. After a bare `init_process_group()` it may have no other."""
-    return torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+def _device_type_of_the_group() -> str:
+    """Return the accelerator if the process group has a backend just for it, as NCCL is, and else "cpu".
+
+    After a bare `init_process_group()` the group may have no other.
+    """
+    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    kind = available_accelerator()
+    return kind if kind is not None and backends.get(kind) not in (None, backends.get("cpu")) else "cpu"
 
 
-def _own_gpu(model: nn.Module) -> int:
-    """Return the GPU that the model is on, or that the user has chosen, or else that of this local rank."""
-    indices = {parameter.device.index for parameter in model.parameters() if parameter.device.type == "cuda"}
-    if len(indices) > 1:
-        raise ValueError(
-            f"The model is on the GPUs {sorted(indices)}, and a rank has one. Load it without a device_map."
-        )
-    local = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % torch.cuda.device_count()
-    return indices.pop() if indices else torch.cuda.current_device() or local
+def _own_device(model: nn.Module, kind: str) -> torch.device:
+    """Return the device that the model is on, or that the user has chosen, or else this local rank's."""
+    used = {parameter.device for parameter in model.parameters() if parameter.device.type == kind}
+    if len(used) > 1:
+        names = " and ".join(sorted(map(str, used)))
+        raise ValueError(f"The model is on {names}, and a rank has one device. Load it without a device_map.")
+    if used:
+        return used.pop()
+    if (current := with_index(torch.device(kind))).index:
+        return current
+    devices = devices_of(kind)
+    return devices[int(os.environ.get("LOCAL_RANK", dist.get_rank())) % len(devices)]
 
 
 def replace_tensors(model: nn.Module, replacements: dict[torch.Tensor, torch.Tensor]) -> None:

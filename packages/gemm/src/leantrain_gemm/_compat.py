@@ -15,7 +15,9 @@ from torch._C import DispatchKey
 # so ours replaces none, and torch's own is one step further on.
 _KEY = DispatchKey.BackendSelect
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
-_DENSE = frozenset((DispatchKey.CPU, DispatchKey.CUDA))
+_DENSE = frozenset(
+    (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.XPU, DispatchKey.MPS, DispatchKey.PrivateUse1)
+)
 
 autocast_disabled = torch._C._DisableAutocast
 SCALED_MM = "_scaled_mm"

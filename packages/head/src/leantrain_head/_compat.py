@@ -99,20 +99,37 @@ def define_op(name: str, schema: str, run: Callable[..., Any], shapes: Callable[
 _libraries: list[torch.library.Library] = []  # an op lives as long as its library
 
 
-def mixed_addmm(total: Tensor, left: Tensor, right: Tensor, *, beta: float) -> None:
+def _mixed_addmm(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
     torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
 
 
+def _mixed_mm_and_add(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+    # Workaround (drop with torch 2.10): `addmm` refuses an fp32 addend beside 16-bit operands, although `mm`
+    # can give an fp32 result from 2.8, https://github.com/pytorch/pytorch/pull/167931.
+    product = torch.mm(left, right, out_dtype=total.dtype)
+    (total.add_ if beta else total.copy_)(product)
+
+
 @functools.cache
-def has_mixed_addmm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tell whether a half-precision GEMM can add straight into an fp32 matrix (CUDA, from torch 2.8)."""
-    total = torch.ones(16, 16, dtype=torch.float32, device=device)
-    operand = torch.ones(16, 16, dtype=dtype, device=device)
-    try:
-        mixed_addmm(total, operand, operand, beta=1)
-    except (TypeError, RuntimeError):
-        return False
-    return bool((total == 17).all())
+def mixed_gemm(
+    device: torch.device, dtype: torch.dtype
+) -> Callable[[Tensor, Tensor, Tensor, int], None] | None:
+    """Return what does ``total = beta * total + left @ right`` on 16-bit operands and an fp32 total.
+
+    The product is never rounded to 16 bits. Where the device cannot do that, this returns None.
+    """
+    for gemm in (_mixed_addmm, _mixed_mm_and_add):
+        total = torch.ones(16, 16, dtype=torch.float32, device=device)
+        operand = torch.ones(16, 16, dtype=dtype, device=device)
+        try:
+            gemm(total, operand, operand, 1)
+        except torch.OutOfMemoryError:
+            raise  # That says nothing of the operator, and must not be remembered.
+        except (TypeError, RuntimeError):
+            continue
+        if (total == 17).all():
+            return gemm
+    return None
 
 
 def process_group_named(name: str) -> "ProcessGroup":
@@ -182,7 +199,8 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     events = [
         event
         for event in profile.kineto_results.events()
-        if event.name() == "[memory]" and event.device_type().name.lower() == device.type
+        # The profiler does not know a plug-in device by its name.
+        if event.name() == "[memory]" and (event.device_type().name == "CPU") == (device.type == "cpu")
     ]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))

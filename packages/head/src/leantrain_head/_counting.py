@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ._checks import bad_target, is_outside
+from ._common.device import current_stream, has_streams, record_event
 
 _Result = TypeVar("_Result")
 _PADDING = -100  # among a model's labels
@@ -20,18 +21,13 @@ _expected: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # an `Expectatio
 _known: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # the number that a forward found, by target
 
 
-def runs_ahead(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 class _OnItsWay:
     """Holds numbers that travel to the host. Waiting for them does not wait for work that is queued later."""
 
     def __init__(self, numbers: list[Tensor]) -> None:
-        on_device, self._arrival = torch.stack(numbers), None
-        self._on_host = on_device.to("cpu", non_blocking=on_device.is_cuda)
-        if on_device.is_cuda:
-            self._arrival = torch.cuda.current_stream(on_device.device).record_event()
+        device = numbers[0].device
+        self._on_host = torch.stack(numbers).to("cpu", non_blocking=has_streams(device))
+        self._arrival = record_event(current_stream(device)) if has_streams(device) else None
 
     def wait(self) -> list[int]:
         if self._arrival is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._compat import has_mixed_addmm, mixed_addmm
+from ._compat import mixed_gemm
 
 
 def accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
@@ -18,8 +18,8 @@ def accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> No
     beta = 0 if first else 1
     if total.dtype == left.dtype:
         torch.addmm(total, left, right, beta=beta, out=total)
-    elif has_mixed_addmm(total.device, left.dtype):
-        mixed_addmm(total, left, right, beta=beta)
+    elif gemm := mixed_gemm(total.device, left.dtype):
+        gemm(total, left, right, beta)
     else:
         if first:
             total.zero_()

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from head_reference import DEVICE, assert_matches, plain_loss, problem, relative_error, with_gradients
+from devices import DEVICE
+from head_reference import assert_matches, plain_loss, problem, relative_error, with_gradients
 from leantrain_head import linear_cross_entropy
 
 

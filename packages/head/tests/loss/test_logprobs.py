@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from head_reference import DEVICE, assert_matches, full_logits, gemm_flops, plain_scores, problem
+from devices import DEVICE
+from head_reference import assert_matches, full_logits, gemm_flops, plain_scores, problem
 from leantrain_head import chunked_logprobs, linear_logits, token_logprobs
 from tiny_models import assert_same_step, batch_of, chunked_copy, tiny
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from devices import DEVICE
 from gpu_arithmetic import compute_like_a_gpu
 from head_reference import (
-    DEVICE,
     assert_matches,
     plain_loss,
     plain_scores,

@@ -83,9 +83,11 @@ def without_modes() -> Any:
 
 def call_observing_inside(mode: ObservingMode, op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
     """Call an operator from the lowest mode, which also gets to see what a custom operator does inside."""
-    key, is_custom = device.type.upper(), isinstance(op, OpOverload) and op.namespace not in _TORCH_NAMESPACES
-    on_device = is_custom and args and isinstance(args[0], Tensor) and args[0].device == device
-    if not (on_device and torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)):
+    is_custom = isinstance(op, OpOverload) and op.namespace not in _TORCH_NAMESPACES
+    if not (is_custom and args and isinstance(args[0], Tensor) and args[0].device == device):
+        return op(*args, **kwargs)
+    key = torch._C._dispatch_key_for_device(device.type)
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key):
         return op(*args, **kwargs)
     _python_dispatch._push_mode(mode)
     try:
@@ -265,18 +267,6 @@ def autocast_disabled() -> Any:
     return torch._C._DisableAutocast()
 
 
-def default_generator(device: torch.device) -> torch.Generator:
-    if device.type in ("cpu", "meta"):
-        return torch.default_generator
-    if device.type == "mps":
-        return torch.mps._get_default_mps_generator()
-    backend = getattr(torch, device.type)
-    generator: torch.Generator = backend.default_generators[
-        backend.current_device() if device.index is None else device.index
-    ]
-    return generator
-
-
 @contextmanager
 def allocation_events(mark: str) -> Iterator[list[tuple[int, int] | None]]:
     """Profile the body, and then fill the list with what it did to the CPU's memory.
@@ -315,10 +305,16 @@ def after_optimizer_steps(hook: Callable[..., None]) -> Any:
     return register_optimizer_step_post_hook(hook)
 
 
-def allowed_share_of(device: torch.device) -> float:
-    """Return the share of a GPU that `set_per_process_memory_fraction` has left. torch tells from 2.6."""
-    read = getattr(torch.cuda, "get_per_process_memory_fraction", None)
-    return 1.0 if read is None else float(read(device))
+def generic_allocator_statistics() -> Callable[[int], Any] | None:
+    """Return what `torch.accelerator.memory_stats` calls, before it spends most of its time on sorting."""
+    return getattr(torch._C, "_accelerator_getDeviceStats", None)  # from 2.9
+
+
+def has_foreach_kernels(device: torch.device) -> bool:
+    """Tell whether torch's optimizers step all parameters at once there, by default."""
+    from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
+
+    return device.type in _get_foreach_kernels_supported_devices()
 
 
 def profiler_is_on() -> bool:
@@ -560,7 +556,10 @@ def can_replay_random(node: Node) -> bool:
     # Workaround (no fix up to torch 2.16): torch does so only for nodes that were tagged before the cut,
     # https://github.com/pytorch/pytorch/issues/190758.
     verdict = torch_verdict(node)
-    return verdict is not None and not verdict[0]
+    # On other devices, such as MPS, the operator by which torch restores it raises.
+    results = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, Tensor)]
+    is_supported = all(each.device.type in ("cpu", "cuda", "hpu", "xpu") for each in results)
+    return is_supported and verdict is not None and not verdict[0]
 
 
 def mark_random_replay(node: Node, replays: bool) -> None:

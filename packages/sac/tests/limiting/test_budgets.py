@@ -7,7 +7,7 @@ from leantrain_sac import PolicyWarning, limit_memory
 from leantrain_sac._limiting import budget
 from sac_models import stack
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
 @pytest.mark.parametrize(
@@ -56,16 +56,17 @@ def test_control_groups_count(membership, groups, free, total, tmp_path, monkeyp
     assert bytes_of("25%") == total * GIB // 8
 
 
-@pytest.mark.parametrize(("allowed", "usable"), [(1.0, 54), (0.5, 36)])
-def test_a_gpu_keeps_room_for_what_its_allocator_reserves(allowed, usable, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (50 * GIB, 80 * GIB))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10 * GIB)
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: allowed, raising=False)
+@pytest.mark.simulated
+@pytest.mark.parametrize(("allowed", "usable"), [(1.0, 72), (0.5, 36)])
+def test_an_accelerator_keeps_room_for_what_its_allocator_reserves(allowed, usable):
+    torch.sim.limits[1].capacity = 80 * MIB
+    torch.sim.set_per_process_memory_fraction(allowed, 1)
+    torch.empty(10 * MIB, dtype=torch.uint8, device="sim:1")  # It stays in the cache, and so is not free.
 
     def bytes_of(text):
-        return budget.BudgetSpec.parse(text).bytes_on(torch.device("cuda"), 8 * GIB)
+        return budget.BudgetSpec.parse(text).bytes_on(torch.device("sim:1"), 0)
 
-    assert bytes_of("auto") == bytes_of("100%") == usable * GIB
-    assert bytes_of("25%") == bytes_of("20GiB") == 20 * GIB
-    with pytest.warns(PolicyWarning, match=f"keeps to {usable}.0 GiB"):
-        assert bytes_of("80GiB") == usable * GIB
+    assert bytes_of("auto") == bytes_of("100%") == usable * MIB
+    assert bytes_of("25%") == bytes_of("20MiB") == 20 * MIB
+    with pytest.warns(PolicyWarning, match=f"keeps to {usable}.0 MiB"):
+        assert bytes_of("80MiB") == usable * MIB

@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers
 
+from devices import DEVICE
 from leantrain_sac import BudgetError, PolicyWarning, measure_peak, plan
 from leantrain_sac._watching.watch import Watch
+from sac_models import stack, step_of
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
 
@@ -78,13 +80,14 @@ def test_a_forward_without_a_backward_leaves_no_watch():
     assert Watch.current is None
 
 
-def test_on_a_gpu_the_allocator_tells(monkeypatch):
-    from leantrain_sac._planning import audit
-    from leantrain_sac._watching.gauge import Reading
-
-    readings = iter([Reading(1000, 1500), Reading(1000, 1500), Reading(1000, 1500), Reading(0, 4000)])
-    monkeypatch.setattr(audit.AllocatorGauge, "read", lambda _: next(readings))
-    auditor, layer, ledger = audit.Auditor(100), torch.nn.Linear(2, 2), audit.Ledger(torch.device("cpu"))
-    auditor._read_the_allocator(ledger, [], layer, (torch.ones(2),), {}).sum().backward()  # an older peak
-    with pytest.warns(PolicyWarning, match=r"at least 2\.93 KiB"):
-        auditor._read_the_allocator(ledger, [], layer, (torch.ones(2),), {}).sum().backward()
+@pytest.mark.accelerator
+def test_on_an_accelerator_the_allocator_tells_of_any_step():
+    model, x = stack(4, 64).to(DEVICE), torch.randn(4096, 64, device=DEVICE)
+    step = step_of(model, x)
+    step()
+    budget = measure_peak(step) * 2 // 3
+    plan(model, model, step, budget).apply(model)
+    assert excess_and_warnings(model, [step] * 3, budget) == (False, [])
+    larger_loss = lambda: model(x).repeat(1, 9).softmax(-1).square().sum().backward()  # noqa: E731
+    is_over, messages = excess_and_warnings(model, [larger_loss], budget)
+    assert (is_over, len(messages)) == (True, 1)

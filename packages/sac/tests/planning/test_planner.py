@@ -296,7 +296,7 @@ def test_a_plan_warns_of_another_split_and_of_accumulation(from_a_file, tmp_path
 def test_a_trial_that_runs_out_of_memory_gives_a_smaller_plan():
     def step():
         if sum(attachment_of(block) is None for block in model) > 4:  # which keep everything
-            raise torch.cuda.OutOfMemoryError
+            raise torch.OutOfMemoryError
         step_of(model, x)()
 
     model, x = stack(8), torch.randn(256, 16)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._common.device import has_streams
 from .._compat import never_traced
 from . import attention
-from .kernels import hold_the_race
+from .kernels import choose_attention_kernels
 from .layout import Layout
 
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -56,7 +57,6 @@ class Unpad:
     @never_traced
     def __call__(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels, _call.labels, _call.layout = _call.labels, None, None
-        self.repad.raise_if_padding_was_read()
         given = dict(zip(self.positional, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if value is not None}
         inputs = given.get("input_ids", given.get("inputs_embeds"))
@@ -66,19 +66,22 @@ class Unpad:
         caches = given.get("use_cache", not (learns or is_one_row) and getattr(config, "use_cache", False))
         generates = "past_key_values" in given or (caches and not learns and not torch.is_grad_enabled())
         if generates or inputs is None or not inputs.numel():
+            _raise_if(self.repad.take_finding())
             return None
+        on_host = _read_together(self.repad.take_finding(), given, labels)
+        _raise_if(on_host.pop("finding", None))
         shape, device = (inputs.shape[0], inputs.shape[1]), inputs.device
         if not (reason := _unfit_mode(config, given, caches) or self._unfit_argument(given, shape)):
-            layout = _layout_of(given, shape, device)
-            reason = self._unfit_layout(layout, given, labels)
+            layout = _layout_of(given | on_host, shape, device)
+            reason = self._unfit_layout(layout, given | on_host, on_host.get("labels"))
         if reason:
             warnings.warn(f"unpad_model left a batch as it was, because {reason}.", stacklevel=2)
             return None
-        hold_the_race(device)
+        choose_attention_kernels(device)
         if "position_ids" not in given:
             given["position_ids"] = torch.arange(shape[1], device=device)[None]
         changed = {name: layout.in_one_row(given[name]) for name in _OF_TOKENS if name in given}
-        mask = attention.as_mask(layout.bounds.to(device, non_blocking=True), layout.longest)
+        mask = attention.as_mask(layout.bounds.to(device, non_blocking=has_streams(device)), layout.longest)
         _call.layout = layout
         others = {name: value for name, value in given.items() if name not in _BOUNDS}
         return (), others | changed | {"attention_mask": mask, "use_cache": False}
@@ -110,7 +113,7 @@ class Unpad:
         if self.stretched_from and layout.shape[1] > max(self.stretched_from, layout.longest):
             return "this model's rotary frequencies depend on the padded length. Pad to the longest example"
         has_labels = getattr(labels, "shape", None) == layout.shape
-        if has_labels and ((labels[:, 1:].cpu() >= 0) & (given["attention_mask"][:, :-1].cpu() == 0)).any():
+        if has_labels and ((labels[:, 1:] >= 0) & (given["attention_mask"][:, :-1] == 0)).any():
             return f"it has labels that are predicted from padding. {_READS_PADDING[:-1]}"
         return None
 
@@ -121,6 +124,23 @@ def _unfit_mode(config: Any, given: dict[str, Any], caches: bool) -> str | None:
     if config._attn_implementation != attention.NAME:
         return "the model's attention has been changed since. Call repad_model, and then unpad_model again"
     return None if given.get("is_causal", getattr(config, "is_causal", True)) else "it is not causal"
+
+
+def _read_together(finding: Tensor | None, given: dict[str, Any], labels: Any) -> dict[str, Tensor]:
+    """Copy all that the host needs of a batch in one transfer, since each makes it wait for the device."""
+    wanted = {"finding": finding}
+    if isinstance(mask := given.get("attention_mask"), Tensor):
+        wanted |= {"attention_mask": mask.bool(), "labels": labels} if mask.ndim == 2 else {}
+    elif "cu_seq_lens_q" not in given:
+        wanted["position_ids"] = given.get("position_ids")
+    tensors = {name: tensor for name, tensor in wanted.items() if isinstance(tensor, Tensor)}
+    remote = {name: tensor for name, tensor in tensors.items() if not tensor.is_cpu}
+    if remote:
+        device = next(iter(remote.values())).device
+        joined = torch.cat([tensor.flatten().to(device, torch.int64) for tensor in remote.values()]).cpu()
+        pieces = joined.split([tensor.numel() for tensor in remote.values()])
+        tensors |= {name: piece.view(remote[name].shape) for name, piece in zip(remote, pieces, strict=True)}
+    return tensors
 
 
 def _layout_of(given: dict[str, Any], shape: tuple[int, int], device: torch.device) -> Layout:
@@ -160,11 +180,16 @@ class Repad:
         finding = is_read.index_fill_(0, real, False).any()
         self._finding = finding if self._finding is None else finding | self._finding.to(finding.device)
         if gradient.is_cpu:
-            self.raise_if_padding_was_read()
+            _raise_if(self.take_finding())
 
-    def raise_if_padding_was_read(self) -> None:
-        finding, self._finding = self._finding, None
-        if finding:
-            raise RuntimeError(
-                f"A loss has read the outputs at padding, which unpad_model skips. {_READS_PADDING}"
-            )
+    def take_finding(self) -> Tensor | None:
+        finding = self._finding
+        self._finding = None
+        return finding
+
+
+def _raise_if(padding_was_read: Tensor | None) -> None:
+    if padding_was_read:
+        raise RuntimeError(
+            f"A loss has read the outputs at padding, which unpad_model skips. {_READS_PADDING}"
+        )

@@ -1,21 +1,22 @@
 """Attend within each example of one row, on any device. Tensors are (1, heads, tokens, width)."""
 
 import functools
-import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._attention.examples import attend_to_examples, visible_within
-from .._compat import EFFICIENT_ATTENTION, FLASH_ATTENTION
+from .._common.device import Timer, is_accelerator
+from .._compat import EFFICIENT_ATTENTION, FLASH_ATTENTION, has_kernel, traces_faithfully
 
 _TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # which allow for TF32
 _WIDTHS = (*range(8, 193, 8), 256)  # of a head, for which every GPU has their backward
-# The dtypes in which torch's variable-length kernels were right, and faster than `in_rows`.
-_winners: dict[str, tuple[torch.dtype, ...]] = {}
+# Where torch's variable-length kernels have proved right, and faster than `in_rows`.
+Verdict = Literal["nowhere", "eager", "everywhere"]
+_verdicts: dict[str, dict[torch.dtype, Verdict]] = {}
 
 
 class Span(NamedTuple):
@@ -34,7 +35,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
         if query.is_cpu:
             return attend_to_examples(query, key, value, span.bounds, span.scale, span.window)
         is_covered = width in _WIDTHS and not (span.window and query.dtype == torch.float32)
-        if is_covered and query.dtype in _winners.get(str(query.device), ()):
+        verdict = _verdicts.get(str(query.device), {}).get(query.dtype, "nowhere")
+        if is_covered and (
+            verdict == "everywhere" or (verdict == "eager" and not torch.compiler.is_compiling())
+        ):
             return at_variable_lengths(query, key, value, span)
     return in_rows(query, key, value, span)
 
@@ -76,46 +80,54 @@ def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
     return tensor if group == 1 else tensor[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
 
 
-def hold_the_race(device: torch.device) -> None:
-    """Check and time the variable-length kernels, once for each GPU, before any block runs there."""
-    if device.type == "cuda" and str(device) not in _winners:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cuda", enabled=False):
-            _winners[str(device)] = tuple(dtype for dtype in _TOLERANCES if wins(device, dtype))
+def choose_attention_kernels(device: torch.device) -> None:
+    """Check and time the variable-length kernels, once for each device, before any block runs there."""
+    if str(device) not in _verdicts and is_accelerator(device):
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            _verdicts[str(device)] = {dtype: judge(device, dtype) for dtype in _TOLERANCES}
 
 
-def wins(device: torch.device, dtype: torch.dtype) -> bool:
+def judge(device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Say where the variable-length kernel may replace `in_rows`."""
+    if not has_kernel(EFFICIENT_ATTENTION if dtype == torch.float32 else FLASH_ATTENTION, device):
+        return "nowhere"
     generator = torch.Generator(device).manual_seed(0)
-    bounds = torch.tensor([0, 1, 38, 550, 679, 979, 1043], dtype=torch.int32, device=device)
+    # Some kernels round the longest length up, which a round number would hide.
+    bounds = torch.tensor([0, 1, 38, 547, 679, 979, 1043], dtype=torch.int32, device=device)
     *inputs, upstream = (
         torch.randn(1, heads, 1043, 64, generator=generator, device=device, dtype=dtype, requires_grad=True)
         for heads in (8, 2, 2, 8)
     )
 
     def step(kernel: Callable[..., Tensor], window: int = 0) -> list[Tensor]:
-        out = kernel(*inputs, Span(bounds, 512, window, 0.1))
+        out = kernel(*inputs, Span(bounds, 509, window, 0.1))
         return [out, *torch.autograd.grad(out, inputs, upstream)]
 
+    ours, rows = (functools.partial(step, kernel) for kernel in (at_variable_lengths, in_rows))
+    verdict: Verdict = "nowhere"
     try:
         for window in (0,) if dtype == torch.float32 else (0, 3):
-            for actual, expected in zip(
-                step(at_variable_lengths, window), step(in_rows, window), strict=True
-            ):
+            for actual, expected in zip(ours(window), rows(window), strict=True):
                 if not (actual - expected).float().norm() <= _TOLERANCES[dtype] * expected.float().norm():
-                    return False
-    except torch.cuda.OutOfMemoryError:
+                    return "nowhere"
+        if _seconds(ours, device) < _seconds(rows, device):
+            verdict = "eager"
+            # Workaround (no fix up to torch 2.16): on ROCm the log-sum-exp can have another shape than a
+            # trace expects, and inductor then fails, https://github.com/pytorch/pytorch/issues/171568.
+            if traces_faithfully(ours):
+                verdict = "everywhere"
+    except torch.OutOfMemoryError:
         raise
-    except RuntimeError:  # as on a GPU that is too old for them
-        return False
-    ours, rows = (_seconds(functools.partial(step, each), device) for each in (at_variable_lengths, in_rows))
-    return ours < rows
+    except RuntimeError:  # The GPU may be too old for the kernel, or torch may be unable to trace it.
+        pass
+    return verdict
 
 
 def _seconds(step: Callable[[], object], device: torch.device) -> float:
     times = []
     for _ in range(5):
-        torch.get_device_module(device.type).synchronize(device)
-        start = time.perf_counter()
+        timer = Timer(device)
         step()
-        torch.get_device_module(device.type).synchronize(device)
-        times.append(time.perf_counter() - start)
+        timer.stop()
+        times.append(timer.seconds())
     return min(times)

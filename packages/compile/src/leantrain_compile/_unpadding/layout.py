@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.device import has_streams
 from .._compat import assert_on_the_device
 
 
@@ -21,11 +22,13 @@ class Layout(NamedTuple):
     def of_mask(cls, mask: Tensor, device: torch.device) -> "Layout":
         real = mask.bool().cpu()
         lengths, openings = real.sum(1), real[:, 1:] & ~real[:, :-1]
-        index = None if real.all() else real.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        index = real.flatten().nonzero()[:, 0].to(device, non_blocking=has_streams(device))
         bounds = torch.cat([lengths.new_zeros(1), lengths[lengths > 0].cumsum(0)])
         has_holes = bool((openings.sum(1) + real[:, 0] > 1).any())
         shape = len(real), real.shape[1]
-        return cls(shape, index, bounds, int(lengths.max()), bool(openings.any()), has_holes)
+        return cls(
+            shape, None if real.all() else index, bounds, int(lengths.max()), bool(openings.any()), has_holes
+        )
 
     @classmethod
     def of_positions(cls, positions: Tensor, shape: tuple[int, int]) -> "Layout":

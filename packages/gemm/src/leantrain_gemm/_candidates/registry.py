@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from .._common.device import available_accelerator
 from .._gemm import DEFAULT, Kernel
 from .._problem import Problem
 from .._settings import GemmWarning, announce_change, settings
@@ -28,13 +29,13 @@ def register_candidate(
     Args:
         name: stands for it in results files. Choose a new one when the kernel changes.
         kernel: takes a `Gemm`, and writes its `out`. It may call torch's own products.
-        device: "cpu", or "cuda" for CUDA and ROCm.
+        device: "cpu", "cuda" for CUDA and ROCm, or the type of this machine's accelerator, such as "xpu".
         supports: whether it takes a `Problem`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", name):
         raise ValueError(f"A candidate's name has up to 64 letters, digits, dots and dashes; got {name!r}.")
-    if device not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}.")
+    if device not in ("cpu", "cuda", available_accelerator() or "cpu"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', or this machine's accelerator; got {device!r}.")
     if not callable(kernel) or not callable(supports):
         raise TypeError("kernel must be a function of a Gemm, and supports a function of a Problem.")
     on_cpu = [candidate.name for candidate in _built_in(torch.device("cpu"))]
@@ -49,6 +50,10 @@ def unregister_candidate(name: str) -> None:
     if _registered.pop(name, None) is None:
         raise ValueError(f"No candidate named {name!r} was registered.")
     announce_change()
+
+
+def has_candidates(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda", *(kind for kind, _ in _registered.values()))
 
 
 def candidates_for(problem: Problem, device: torch.device) -> dict[str, Candidate]:
@@ -66,6 +71,8 @@ def candidates_for(problem: Problem, device: torch.device) -> dict[str, Candidat
 def _built_in(device: torch.device) -> list[Candidate]:
     if device.type == "cpu":
         return cpu.candidates()
+    if device.type != "cuda":
+        return []
     try:
         from . import triton_gemm
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from .._common.device import on_device
 from .._compat import allows_split_k, float32_precision
 from .._gemm import Gemm
 from .._kernels.flush import flush_instruction_cache_kernel
@@ -165,7 +165,7 @@ def _launch_kernel(gpu: Gpu, config: Config, gemm: Gemm, target: Tensor) -> Any:
     )
     tiles = batch * triton.cdiv(m, config.rows) * triton.cdiv(n, config.columns)
     allows_tf32 = a.dtype != torch.float32 or float32_precision(True) == "tf32"
-    with torch.cuda.device(a.device) if a.is_cuda else nullcontext():
+    with on_device(a.device):
         return gemm_kernel[min(tiles, gpu.processors) if config.persistent else tiles, config.splits](
             *(a, b, target, addend, scale_a, scale_b, float(gemm.alpha), float(gemm.beta), batch, m, n, k),
             *(*_strides(a), *_strides(b), *_strides(out)[:2], *_strides(addend)),

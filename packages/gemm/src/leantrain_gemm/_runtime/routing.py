@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._candidates.candidate import Candidate, plain_torch, thread
+from .._candidates.registry import has_candidates
 from .._compat import SCALED_MM, autocast_disabled, float32_precision
 from .._gemm import Gemm, Kernel
 from .._problem import Problem, layout_of, problem_of
@@ -172,6 +173,13 @@ class Router:
             return None
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
+        if not has_candidates(gemm.a.device):
+            self._routes[key] = _Route(None, None)
+            self.tuner.warn(
+                f"There are no kernels to tune on {gemm.a.device.type}, so torch's own run. Offer some with "
+                "register_candidate."
+            )
+            return None
         problem = problem_of(gemm, *flags)
         if problem is not None and not gemm.beta:  # then even a NaN in the addend is ignored
             problem = problem_of(gemm := gemm._replace(addend=None), *flags)
@@ -196,7 +204,7 @@ class Router:
         try:
             candidate.kernel(gemm)
             is_done, fault = is_right(), f"gave a wrong result for {problem}"
-        except torch.cuda.OutOfMemoryError:  # which is no fault of the kernel
+        except torch.OutOfMemoryError:  # which is no fault of the kernel
             raise
         except Exception as error:
             fault = f"failed for {problem} ({type(error).__name__}: {error})"

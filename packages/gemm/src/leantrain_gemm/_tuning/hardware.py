@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from .._candidates import openblas, vendor
+from .._common.device import is_accelerator, module_of, name_of, on_device
 from .._formats.machine import Machine
 from .._settings import MIB
 
@@ -25,10 +26,12 @@ def _described(device: torch.device) -> tuple[str, str]:
         name = f"{_processor()} {torch.backends.cpu.get_cpu_capability()}"
         versions = {"openblas": openblas.version()}
     else:
-        name = torch.cuda.get_device_name(device)
+        name = name_of(device)
+        versions = {}
+    if device.type == "cuda":
         triton = next((found.version for found in metadata.distributions(name="triton")), None)
         versions = {"cuda": torch.version.cuda, "hip": torch.version.hip, "triton": triton}
-        with torch.cuda.device(device):
+        with on_device(device):
             checked = vendor.validators()
         versions |= {key: "".join(value.split()) for key, value in checked.items() if key != "PT_VERSION"}
     libraries = [f"{key}={value}" for key, value in {"torch": torch.__version__, **versions}.items() if value]
@@ -44,7 +47,8 @@ def _processor() -> str:
 @functools.cache
 def cache_bytes(device: torch.device) -> int:
     """Return the size of the device's last-level cache."""
-    if device.type == "cuda":
-        return int(getattr(torch.cuda.get_device_properties(device), "L2_cache_size", _ASSUMED_CACHE))
+    if is_accelerator(device):
+        properties = getattr(module_of(device.type), "get_device_properties", lambda _: None)(device)
+        return int(getattr(properties, "L2_cache_size", _ASSUMED_CACHE))
     sizes = [file.read_text().strip() for file in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
     return max((1024 * int(size[:-1]) for size in sizes if size.endswith("K")), default=_ASSUMED_CACHE)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from .._common.device import Timer, is_accelerator
 from .._settings import GemmWarning, settings
 
 _Call = Callable[[], object]
@@ -17,15 +18,17 @@ class Stopwatch:
     """Times calls on a device. A `flush` runs before each call, and its own cost is subtracted."""
 
     def __init__(self, device: torch.device, flush: _Call | None = None) -> None:
-        self._on_gpu, self._flush, self._flush_seconds = device.type == "cuda", flush, 0.0
+        self._device = device
+        self._flush = flush
+        self._flush_seconds = 0.0
         # A GPU's queue hides the launch of all but the first call, as it does in training.
-        self.calls_per_sample = 3 if self._on_gpu else 1
+        self.calls_per_sample = 3 if is_accelerator(device) else 1
         if flush is not None:
             idle = [lambda: None] * self.calls_per_sample
             self._flush_seconds = statistics.median(self.seconds_per_call(idle) for _ in range(9))
 
     def seconds_per_call(self, calls: Sequence[_Call]) -> float:
-        stop = _start_on_gpu() if self._on_gpu else _start_on_cpu()
+        stop = _start(self._device)
         for call in calls:
             if self._flush is not None:
                 self._flush()
@@ -44,18 +47,15 @@ def stopwatch_for(device: torch.device) -> Stopwatch:
     return Stopwatch(device)
 
 
-def _start_on_cpu() -> Callable[[], float]:
-    start = clock()
-    return lambda: clock() - start
-
-
-def _start_on_gpu() -> Callable[[], float]:
-    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    first.record()
+def _start(device: torch.device) -> Callable[[], float]:
+    """Return what stops the clock, and reads it."""
+    if not is_accelerator(device):
+        start = clock()
+        return lambda: clock() - start
+    timer = Timer(device)
 
     def stop() -> float:
-        last.record()
-        last.synchronize()
-        return float(first.elapsed_time(last) / 1000)
+        timer.stop()
+        return timer.seconds()
 
     return stop

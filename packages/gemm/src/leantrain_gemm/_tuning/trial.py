@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from .._candidates.candidate import Candidate, plain_torch
+from .._common.device import on_device
 from .._formats.results import FAILED, WRONG, Result
 from .._gemm import DEFAULT, Kernel, run_default
 from .._problem import Problem, halved
@@ -27,11 +28,7 @@ def measure(problem: Problem, device: torch.device, candidates: dict[str, Candid
 
     A problem that is too large or too slow for the limits is measured on a part of itself.
     """
-    with (
-        plain_torch(),
-        torch.no_grad(),
-        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-    ):
+    with plain_torch(), torch.no_grad(), on_device(device):
         trial = _Trial(problem, device, candidates)
         trial.prepare()
         if settings.check:
@@ -78,7 +75,7 @@ class _Trial:
     def _skipping_failures(self, name: str) -> Iterator[None]:
         try:
             yield
-        except torch.cuda.OutOfMemoryError:
+        except torch.OutOfMemoryError:
             raise  # says nothing about the kernel
         except Exception as error:
             self._withdraw(name, FAILED, f"{type(error).__name__}: {error}")

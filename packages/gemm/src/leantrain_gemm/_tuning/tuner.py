@@ -119,7 +119,7 @@ class Tuner:
         start = time.perf_counter()
         try:
             measured = measure(result.problem, device, rivals)
-        except torch.cuda.OutOfMemoryError:
+        except torch.OutOfMemoryError:
             self.warn("There was no memory to tune in. Lower settings.scratch_mib, or tune offline.")
             return result, time.perf_counter() - start
         logger.info("%s: chose %s. Milliseconds: %s", result.problem, measured.choice, measured.timings)

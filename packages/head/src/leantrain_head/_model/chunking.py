@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import _counting
 from .._checks import check_chunk_bytes
+from .._common.device import has_streams
 from .._compat import runs_while_tracing
 from .._deferred.head_pass import HeadPass
 from .._joining import Mixin, accelerate_calls_the_class, join, leave
@@ -66,12 +67,7 @@ def run_pass(owner: Any, forward: Callable[..., Any], args: Any, kwargs: dict[st
     for_loss = labels is not None or kwargs.get("shift_labels") is not None
     head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
     shift = chunking.shift if head_pass.is_hurried else None
-    if (
-        shift is not None
-        and isinstance(labels, Tensor)
-        and labels.ndim
-        and _counting.runs_ahead(labels.device)
-    ):
+    if shift is not None and isinstance(labels, Tensor) and labels.ndim and has_streams(labels.device):
         head_pass.expectation = _counting.Expectation(labels, shift)
     output = call_deferring(chunking.head_of(owner), head_pass, forward, args, kwargs)
     if for_loss:

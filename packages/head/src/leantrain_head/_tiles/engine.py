@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import has_mixed_addmm
+from .._compat import mixed_gemm
 from .._precision import accumulation_dtype, autocast_as
 from . import torch_tiles
 from .comparison import Absorb, Comparison
@@ -36,7 +36,7 @@ class TileEngine(NamedTuple):
 def engine_for(device: torch.device, dtype: torch.dtype) -> TileEngine:
     # Most CPUs emulate half-precision GEMMs, many times slower than upcasting. And an fp16 GEMM
     # without an fp32 result has no scale at which it is safe from both overflow and underflow.
-    if device.type == "cpu" or (dtype == torch.float16 and not has_mixed_addmm(device, dtype)):
+    if device.type == "cpu" or (dtype == torch.float16 and not mixed_gemm(device, dtype)):
         dtype = accumulation_dtype(dtype)
     if device.type == "cuda" and dtype != torch.float64:
         return checked_kernels(device, dtype)
@@ -54,6 +54,8 @@ def checked_kernels(device: torch.device, dtype: torch.dtype) -> TileEngine:
                 comparison.check_absorb(kernels.absorb)
                 comparison.check_write_gradient(kernels.write_gradient)
                 comparison.check_finish(kernels.finish)
+    except torch.OutOfMemoryError:
+        raise  # That says nothing of the kernels, and must not be remembered.
     except Exception as error:  # a missing module, a compiler error and a wrong result all end alike
         warnings.warn(
             f"leantrain_head cannot use its Triton kernels for {dtype} on {device}, so the slower torch path "

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._common.device import Timer
 from . import triton_tiles
 from .comparison import Comparison
 from .settings import Settings
@@ -54,11 +55,8 @@ def _epilogue_wins(hidden: Tensor, weight: Tensor, tile: Tile, running: Running,
 
 
 def milliseconds(run: Callable[[], object], device: torch.device) -> float:
-    stream = torch.cuda.current_stream(device)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     run()  # so that the device is busy while the host launches the timed run
-    start.record(stream)
+    timer = Timer(device)
     run()
-    end.record(stream)
-    end.synchronize()
-    return float(start.elapsed_time(end))
+    timer.stop()
+    return 1000 * timer.seconds()

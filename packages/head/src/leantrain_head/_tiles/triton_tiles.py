@@ -1,13 +1,16 @@
-"""Launch the Triton kernels on a tile, with the signatures of `torch_tiles`."""
+"""Launch the Triton kernels on a tile, with the signatures of `torch_tiles`.
+
+Triton launches on the current device, whichever one holds the tensors, so each launch sets that first.
+"""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from .._common.device import on_device
 from .._kernels.logits_gradient import finish_kernel, logits_gradient_kernel
 from .._kernels.logits_summary import epilogue_kernel, merge_kernel, pass_kernel
 from .._tiling import MOST_COLUMNS
@@ -99,7 +102,7 @@ def _in_parts(
     summary = torch.empty_like(running.summary)
     shift = None if running.shift is None else torch.empty_like(running.shift)
     rule = dict(zip(("STEP", "HEADROOM"), shift_rule(values.dtype), strict=True))
-    with _on_device(values):
+    with on_device(values.device):
         summarize(parts, {"OVERWRITES": shift is not None, **rule, **_logit_arguments(settings)})
         merge_kernel[(rows,)](
             running.summary, parts, summary, shift, values, weighted, rows, len(parts), columns,
@@ -112,7 +115,7 @@ def _in_parts(
 
 def write_gradient(tile: Tile, coefficients: Tensor, settings: Settings) -> None:
     values, (rows, columns) = tile.values, tile.values.shape
-    with _on_device(values):
+    with on_device(values.device):
         logits_gradient_kernel[(rows, triton.cdiv(columns, GRADIENT_CONFIG["BLOCK_COLUMNS"]))](
             values, tile.target, tile.smoothing, coefficients, rows, columns, values.stride(0), tile.start,
             ENTROPY=settings.entropy, **_logit_arguments(settings), **GRADIENT_CONFIG,
@@ -129,7 +132,7 @@ def finish(tile: Tile, shift: Tensor, coefficients: Tensor, hidden: Tensor, *, w
     # In fp16 the scaled hidden states would underflow.
     wholly = wholly or tile.smoothing is not None or values.dtype == torch.float16
     scaled = None if wholly else torch.empty_like(hidden)
-    with _on_device(values):
+    with on_device(values.device):
         finish_kernel[(rows,)](
             values, tile.target, tile.smoothing, coefficients, shift, hidden, scaled,
             rows, columns, values.stride(0), tile.start, hidden.shape[1], **FINISH_CONFIG,
@@ -147,8 +150,3 @@ def _architecture_of(device: torch.device) -> str:
 def _logit_arguments(settings: Settings) -> dict[str, Any]:
     softcap = settings.softcap
     return {"scale": float(settings.scale), "softcap": float(softcap or 0), "CAPPED": softcap is not None}
-
-
-def _on_device(tensor: Tensor) -> AbstractContextManager[Any]:
-    # Triton launches on the current device, whichever one holds the tensors.
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()

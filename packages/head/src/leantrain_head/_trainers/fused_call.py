@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _counting
+from .._common.device import has_streams
 from .._deferred.head_pass import HeadPass
 from .._deferred.logit_losses import formula_and_source, tempered
 from .._loss.linear_head import LinearHead, as_linear_head
@@ -64,7 +65,7 @@ class FusedCall:
         target = own["shift_labels"] if is_shifted else own["labels"][:, 1:]
         head_pass = HeadPass(chunking.chunk_bytes, for_loss=True, reported=chunking.reported)
         head_pass.is_hurried = not torch.compiler.is_compiling()  # nobody can read these logits later
-        if head_pass.is_hurried and _counting.runs_ahead(target.device):
+        if head_pass.is_hurried and has_streams(target.device):
             head_pass.expectation = _counting.Expectation(target, 0)
         if self._has_compared or torch.compiler.is_compiling():
             output = call_in_pass(model, head_pass, forward, args, kwargs)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import _compat
-from .._eager.replay import RandomState, Value, View
+from .._eager.replay import RandomState, Value, View, default_generator
 from .._offloading.courier import courier_for
 from .._policy.operators import tensors_in
 from .._policy.policy import Policy
@@ -105,9 +105,7 @@ class _Rerun:
         self._block, self._inputs = block, _compat.tree_map_only(Tensor, held, (args, kwargs))
         self._state, self._writes = state_of(block, 0), self._write_counts()
         devices = {torch.device("cpu"), *(tensor.device for tensor in tensors_in((args, kwargs)))}
-        self._random = [
-            RandomState(each, each.get_state()) for each in map(_compat.default_generator, devices)
-        ]
+        self._random = [RandomState(each, each.get_state()) for each in map(default_generator, devices)]
         self._autocasts = [
             (device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))
             for device in devices

@@ -1,6 +1,5 @@
 """Watch a tape in a *call log*, from which the planner and the report get the graph of that call."""
 
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.device import Timer
 from .._compat import CONVERSION, OpOverload, current_backward_node, has_plain_storage
 from .._policy.operators import tensors_in
 from .._policy.verdicts import Verdict
@@ -47,9 +47,10 @@ class CallLog:
         self._enter_phase(self, FORWARD)
 
     def timed(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        stop = _start_clock(self._device)
+        timer = Timer(self._device)
         result = op(*args, **kwargs)
-        self._clock = stop()
+        timer.stop()
+        self._clock = timer.seconds
         return result
 
     def ran(
@@ -119,25 +120,3 @@ class CallLog:
 
 def first_tensor_shape(inputs: Any) -> tuple[int, ...]:
     return next(((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors_in(inputs)), (0,))
-
-
-def _start_clock(device: torch.device) -> Callable[[], Callable[[], float]]:
-    """Start timing.
-
-    Call the result to stop the clock, and its result to read it. A GPU is not waited for until then.
-    """
-    if device.type != "cuda":
-        start = time.perf_counter()
-        return lambda: (time.perf_counter() - start).__float__
-    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    first.record(stream := torch.cuda.current_stream(device))
-
-    def read() -> float:
-        last.synchronize()
-        return float(first.elapsed_time(last) / 1000)
-
-    def stop() -> Callable[[], float]:
-        last.record(stream)
-        return read
-
-    return stop

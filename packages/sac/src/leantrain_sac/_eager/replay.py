@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._common.device import is_accelerator, module_of, with_index
 from .._compat import (
     after_this_backward,
     autocast_disabled,
@@ -112,8 +113,25 @@ class View:
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
 
 
+class _DeviceGenerator(NamedTuple):
+    """Stands for an accelerator's default generator, which not every device's module shows."""
+
+    device: torch.device
+
+    def get_state(self) -> Tensor:
+        state: Tensor = module_of(self.device.type).get_rng_state(self.device)
+        return state
+
+    def set_state(self, state: Tensor) -> None:
+        module_of(self.device.type).set_rng_state(state, self.device)
+
+
+def default_generator(device: torch.device) -> "torch.Generator | _DeviceGenerator":
+    return _DeviceGenerator(with_index(device)) if is_accelerator(device) else torch.default_generator
+
+
 class RandomState(NamedTuple):
-    generator: torch.Generator
+    generator: "torch.Generator | _DeviceGenerator"
     state: Tensor
 
     @contextmanager

@@ -31,7 +31,7 @@ from .._policy.operators import (
 from .._policy.verdicts import RuleMatcher, Verdict
 from .._weak import weakly
 from .call_log import CallLog
-from .replay import RandomState, RecordedOp, Value, View, copy_of, materialise
+from .replay import RandomState, RecordedOp, Value, View, copy_of, default_generator, materialise
 from .saved import SavedTensor
 
 _Writes = Sequence[tuple[Tensor, Value]]  # each with its value from before
@@ -336,7 +336,7 @@ def _random_state(traits: OpTraits, args: Any, kwargs: Any) -> RandomState:
     generator = argument(traits, "generator", args, kwargs)
     if generator is None:
         devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args)), "cpu"]
-        generator = _compat.default_generator(torch.device(next(filter(None, devices))))
+        generator = default_generator(torch.device(next(filter(None, devices))))
     state = generator.get_state()
     for listener in state_listeners:
         listener(state)

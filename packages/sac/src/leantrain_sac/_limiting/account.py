@@ -33,7 +33,7 @@ _FEWER_OTHERS = (
 _Row = tuple[tuple[int, ...], int, int, int, int, int]
 
 
-class DeviceIsFull(BudgetError, torch.cuda.OutOfMemoryError):
+class DeviceIsFull(BudgetError, torch.OutOfMemoryError):
     """A GPU ran out with every block recomputed. Those who catch torch's error to halve a batch still do."""
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from .._blocks.block import warn
-from .._compat import allowed_share_of
+from .._common.device import is_accelerator
 from .._offloading.host import host_memory
 from .._text import format_bytes, parse_bytes
+from .._watching.allocator import Allocator
 
 # The rest is for what the allocator reserves beyond the tensors, and for the libraries' workspaces.
 _USABLE = 0.9
@@ -41,18 +42,22 @@ class BudgetSpec(NamedTuple):
 
     def bytes_on(self, device: torch.device, in_tensors: int) -> int:
         """Return the bytes for all tensors, of which `in_tensors` exist already."""
-        if device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(device)
-            room = min(free + torch.cuda.memory_reserved(device), total * allowed_share_of(device))
-        elif self.size is not None:
-            return self.size
-        else:
+        if is_accelerator(device):
+            known = Allocator(device).room_and_total()
+        elif self.size is None:
             free, total = host_memory()
-            room = free + in_tensors
+            known = free + in_tensors, total
+        else:
+            return self.size
+        if known is None:
+            if self.size is None:
+                raise ValueError(f"{device} does not report its free memory. Give a size such as '20GiB'.")
+            return self.size
+        room, total = known
         usable = int(_USABLE * room)
         if self.size is not None and self.size > usable:
             warn(
-                f"The budget of {format_bytes(self.size)} is more than this GPU has room for, beside what "
+                f"The budget of {format_bytes(self.size)} is more than this device has room for, beside what "
                 f"its allocator reserves. limit_memory keeps to {format_bytes(usable)}."
             )
         return min(usable, self.size or int((self.share or 1) * total))

@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _compat
 from .._blocks.block import Attachment, follow, warn
+from .._common.device import is_accelerator
 from .._policy.operators import tensors_in
 from .budget import BudgetSpec
 from .forecast import FLOOR, LADDER, TILED
@@ -73,7 +74,7 @@ class Limit:
         try:
             undo = run.undo_for(current, arguments, inputs)
             outputs = run.forward(current, call)
-        except torch.cuda.OutOfMemoryError as error:
+        except torch.OutOfMemoryError as error:
             if all(map(Pass.went_lowest, (*run.steps.passes, current))):
                 run.steps.lookout.after_running_out()
                 raise run.account.out_of_memory(error, current.shape) from error
@@ -165,12 +166,13 @@ class Limit:
         devices = dict.fromkeys(
             each.device for each in (*weights, *inputs.tensors, *self.model().parameters())
         )
-        gpus = [device for device in devices if device.type == "cuda"]
-        if len(gpus) > 1:
+        accelerators = list(filter(is_accelerator, devices))
+        if len(accelerators) > 1:
             warn(
-                f"This model spans {len(gpus)} GPUs, and limit_memory keeps only {gpus[0]} within the budget."
+                f"This model spans {len(accelerators)} devices, and limit_memory keeps only "
+                f"{accelerators[0]} within the budget."
             )
-        return next(iter([*gpus, *devices]), torch.device("cpu"))
+        return next(iter([*accelerators, *devices]), torch.device("cpu"))
 
     def _take_stock(self) -> nn.Module:
         """Return the model, and note what trainers and compilers have put around its blocks."""

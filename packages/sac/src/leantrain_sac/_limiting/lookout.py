@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from .. import _compat
-from .._watching.gauge import Reading
+from .._watching.allocator import Reading
 from .account import Account
 from .passes import Pass
 

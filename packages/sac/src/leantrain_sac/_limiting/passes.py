@@ -10,7 +10,7 @@ import torch
 
 from .. import _compat
 from .._policy.operators import tensors_in
-from .._watching.gauge import Reading
+from .._watching.allocator import Reading
 from .forecast import FLOOR, Batch, Choice, Shapes, all_covered
 from .recording import Recording
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import default_generator, has_plain_storage, write_count
+from .._compat import has_plain_storage, write_count
+from .._eager.replay import default_generator
 
 # Larger buffers are masks and quantised weights. Copying them in each step would cost time and memory.
 _MOST_COPIED_ELEMENTS = 2**16

@@ -37,7 +37,9 @@ class Parcel:
         self._courier, self._slabs, self._size = courier, slabs, tensor.untyped_storage().nbytes()
         self._origin: tuple[Tensor, int] | None = tensor.detach(), write_count(tensor)
         self._bytes: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self._event = courier.link.copy([(slab, piece) for piece, slab in self._pieces()])
+        # A parcel may be fetched or dropped while another stream is the current one.
+        self._compute = courier.link.compute_stream()
+        self._event = courier.link.copy([(slab, piece) for piece, slab in self._pieces()], self._compute)
         self._was_overwritten = False
 
     def leave(self) -> None:
@@ -48,9 +50,9 @@ class Parcel:
 
     def fetch(self) -> None:
         if self._bytes is None:
-            self._bytes = torch.empty(self._size, dtype=torch.uint8, device=self._courier.link.device)
+            self._bytes = self._courier.link.device_memory(self._size, self._compute)
             with without_modes():
-                self._event = self._courier.link.copy(self._pieces())
+                self._event = self._courier.link.copy(self._pieces(), self._compute)
         self._return_the_slabs()
 
     def take(self) -> UntypedStorage:
@@ -70,7 +72,7 @@ class Parcel:
 
     def _settle(self) -> None:
         if self._event is not None:
-            self._courier.link.wait(self._event)
+            self._courier.link.wait(self._event, self._compute)
         if self._origin is not None:
             self._was_overwritten = write_count(self._origin[0]) != self._origin[1]
         self._event = self._origin = None

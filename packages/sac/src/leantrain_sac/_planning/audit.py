@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._blocks.block import warn
+from .._common.device import is_accelerator
 from .._policy.operators import last_nodes, tensors_in
 from .._text import format_bytes
-from .._watching.gauge import AllocatorGauge
+from .._watching.allocator import Allocator
 from .._watching.ledger import Ledger
 from .._watching.watch import Watch
 
@@ -22,8 +23,8 @@ from .._watching.watch import Watch
 class Auditor:
     """Stands around the calls of a plan's first block.
 
-    A GPU's allocator tells of each step. On a CPU an audit slows its step, so it takes those with larger
-    inputs than any before, and ever fewer of the others.
+    An accelerator's allocator tells of each step. On a CPU an audit slows its step, so it takes those with
+    larger inputs than any before, and ever fewer of the others.
     """
 
     def __init__(self, budget: int) -> None:
@@ -41,7 +42,7 @@ class Auditor:
         made = [
             tensor for tensor in inputs if tensor.grad_fn is not None
         ]  # the others may be older than the step
-        if ledger.device.type == "cuda":
+        if is_accelerator(ledger.device):
             return self._read_the_allocator(ledger, made, call, args, kwargs)
         self._steps, size = self._steps + 1, ledger.bytes_of(inputs)
         is_due = size > self._most_bytes or self._steps.bit_count() == 1
@@ -54,11 +55,11 @@ class Auditor:
     def _read_the_allocator(
         self, ledger: Ledger, made: list[Tensor], call: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        before = (gauge := AllocatorGauge(ledger.device)).read()
+        before = (allocator := Allocator(ledger.device)).read()
         start = before.allocated - ledger.bytes_of(made)
 
         def judge() -> None:
-            if (highest := gauge.read().highest) > before.highest:
+            if (highest := allocator.read().highest) > before.highest:
                 self._judge(highest - start)
 
         outputs = call(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Measure allocated memory, on a CPU or a GPU. *Marks* divide a step into stretches, each with its peak."""
+"""Measure allocated memory, on any device. *Marks* divide a step into stretches, each with its peak."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from .._compat import allocation_events, profiler_is_on
+from .._watching.allocator import Allocator, device_in_use
 
 _MARK = f"{__name__}.mark"
 
@@ -14,12 +15,10 @@ _MARK = f"{__name__}.mark"
 def measure_peak(step: Callable[[], object], device: torch.device | str | None = None) -> int:
     """Run `step` once, and return the most bytes that it held above what was allocated at its start.
 
-    By default the device is the current GPU if the process uses one, else the CPU. On a GPU this resets
+    By default the device is an accelerator that holds tensors, else the CPU. On an accelerator this resets
     torch's peak statistics. On a CPU it uses the profiler, and freeing older tensors earns no credit.
     """
-    if device is None:
-        device = "cuda" if torch.cuda.is_initialized() and torch.cuda.memory_allocated() else "cpu"
-    with MemoryMeter(torch.device(device)).running() as meter:
+    with MemoryMeter(device_in_use() if device is None else torch.device(device)).running() as meter:
         step()
     return meter.peaks[0]
 
@@ -28,21 +27,21 @@ class MemoryMeter:
     """Measures the peak before the first mark, between each two and after the last, and each mark's level."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        if device.type == "meta":
+            raise ValueError("Memory cannot be measured on the meta device, which has none. Use a real one.")
+        self._allocator = None if device.type == "cpu" else Allocator(device)
         self.peaks: list[int] = []
         self.levels: list[int] = []
 
     @contextmanager
     def running(self) -> Iterator["MemoryMeter"]:
-        if self.device.type == "cuda":
+        if self._allocator is not None:
             gc.collect()  # else garbage that is freed during the step would hide as much of its peak
-            torch.cuda.reset_peak_memory_stats(self.device)
-            self._start = torch.cuda.memory_allocated(self.device)
+            self._allocator.reset_peak()
+            self._start = self._allocator.read().allocated
             yield self
             self.mark()
             return
-        if self.device.type != "cpu":
-            raise ValueError(f"Memory can be measured on a CPU, CUDA or ROCm, but not on {self.device}.")
         if profiler_is_on():
             raise RuntimeError("Measuring memory on a CPU needs the profiler. Leave the running one first.")
         with allocation_events(_MARK) as events:
@@ -60,10 +59,11 @@ class MemoryMeter:
             self.peaks[-1] = max(self.peaks[-1], level)
 
     def mark(self) -> None:
-        if self.device.type == "cuda":
-            self.peaks.append(torch.cuda.max_memory_allocated(self.device) - self._start)
-            self.levels.append(torch.cuda.memory_allocated(self.device) - self._start)
-            torch.cuda.reset_peak_memory_stats(self.device)
+        if self._allocator is not None:
+            reading = self._allocator.read()
+            self.peaks.append(reading.highest - self._start)
+            self.levels.append(reading.allocated - self._start)
+            self._allocator.reset_peak()
         else:
             with torch.profiler.record_function(_MARK):
                 pass

@@ -261,7 +261,7 @@ class _Planner:
         """Measure a trial, and tell whether the device had the memory. With other ranks, that must raise."""
         try:
             self._measure(choice)
-        except torch.cuda.OutOfMemoryError:
+        except torch.OutOfMemoryError:
             if self.has_other_ranks:
                 raise
             return False

@@ -56,6 +56,8 @@ def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | st
             return Finding(traced, _check_the_numbers(stage, tensors, inputs, traced))
     except Unfit as reason:
         return str(reason)
+    except torch.OutOfMemoryError:
+        raise  # That says nothing of the part, and must not be remembered as its finding.
     except Exception as error:  # whatever the part's own code raises, the real call shows again
         return f"fails on made-up tokens ({type(error).__name__})"
 

@@ -5,36 +5,21 @@ import functools
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
+
+from .allocator import Allocator, Reading
 
 _READING_SHARE = 0.003  # of the run's time
 
 
-class Reading(NamedTuple):
-    """Holds bytes, and a count."""
-
-    allocated: int
-    highest: int
-    refusals: int = 0  # how often the device has run out
-
-
-class AllocatorGauge:
-    """Reads a GPU's allocator, which knows every tensor and nothing else."""
+class AllocatorGauge(Allocator):
+    """Reads an accelerator's allocator, which knows every tensor and nothing else."""
 
     is_exact, noise = True, 0
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
     def is_due(self) -> bool:
         return True
-
-    def read(self) -> Reading:
-        stats: Any = torch.cuda.memory_stats_as_nested_dict(self._device)
-        allocated = stats["allocated_bytes"]["all"]
-        return Reading(allocated["current"], allocated["peak"], stats["num_ooms"])
 
 
 class HeapGauge:
@@ -59,9 +44,11 @@ Gauge = AllocatorGauge | HeapGauge
 
 
 def gauge_of(device: torch.device) -> Gauge:
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"limit_memory works on a CPU, CUDA or ROCm, but the model is on {device}.")
-    return AllocatorGauge(device) if device.type == "cuda" else HeapGauge()
+    if device.type == "meta":
+        raise ValueError(
+            "limit_memory measures real steps, but the model is on the meta device. Load it first."
+        )
+    return HeapGauge() if device.type == "cpu" else AllocatorGauge(device)
 
 
 class _Heap(ctypes.Structure):

@@ -43,7 +43,9 @@ def needs_of(optimizers: list[Any], parameters: list[Any], device: torch.device)
                 to_come += sum(alone[kind][0] for kind in kinds)
             if group.get("fused"):
                 continue
-            if group.get("foreach") or (group.get("foreach", False) is None and device.type == "cuda"):
+            if group.get("foreach") or (
+                group.get("foreach", False) is None and _compat.has_foreach_kernels(device)
+            ):
                 # All parameters at once, with one temporary for each where a single step has several.
                 needs = [sum(min(alone[kind][1], kind[0].numel() * kind[1].itemsize) for kind in kinds)]
             else:  # one after another, and a temporary may last into the next one's turn

@@ -1,6 +1,7 @@
 """Know the *residents*: the tensors that outlast a step, such as weights, optimizer state and other models.
 
-A GPU's allocator tells their bytes at any time. On a CPU they are known from a *census* of Python's objects.
+An accelerator's allocator tells their bytes at any time. On a CPU they are known from a *census* of Python's
+objects.
 """
 
 import gc

@@ -175,7 +175,7 @@ def test_a_limit_fits_a_capped_allocator_where_stock_runs_out(compiled):
         return limit_memory(compile_blocks(model) if compiled else model, model.model.layers)
 
     with allocator_capped_at(2 * 2**30):
-        with pytest.raises(torch.cuda.OutOfMemoryError):
+        with pytest.raises(torch.OutOfMemoryError):
             train(lambda model: model)
         gc.collect()
         losses = train(limited)

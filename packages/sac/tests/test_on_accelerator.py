@@ -1,4 +1,4 @@
-"""What only a GPU can show: its generator, its allocator, offloading and inductor's kernels."""
+"""What only an accelerator can show: its generator, its allocator, offloading and inductor's kernels."""
 
 import copy
 import gc
@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch import nn
 
+from devices import DEVICE, ON_GPU, allocator_capped_at, module
 from leantrain_sac import Policy, apply_policy, limit_memory, measure_peak, memory_report, plan
 from sac_models import Lambda, assert_exact, outcome, stack, step_of
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = [pytest.mark.repeat] * (DEVICE == "cpu")  # which rehearses what it can
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+pytestmark = pytest.mark.accelerator
+# The simulated device computes on a CPU, and its allocator suits tensors that are so much smaller.
+TOKENS, WIDTH, BACKEND = (16384, 256, "inductor") if ON_GPU else (1024, 64, "aot_eager")
 
 
 def peak_of(model, step):
@@ -27,23 +28,22 @@ def attend(x, weight):
 
 @pytest.mark.parametrize(
     "policy",
-    [Policy(), Policy.save_gemms(), pytest.param(Policy(default="must_save", offload=True), marks=needs_gpu)],
+    [Policy(), Policy.save_gemms(), Policy(default="must_save", offload=True)],
     ids=repr,
 )
 def test_dropout_attention_and_autocast(policy):
     model = nn.Sequential(*stack(2, 64, dropout=0.2), Lambda(attend, 64)).to(DEVICE)
     x = torch.randn(64, 64, device=DEVICE, requires_grad=True)
-    assert_exact(model, x, policy, torch.autocast(DEVICE, torch.bfloat16), steps=2)
+    assert_exact(model, x, policy, torch.autocast(DEVICE.type, torch.bfloat16), steps=2)
 
 
-@needs_gpu
 @pytest.mark.parametrize("share", [0.7, 0.3])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_plan_fits(share, compiled):
-    model, x = stack(12, 256).cuda(), torch.randn(16384, 256, device="cuda")
+    model, x = stack(12, WIDTH).to(DEVICE), torch.randn(TOKENS, WIDTH, device=DEVICE)
     step, expected = step_of(model, x), outcome(copy.deepcopy(model), x)
     for block in model if compiled else []:
-        block.compile()
+        block.compile(backend=BACKEND)
     step()
     budget = int(share * peak_of(model, step))
     found = plan(model, model, step, budget)
@@ -52,10 +52,9 @@ def test_a_plan_fits(share, compiled):
     torch.testing.assert_close(outcome(model, x), expected, rtol=1e-3, atol=1e-4)
 
 
-@needs_gpu
 def test_offloading_goes_below_what_recomputation_can():
     blocks = (Lambda(lambda x, weight: x + (x @ weight).tanh(), 64) for _ in range(36))
-    model, x = nn.Sequential(*blocks).cuda(), torch.randn(65536, 64, device="cuda")
+    model, x = nn.Sequential(*blocks).to(DEVICE), torch.randn(4 * TOKENS, 64, device=DEVICE)
     step, expected = step_of(model, x), outcome(copy.deepcopy(model), x)
     budget = peak_of(apply_policy(model, Policy()), step) // 4
     found = plan(model, model, step, budget)
@@ -64,61 +63,55 @@ def test_offloading_goes_below_what_recomputation_can():
     torch.testing.assert_close(outcome(model, x), expected, rtol=0, atol=0)
 
 
-@needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_tiles_and_offloading_over_a_real_stream(compiled):
-    model, x = stack(8, 256).cuda(), torch.randn(65536, 256, device="cuda")
+    model, x = stack(8, WIDTH).to(DEVICE), torch.randn(4 * TOKENS, WIDTH, device=DEVICE)
     expected, floor = (
         outcome(copy.deepcopy(model), x),
         peak_of(apply_policy(model, Policy()), step_of(model, x)),
     )
     for block in model if compiled else ():
-        block.compile()
+        block.compile(backend=BACKEND)
     apply_policy(model, Policy(tiles=16, offload=True))
     for _ in range(3):  # later steps reuse the pool
         torch.testing.assert_close(outcome(model, x), expected, rtol=1e-3, atol=1e-4)
     assert peak_of(model, step_of(model, x)) < 0.75 * floor
 
 
-@needs_gpu
 def test_planning_works_where_the_plain_step_runs_out_of_memory():
-    model, x = stack(24, 256).cuda(), torch.randn(32768, 256, device="cuda")
-    torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + 3 * 2**30
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        with pytest.raises(torch.cuda.OutOfMemoryError):
+    model, x = stack(24, WIDTH).to(DEVICE), torch.randn(2 * TOKENS, WIDTH, device=DEVICE)
+    with allocator_capped_at(96 * x.nbytes):
+        with pytest.raises(torch.OutOfMemoryError):
             step_of(model, x)()
-        found = plan(model, model, step_of(model, x), "2.5GiB")
-        assert 2**31 < peak_of(found.apply(model), step_of(model, x)) <= 2.5 * 2**30
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+        found = plan(model, model, step_of(model, x), 80 * x.nbytes)
+        assert 64 * x.nbytes < peak_of(found.apply(model), step_of(model, x)) <= 80 * x.nbytes
 
 
-@needs_gpu
 def test_compiled_dropout_masks_are_those_of_the_same_call():
     block = nn.Sequential(nn.Tanh(), nn.Dropout(0.3), nn.Tanh(), nn.Dropout(0.3))
     apply_policy([block], Policy(default="must_recompute"))
-    x = (torch.rand(4096, device="cuda") + 0.1).requires_grad_()
+    x = (torch.rand(4096, device=DEVICE) + 0.1).requires_grad_()
     output = torch.compile(lambda x: block(x), fullgraph=True)(x)
     output.sum().backward()
     assert x.grad.bool().equal(output.bool())
 
 
-@needs_gpu
 def test_a_limit_holds_by_the_allocators_peak_and_leaves_that_alone():
     def run(transform):
         torch.manual_seed(0)
         gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        model = transform(stack(8, 512, dropout=0.1).cuda())
+        module.empty_cache()
+        module.reset_peak_memory_stats()
+        model = transform(stack(8, 2 * WIDTH, dropout=0.1).to(DEVICE))
         optimizer, losses = torch.optim.AdamW(model.parameters()), []
         for length in (4000, 4096, 1000, 4096, 4096, 3000, 12000, 4096, 1000):
-            (loss := model(torch.randn(length, 512, device="cuda")).square().mean()).backward()
+            (
+                loss := model(torch.randn(length * TOKENS // 16384, 2 * WIDTH, device=DEVICE)).square().mean()
+            ).backward()
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
-        return torch.cuda.max_memory_allocated(), losses, model
+        return module.max_memory_allocated(), losses, model
 
     plain, expected = run(lambda model: model)[:2]
     floor = run(lambda model: apply_policy(model, Policy()))[0]

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
+from devices import DEVICE
 from head_reference import (
-    DEVICE,
     CountedInductor,
     assert_matches,
     plain_loss,
