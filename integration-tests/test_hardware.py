@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import signal
 import sys
@@ -103,7 +104,7 @@ def test_parts_add_up_in_one_report_but_never_with_a_rehearsal(hardware, tmp_pat
     assert (status, list(outcomes)) == (0, ["needy", "fine"])
     _, rehearsed, rehearsal = hardware("fine", "--device=cpu")
     assert list(rehearsed) == ["fine"]
-    assert rehearsal.startswith("# A rehearsal on a CPU\n\n**No GPU took part.**")
+    assert rehearsal.startswith("# A rehearsal on the simulated device\n\n**No GPU took part.**")
     assert [file.read_text() for file in tmp_path.glob("report-*.md")] == [page]
 
 
@@ -127,10 +128,11 @@ def test_no_gpu_or_no_such_part(hardware, monkeypatch, capsys):
 
 def test_every_file_with_tests_for_a_gpu_is_in_a_part(parts):
     files = [*ROOT.glob("packages/*/tests/**/test_*.py"), *ROOT.glob("integration-tests/test_*.py")]
+    sign = re.compile(r'mark\.accelerator|needs_cuda|"needs a GPU"')
     for_a_gpu = {
         file.relative_to(ROOT).as_posix()
         for file in files
-        if file != ROOT / __file__ and any(sign in file.read_text() for sign in ("DEVICE", '"needs a GPU"'))
+        if file != ROOT / __file__ and sign.search(file.read_text())
     }
     assert len(for_a_gpu) > 5
     assert for_a_gpu <= {argument for part in parts.PARTS for argument in part.arguments}

@@ -1,6 +1,7 @@
 """A steady step reads no value of the device, and makes no pass over the head's weight beside its GEMMs.
 
-On a GPU, torch's own check also counts every call that waits for the device.
+On CUDA, torch's own check also counts every call that waits for the device. The simulated device counts
+every read and every wait, whichever operator causes it.
 """
 
 import contextlib
@@ -13,15 +14,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrain_gemm
-from leantrain_compile import compile_model
+from devices import DEVICE
+from leantrain_compile import compile_model, unpad_model
 from leantrain_fsdp import shard
 from leantrain_head import chunk_head, linear_cross_entropy, token_logprobs
 from leantrain_sac import Policy, apply_policy, limit_memory
-from processes import on_ranks
+from processes import on_all_devices
 from small_llama import CLASSES, llama
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
+ON_CUDA = DEVICE.type == "cuda"
 WAITS = ("_local_scalar_dense", "is_nonzero", "nonzero", "equal", "allclose", "masked_select", "unique")
 # The labels' count, for which a GPU is not left idle. packages/head/tests/model shows the order.
 THE_COUNT = {"tolist": 1}
@@ -70,7 +71,7 @@ def count_reads(step):
     operators, original = Operators(CLASSES * 16), torch.Tensor.tolist
     with operators, mock.patch.object(torch.Tensor, "tolist", tolist):
         step()
-    with synchronisations() if ON_GPU else contextlib.nullcontext([]) as caught:
+    with synchronisations() if ON_CUDA else contextlib.nullcontext([]) as caught:
         step()
     return operators.reads + Counter(synchronisations=len(caught))
 
@@ -95,7 +96,7 @@ def chunked(model):
 
 def test_the_count_sees_a_read():
     one = torch.ones((), device=DEVICE)
-    assert count_reads(one.item) == Counter(_local_scalar_dense=1, synchronisations=int(ON_GPU))
+    assert count_reads(one.item) == Counter(_local_scalar_dense=1, synchronisations=int(ON_CUDA))
 
 
 def limited(model):
@@ -122,7 +123,7 @@ def test_the_tuner(tmp_path):
         assert count_reads(lambda: a @ a) == {}
 
 
-@(on_ranks(torch.cuda.device_count(), "nccl") if ON_GPU else on_ranks())
+@on_all_devices
 def test_sharding_and_all_together():
     def sharded(model):
         return shard(model, model.model.layers)
@@ -139,3 +140,29 @@ def test_a_bare_loss_reads_only_the_count_also_in_backward_and_in_fp16(loss, dty
     )
     target = torch.randint(CLASSES, (99,), device=DEVICE)
     assert count_reads(lambda: loss(hidden, weight, target, chunk_bytes=2**16).sum().backward()) == THE_COUNT
+
+
+def reads_and_waits(model, padded):
+    """Those of a steady training step, with its batch on the device already."""
+    ids = torch.randint(CLASSES, (3, 33), device=DEVICE)
+    batch = {"input_ids": ids, "labels": ids}
+    if padded:
+        mask = (torch.arange(33) < torch.tensor([[33], [5], [20]])).to(DEVICE)
+        batch |= {"attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+    optimizer, counters = torch.optim.AdamW(model.parameters()), torch.sim.counters
+    for _ in range(5):
+        counters.reads = counters.waits = 0
+        model(**batch, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return counters.reads, counters.waits
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("compiles", "padded"), [(False, False), (False, True), (True, True)])
+def test_the_three_lines_for_a_trainer_read_and_wait_at_most_once_more_than_stock(compiles, padded):
+    stock_reads, stock_waits = reads_and_waits(llama().to(DEVICE).train(), padded)
+    model = chunked(unpad_model(llama().to(DEVICE).train()))
+    reads, waits = reads_and_waits(limited(compiled(model) if compiles else model), padded)
+    assert 0 < reads <= stock_reads + 1
+    assert 0 < waits <= stock_waits + 1

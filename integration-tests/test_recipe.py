@@ -15,13 +15,14 @@ import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from devices import IS_SIMULATED, ON_GPU, module
 from processes import Program
 from recipe_models import PAIRS, byte_tokenizer, json_lines, save_model, start
 from repository import ROOT
 
 TORCHRUN = "-m", "torch.distributed.run", "--local-addr=127.0.0.1"
 TWO_RANKS = *TORCHRUN, "--standalone", "--nproc-per-node=2"
-needs_two_devices = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
+needs_two_devices = pytest.mark.skipif(ON_GPU and module.device_count() == 1, reason="needs a second GPU")
 
 
 @pytest.fixture(scope="module")
@@ -72,19 +73,23 @@ def assert_plain_message(result, message):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.any_device
 def test_compiled_and_tuned_it_follows_stock_and_saves_a_plain_model(run):
     lean, stock = run("lean", "--compile", "--tune"), run("stock", "--stock")
     assert_follows(lean, stock)
     assert metrics(lean.folder)[3] < metrics(lean.folder)[0]
-    assert re.search(r"without padding(.|\n)*2 of 2 blocks ran compiled(.|\n)*GEMMs .*tuned \d+", lean.stdout)
+    assert re.search(r"without padding(.|\n)*2 of 2 blocks ran compiled", lean.stdout)
+    assert re.search(r"GEMMs .*tuned \d+", lean.stdout) or "no kernels to tune on sim" in lean.stderr
     assert (lean.folder / "training.png").read_bytes().startswith(b"\x89PNG")
     torch.testing.assert_close(weights(lean.folder), weights(stock.folder), atol=2e-3, rtol=0)
 
 
+@pytest.mark.any_device
 def test_lora_with_accumulation_follows_one_large_stock_batch(run, model):
     lean = run("lean", "--lora", "--batch-size=1", "--accumulate=4")
     assert_follows(lean, run("stock", "--lora", "--batch-size=4", "--stock"))
-    assert re.search("graphs +none(.|\n)*GEMMs .* 0 with a faster", lean.stdout)  # the run is too short
+    assert re.search("graphs +none", lean.stdout)  # the run is too short
+    assert re.search("GEMMs .* 0 with a faster", lean.stdout) or IS_SIMULATED
     before, after = weights(model), weights(lean.folder)
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if name.endswith("_proj.weight")}
@@ -288,6 +293,6 @@ def test_only_a_long_run_is_tuned_and_only_a_longer_one_compiled(tmp_path):
     assert spent == "| 8 8 | compile 18 18 | "
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no C++ compiler")
+@pytest.mark.skipif(ON_GPU, reason="a GPU needs no C++ compiler")
 def test_a_machine_without_a_compiler(run):
     assert_plain_message(run("a", "--compile", launcher=(), CXX="no-such-compiler"), "pass --no-compile")

@@ -1,6 +1,6 @@
-"""What only a GPU can show of the packages together: half precision, CUDA graphs, a full device and NCCL.
+"""What only an accelerator can show of the packages together: half precision, a full device and ranks.
 
-With `--thorough` a CPU rehearses what it can, on gloo and without inductor.
+CUDA graphs and the tuner's kernels need a real GPU.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from devices import DEVICE, ON_GPU, allocator_capped_at, needs_cuda
 from fsdp_models import assert_trains_alike, each_mode
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import clip_grad_norm_, load_checkpoint, save_checkpoint, shard
@@ -20,13 +21,10 @@ from leantrain_gemm._gemm import run_default
 from leantrain_gemm._tuning import trial
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report, policy_report
-from processes import on_ranks
+from processes import on_all_devices
 
-ON_GPU = torch.cuda.is_available()
-DEVICE, BACKEND = ("cuda", "inductor") if ON_GPU else ("cpu", "aot_eager")
-pytestmark = [] if ON_GPU else [pytest.mark.repeat]
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-on_all_gpus = on_ranks(torch.cuda.device_count(), "nccl") if ON_GPU else on_ranks()
+pytestmark = pytest.mark.accelerator
+BACKEND = "inductor" if ON_GPU else "aot_eager"
 CLASSES = 4099
 
 
@@ -49,8 +47,8 @@ def loss_and_gradient(model, ids, dtype=None):
     """The gradient is one vector. fp16 runs under a loss scaler."""
     torch.compiler.cudagraph_mark_step_begin()
     model.zero_grad()
-    scaler = torch.amp.GradScaler(DEVICE, enabled=dtype == torch.float16, init_scale=2**12)
-    with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+    scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16, init_scale=2**12)
+    with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     scaler.scale(loss).backward()
     scaler.unscale_(torch.optim.SGD(model.parameters()))
@@ -79,20 +77,20 @@ def assert_cuda_graphs_were_recorded():
 @pytest.mark.parametrize(
     ("packages", "mode"),
     [
-        pytest.param(packages, mode, marks=[needs_gpu] * (mode == "cuda_graphs"))
+        pytest.param(packages, mode, marks=[needs_cuda] * (mode == "cuda_graphs" or packages == "gemm"))
         for packages in ("head", "policy", "limit", "gemm", "nothing_else", "head+limit+gemm")
         for mode in ("eager", "compiled", "cuda_graphs")
         if (packages, mode) != ("nothing_else", "eager")
     ],
 )
 def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
-    # One Triton kernel stays, since each costs a compilation. On a GPU it wins against a slowed default.
+    is_tuned = "gemm" in packages and DEVICE.type == "cuda"
+    # One Triton kernel stays, since each costs a compilation. It wins against a slowed default.
     monkeypatch.setenv(
         "LEANTRAIN_GEMM_EXCLUDE", "triton.*.128x*,triton.*.256x*,triton.*.64x128x*,*blas*,tunableop"
     )
-    monkeypatch.setenv("LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS", "100" if DEVICE == "cuda" else "5")
-    if DEVICE == "cuda":
-        monkeypatch.setattr(trial, "run_default", lambda gemm: (torch.cuda._sleep(10**6), run_default(gemm)))
+    monkeypatch.setenv("LEANTRAIN_GEMM_MAX_TUNING_ITERATIONS", "100")
+    monkeypatch.setattr(trial, "run_default", lambda gemm: (torch.cuda._sleep(10**6), run_default(gemm)))
     stock = llama().to(DEVICE)
     model = copy.deepcopy(stock)
     if "head" in packages:
@@ -103,9 +101,9 @@ def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
         compile_blocks(model, mode="reduce-overhead" if mode == "cuda_graphs" else None)
     if "limit" in packages:
         limit_memory(model, model.model.layers)
-    context = (lambda: tuning(tmp_path / "gemm.csv")) if "gemm" in packages else contextlib.nullcontext
+    context = (lambda: tuning(tmp_path / "gemm.csv")) if is_tuned else contextlib.nullcontext
     # A CUDA graph is recorded on the second call of a shape. Each new shape would be tuned.
-    lengths = (96, 96, 96, 96) if "gemm" in packages else (96, 96, 96, 96, 200, 131)
+    lengths = (96, 96, 96, 96) if is_tuned else (96, 96, 96, 96, 200, 131)
     assert_as_accurate_as_stock(model, stock, dtype, lengths, context)
 
     if "policy" in packages:
@@ -114,16 +112,16 @@ def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
         assert {decision.saved for decision in report.blocks[0]} == {True, False}
     if "limit" in packages:
         assert {row.recomputed for row in memory_report(model).rows} == {0, 3}
-    if "gemm" in packages:
+    if is_tuned:
         assert str(dtype)[6:] in {line.problem.dtype for line in tuning_report().lines if line.choice}
-        assert DEVICE == "cpu" or any(line.choice.startswith("triton") for line in tuning_report().lines)
+        assert any(line.choice.startswith("triton") for line in tuning_report().lines)
     if mode != "eager":
         assert len(compile_report(model).compiled_blocks) == 3
     if mode == "cuda_graphs":
         assert_cuda_graphs_were_recorded()
 
 
-@needs_gpu
+@needs_cuda
 @pytest.mark.parametrize("policy", [False, True])
 def test_blocks_that_share_cuda_graphs_keep_what_each_saved(policy):
     stock = llama().cuda()
@@ -133,7 +131,7 @@ def test_blocks_that_share_cuda_graphs_keep_what_each_saved(policy):
     assert_cuda_graphs_were_recorded()
 
 
-@needs_gpu
+@needs_cuda
 def test_the_results_of_blocks_that_share_cuda_graphs_outlast_an_evaluation():
     stock, ids = llama().cuda().eval(), torch.randint(CLASSES, (2, 96), device="cuda")
     model = compile_model(copy.deepcopy(stock), whole_model=False, strict=True, mode="reduce-overhead")
@@ -143,27 +141,15 @@ def test_the_results_of_blocks_that_share_cuda_graphs_outlast_an_evaluation():
             torch.testing.assert_close(ours.hidden_states, plain.hidden_states, rtol=1e-3, atol=1e-3)
 
 
-@contextlib.contextmanager
-def allocator_capped_at(size):
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-@needs_gpu
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch does not tell the allocator's cap")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_limit_fits_a_capped_allocator_where_stock_runs_out(compiled):
     def train(transform):
         torch.manual_seed(0)
-        model, losses = transform(llama(layers=32).cuda()), []
+        model, losses = transform(llama(layers=32 if ON_GPU else 8).to(DEVICE)), []
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
         for length in (500, 512, 100, 512, 400, 1536, 512, 1536, 1536, 64):
-            ids = torch.randint(CLASSES, (16, length)).cuda()
+            ids = torch.randint(CLASSES, (16, length) if ON_GPU else (2, length // 4)).to(DEVICE)
             (loss := model(input_ids=ids, labels=ids, use_cache=False).loss).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -171,10 +157,10 @@ def test_a_limit_fits_a_capped_allocator_where_stock_runs_out(compiled):
         return losses
 
     def limited(model):
-        chunk_head(model, chunk_bytes=2**25)
+        chunk_head(model, chunk_bytes=2**25 if ON_GPU else 2**20)
         return limit_memory(compile_blocks(model) if compiled else model, model.model.layers)
 
-    with allocator_capped_at(2 * 2**30):
+    with allocator_capped_at(2 * 2**30 if ON_GPU else 80 * 2**20):
         with pytest.raises(torch.OutOfMemoryError):
             train(lambda model: model)
         gc.collect()
@@ -187,19 +173,19 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
-@pytest.mark.parametrize("built_on", dict.fromkeys([DEVICE, "cpu"]))
+@pytest.mark.parametrize("built_on", [DEVICE.type, "cpu"])
 @each_mode
-@on_all_gpus
+@on_all_devices
 def test_sharding_on_all_ranks(mode, built_on):
     reference = llama()
-    model = lean(copy.deepcopy(reference).to(built_on), compiled=built_on == DEVICE)
+    model = lean(copy.deepcopy(reference).to(built_on), compiled=built_on != "cpu")
     model = shard(model, model.model.layers, mode=mode)
-    assert {parameter.device.type for parameter in model.parameters()} == {DEVICE}
+    assert {parameter.device.type for parameter in model.parameters()} == {DEVICE.type}
     assert_trains_alike(model, reference, loss=loss_of)
 
 
 @each_mode
-@on_all_gpus
+@on_all_devices
 def test_resuming_on_all_ranks(mode, tmp_path):
     def build():
         model = llama().to(DEVICE)

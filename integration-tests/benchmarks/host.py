@@ -23,7 +23,7 @@ import leantrain_gemm
 from leantrain_compile import compile_model
 from leantrain_sac import Policy, apply_policy
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "sim" if hasattr(torch, "sim") else "cpu")
 Work = Callable[[], object]
 
 
@@ -133,8 +133,7 @@ def side_by_side(race: Race, seconds: float) -> tuple[list[float], list[float]]:
     times, shuffler, end = ([], []), random.Random(0), time.perf_counter() + seconds
     while time.perf_counter() < end or len(times[0]) < 4:
         for side in shuffler.sample((0, 1), 2):
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
+            torch.get_device_module(DEVICE).synchronize()
             start = time.perf_counter()
             (race.theirs if side else race.ours)()
             times[side].append(1e6 * (time.perf_counter() - start) / race.calls)

@@ -22,7 +22,9 @@ from leantrain_head import chunk_head
 from leantrain_sac import limit_memory
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The hardware report rehearses on the simulated device.
+DEVICE = torch.device("cuda" if ON_GPU else "sim" if hasattr(torch, "sim") else "cpu")
+ON_CPU = DEVICE.type == "cpu"
 
 
 class Llama(NamedTuple):
@@ -35,7 +37,7 @@ class Llama(NamedTuple):
     rank: int = 0  # of LoRA on the blocks' linear layers; with 0, all weights are trained
 
     def build(self) -> nn.Module:
-        """With random weights: in bf16 on a GPU, and in fp32 on a CPU."""
+        """With random weights: in fp32 on a CPU, and else in bf16."""
         model = self.without_adapters()
         return with_lora(model, self.rank) if self.rank else model
 
@@ -49,7 +51,7 @@ class Llama(NamedTuple):
         )  # fmt: skip
         torch.manual_seed(0)
         with DEVICE:
-            dtype = torch.bfloat16 if ON_GPU else torch.float32
+            dtype = torch.float32 if ON_CPU else torch.bfloat16
             return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
 
     def flops_a_token(self, length: int) -> int:

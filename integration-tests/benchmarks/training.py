@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from setups import DEVICE, LLAMA_1B, LLAMA_8B, ON_GPU, Llama
+from setups import DEVICE, LLAMA_1B, LLAMA_8B, ON_CPU, ON_GPU, Llama
 from trials import OURS, SETUPS, Absence, Run, attempt, exit_on_faults, format_bytes, print_header, print_row
 
 
@@ -89,8 +89,7 @@ def train(setup: str, case: Case, budget: int | str) -> Figures:
 
 
 def synchronize() -> None:
-    if ON_GPU:
-        torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
 
 
 def kernels_of(run: Run, ids: torch.Tensor) -> dict[str, float]:
@@ -154,7 +153,7 @@ class Comparison:
     def wrong_gradients(self) -> list[Absence]:
         # Compiling changes what is rounded, for torch by hand as for us.
         compiled = [2 * self.error_of(name) for name in self.rows if "by hand" in name]
-        allowed = max([0.05 if ON_GPU else 1e-4, *compiled])
+        allowed = max([1e-4 if ON_CPU else 0.05, *compiled])
         wrong = [name for name in self.ours() if not self.error_of(name) <= allowed]
         return [Absence(f"has a gradient error above {allowed:.0e}", is_fault=True) for _ in wrong]
 

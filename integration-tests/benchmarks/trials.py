@@ -16,7 +16,7 @@ import torch
 
 import setups
 from leantrain_sac import BudgetError, measure_peak
-from setups import DEVICE, ON_GPU, Llama, Trainee
+from setups import DEVICE, ON_CPU, ON_GPU, Llama, Trainee
 
 Result = TypeVar("Result")
 BACKEND, HEAD_OPTIONS = ("inductor", {}) if ON_GPU else ("aot_eager", {"chunk_bytes": 2**16})
@@ -38,7 +38,7 @@ LIBRARIES = {"Liger": "liger_kernel", "Unsloth": "unsloth"}
 OUT_OF_MEMORY = (torch.OutOfMemoryError, BudgetError)
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # importing bitsandbytes or Unsloth would ask the Hub
-# CUDA does not survive a fork. A CPU's trials are forks of a server that has imported the libraries.
+# CUDA does not survive a fork. A rehearsal's trials are forks of a server that has imported the libraries.
 _processes = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 _processes.set_forkserver_preload(
     ["peft", "bitsandbytes", "transformers.models.llama.modeling_llama", "torch._inductor.compile_fx"]
@@ -53,7 +53,7 @@ class Absence(NamedTuple):
 
 
 class Run:
-    """Whole steps, with AdamW, and on a GPU under autocast as trainers have it."""
+    """Whole steps, with AdamW, and on an accelerator under autocast as trainers have it."""
 
     def __init__(self, setup: str, llama: Llama, length: int, budget: int | str = "auto") -> None:
         self.trainee, self.classes = SETUPS[setup](llama, length, budget), llama.classes
@@ -64,7 +64,7 @@ class Run:
         return torch.randint(self.classes, shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
     def backward(self, ids: torch.Tensor) -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=not ON_CPU):
             loss = self.trainee.loss(ids)
         loss.backward()
 
@@ -79,8 +79,8 @@ class Run:
     def peak_of_a_step(self, ids: torch.Tensor) -> int:
         """The bytes of all tensors, with the weights and the optimizer's state."""
         above = measure_peak(lambda: self.step(ids), DEVICE)
-        if ON_GPU:
-            return above + torch.cuda.memory_allocated()
+        if not ON_CPU:
+            return above + torch.get_device_module(DEVICE).memory_allocated()
         state = [tensor for each in self.optimizer.state.values() for tensor in each.values()]
         return above + sum(tensor.nbytes for tensor in (*self.trainee.model.parameters(), *state))
 

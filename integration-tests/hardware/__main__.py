@@ -25,7 +25,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("names", nargs="*", type=str.lower, metavar="PART", help="or a group; by default all")
     parser.add_argument(
-        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses at toy sizes"
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses on a simulated GPU"
     )
     parser.add_argument("--output", type=Path, default=Path("output/hardware"), metavar="DIR")
     parser.add_argument("--minutes", type=float, default=7.8, help="after which a part is stopped")

@@ -24,6 +24,10 @@ Outcome = Machine = dict[str, Any]
 _BYTES_FOR_A_WORKER = 10 * 2**30
 
 
+def python(is_rehearsal: bool) -> list[str]:
+    return [sys.executable, *[str(ROOT / "packages/simulated_device")] * is_rehearsal]
+
+
 def environment(is_rehearsal: bool) -> dict[str, str]:
     """The checkout's packages come before any that are installed."""
     paths = [*sorted(ROOT.glob("packages/*/src")), ROOT / "packages", ROOT / "integration-tests"]
@@ -34,12 +38,12 @@ def environment(is_rehearsal: bool) -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
     }
     if is_rehearsal:
-        variables |= {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1"}
+        variables["OMP_NUM_THREADS"] = "1"
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | variables
 
 
 def describe_machine(device: str) -> Machine:
-    command = [sys.executable, Path(__file__).with_name("machine.py")]
+    command = [*python(device == "cpu"), Path(__file__).with_name("machine.py")]
     result = subprocess.run(
         command, cwd=ROOT, env=environment(device == "cpu"), capture_output=True, text=True
     )
@@ -82,7 +86,7 @@ class Attempt:
         variables = environment(not machine["gpus"]) | {"LEANTRAIN_TALLY": str(self._tally)}
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self._process = subprocess.Popen(
-                [sys.executable, *self._arguments], cwd=ROOT, env=variables,
+                [*python(not machine["gpus"]), *self._arguments], cwd=ROOT, env=variables,
                 stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, start_new_session=True,
             )  # fmt: skip
 

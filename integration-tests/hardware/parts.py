@@ -9,7 +9,7 @@ class Part:
     name: str
     title: str
     arguments: list[str]  # of pytest in the group "correct", and else of python
-    rehearsal: list[str]  # more arguments on a CPU, which override the others
+    rehearsal: list[str]  # more arguments in a rehearsal, which override the others
     needs: tuple[str, ...] = ()  # modules
     shares_the_gpu: bool = True  # whether several of its tests may run at once
 
@@ -21,8 +21,11 @@ class Part:
 GROUPS = ("correct", "fast", "long")
 MODELS = ("transformers",)
 ADAPTERS = ("transformers", "peft")
-TOGETHER = ["integration-tests/test_together_on_gpu.py", "--thorough", "-k"]
-HEAD_TESTS = ["test_gpu.py", "tiles/test_kernels.py", "loss/test_cross_entropy.py", "loss/test_logprobs.py"]
+TOGETHER = ["integration-tests/test_together_on_accelerator.py", "--thorough", "-k"]
+HEAD_TESTS = [
+    "test_on_accelerator.py", "tiles/test_kernels.py", "loss/test_cross_entropy.py", "loss/test_logprobs.py"
+]  # fmt: skip
+SAC_TESTS = ["test_on_accelerator.py", "offloading/test_courier.py", "planning/test_audits.py"]
 UNPADDING = "packages/compile/tests/unpadding"
 NEEDS_NO_GPU = "not ahead_of_time"
 
@@ -30,16 +33,17 @@ PARTS = [
     Part(
         "correct", "head", "The head's kernels and losses",
         [*(f"packages/head/tests/{file}" for file in HEAD_TESTS), "-k", NEEDS_NO_GPU],
-        ["-k", "test_gpu or first_use_check"], (*MODELS, "triton"),
+        ["-k", "side_stream or kernels_are_in_use"], (*MODELS, "triton"),
     ),
     Part(
         "correct", "sac", "Policies, plans, offloading and limits",
-        ["packages/sac/tests/test_on_gpu.py", "--thorough"], [],
+        [*(f"packages/sac/tests/{file}" for file in SAC_TESTS), "--thorough"],
+        ["-k", "dropout_attention"], MODELS,
     ),
     Part(
         "correct", "gemm", "The tuner's kernels",
         ["packages/gemm/tests/candidates/test_gpu_kernels.py", "-k", NEEDS_NO_GPU],
-        ["-k", "wide_offsets or on_a_gpu or graph_capture"], ("triton",),
+        ["packages/gemm/tests/runtime/test_other_accelerators.py"], ("triton",),
     ),
     Part(
         "correct", "compile", "Compiled models of transformers",
@@ -54,19 +58,18 @@ PARTS = [
         Part(
             "correct", dtype, f"Each package and all together in {dtype}: eager, compiled, CUDA graphs",
             [*TOGETHER, f"half_precision and {dtype}"],
-            ["-k", f"{dtype} and (head+limit+gemm or policy-eager)"], MODELS,
+            ["-k", f"{dtype} and head+limit+gemm-eager"], MODELS,
         )
         for dtype in ("bf16", "fp16")
     ),
     Part(
         "correct", "memory", "`limit_memory` under a capped allocator, and the memory of CUDA graphs",
         [*TOGETHER, "not half_precision and not ranks"],
-        ["packages/sac/tests/limiting/test_surprises.py", "-k", "capped or less_than_the_budget"],
-        MODELS,
+        ["-k", "capped and False"], MODELS,
     ),
     Part(
         "correct", "waits", "No synchronisation in a steady step",
-        ["integration-tests/test_host_reads.py"], ["-k", "not compiled and not together"], MODELS, False,
+        ["integration-tests/test_host_reads.py"], ["-k", "three_lines and False-True"], MODELS, False,
     ),
     Part(
         "correct", "ranks", "Sharding over NCCL, on one rank for each GPU",

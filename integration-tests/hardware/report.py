@@ -22,7 +22,7 @@ class Report:
         self.page, self._data = folder / "report.md", folder / "report.json"
         gpus = Counter(f"{gpu['name']} ({gpu['bytes'] / 2**30:.0f} GiB)" for gpu in machine["gpus"])
         names = ", ".join(f"{count} x {name}" for name, count in gpus.items())
-        self.title = "A rehearsal on a CPU" if self.is_rehearsal else f"leantrain on {names}"
+        self.title = "A rehearsal on the simulated device" if self.is_rehearsal else f"leantrain on {names}"
         folder.mkdir(parents=True, exist_ok=True)
         self.outcomes = self._earlier_outcomes()
         self._write()

@@ -18,7 +18,8 @@ def with_the_device(environment: Mapping[str, str]) -> dict[str, str]:
     """Return an environment in which `import torch` loads the device, and finds no GPU."""
     paths = [str(built()), str(HERE.parent), *filter(None, [environment.get("PYTHONPATH")])]
     no_gpus = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
-    return {**environment, **no_gpus, "PYTHONPATH": os.pathsep.join(paths)}
+    # The library behind transformers' Hub kernels refuses a device whose name it does not know.
+    return {**environment, **no_gpus, "USE_HUB_KERNELS": "0", "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def built() -> Path:

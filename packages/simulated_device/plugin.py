@@ -1,4 +1,4 @@
-"""Load the device into torch. `import torch` calls this, through the entry point that `build` writes."""
+"""Load the device into torch. `import torch` calls this, through the entry point that `building` writes."""
 
 import torch
 

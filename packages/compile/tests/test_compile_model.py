@@ -12,6 +12,7 @@ from torch import nn
 from torch.fx.experimental import _config as shape_config
 
 from compile_models import Block, Stack, assert_same_step, compiled_copy, features, step
+from devices import ON_GPU
 from leantrain_compile import (
     MissingCompilerError,
     compile_loss,
@@ -20,6 +21,7 @@ from leantrain_compile import (
     torch_at_least,
     uncompile_model,
 )
+from leantrain_compile._toolchain import check_toolchain
 
 pytestmark = pytest.mark.version_sensitive
 
@@ -255,7 +257,12 @@ def test_a_model_with_no_blocks():
         compile_model(nn.Linear(2, 2))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no C++ compiler")
+def test_a_device_that_inductor_has_no_code_for():
+    with pytest.raises(MissingCompilerError, match=r"cannot generate code for xla\. Use its maker's backend"):
+        check_toolchain({"xla"})
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU needs no C++ compiler")
 def test_a_missing_compiler():
     with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
         with pytest.raises(MissingCompilerError, match=r"no-such-compiler was not found\. Install one"):

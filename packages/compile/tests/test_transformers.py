@@ -87,6 +87,7 @@ def test_its_own_checkpointing(reentrant, enabled_first):
     assert saved_elements(model, tokens(200)) < 0.7 * saved_elements(compiled_copy(reference), tokens(200))
 
 
+@pytest.mark.any_device
 def test_lora_on_frozen_embeddings():
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     reference = peft.get_peft_model(causal_lm(), config).train()

@@ -12,7 +12,7 @@ from leantrain_head import chunk_head, linear_cross_entropy, token_logprobs
 from measure import Step, hardware, peak_mib, print_table, time_side_by_side
 from peers import Loss, installed_peers
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "sim" if hasattr(torch, "sim") else "cpu")
 
 
 class Size(NamedTuple):

@@ -39,7 +39,7 @@ def time_side_by_side(steps: dict[str, Step], rounds: int, device: torch.device)
 
 
 def milliseconds(step: Step, device: torch.device) -> float:
-    synchronize = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
     step()
@@ -49,17 +49,18 @@ def milliseconds(step: Step, device: torch.device) -> float:
 
 def peak_mib(step: Step, device: torch.device) -> float:
     """Above what is live when the step starts."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return peak_bytes(step, device) / 2**20
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()
     step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return (module.max_memory_allocated() - before) / 2**20
 
 
 def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    if device.type != "cpu":
+        return f"{torch.get_device_module(device).get_device_name()}, torch {torch.__version__}"
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())

@@ -133,6 +133,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", empty_strided);
   library.impl("_copy_from", copy_from);
   library.impl("record_stream", record_stream);
+  library.impl("histc", histc);
+  library.impl("_has_compatible_shallow_copy_type", may_take_the_data);
   // For an unknown device, torch would refuse these or build them from other operators, with more memory.
   for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
     library.impl(name, on_the_host());

@@ -3,6 +3,8 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/histc.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -91,6 +93,17 @@ inline void multiply_in_fp32(const c10::OperatorHandle& op, Stack* stack) {
       .redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &widened);
   Tensor product = widened[0].toTensor();
   stack->push_back(out.defined() ? out.resize_as_(product).copy_(product) : product.to(out_dtype));
+}
+
+// CUDA's histogram takes integers, which mixtures rely on to count each expert's tokens. The CPU's does not.
+inline Tensor histc(const Tensor& values, int64_t bins, const c10::Scalar& min, const c10::Scalar& max) {
+  Tensor counts = at::empty({bins}, values.options());
+  Work kernel = launch_on(values.device());
+  use(values, kernel, false);
+  use(counts, kernel, true);
+  Unobserved unobserved;
+  host_view(counts).copy_(at::histc(host_view(values).to(c10::kDouble), bins, min, max));
+  return counts;
 }
 
 // One call of an operator.
@@ -273,6 +286,12 @@ inline Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std:
   c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_strided_generic(size, stride, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                            c10::dtype_or_default(dtype));
+}
+
+// As with CUDA, `parameter.data = parameter.to(device)` is allowed, so a model keeps its parameters as it moves.
+inline bool may_take_the_data(const Tensor& tensor, const Tensor& other) {
+  auto is_dense = [](const Tensor& t) { return t.layout() == c10::kStrided && (t.is_cpu() || t.is_privateuseone()); };
+  return is_dense(tensor) && is_dense(other);
 }
 
 inline void record_stream(Tensor& tensor, c10::Stream stream) {

@@ -1,6 +1,5 @@
 """Each way to attend within the examples of one row, against fp64."""
 
-import functools
 import itertools
 
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
-from compile_models import DEVICE
+from devices import DEVICE, needs_cuda
 from leantrain_compile import torch_at_least
 from leantrain_compile._attention import examples, kernel
 from leantrain_compile._unpadding import kernels
@@ -68,19 +67,20 @@ def test_any_lengths_heads_and_window(way, lengths, group, window, scale):
     torch.testing.assert_close(results(way, lengths, group, window, scale), expected, rtol=3e-5, atol=3e-5)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("window", [0, 9])
 def test_what_this_device_runs(dtype, window):
-    kernels.hold_the_race(DEVICE)
+    kernels.choose_attention_kernels(torch.empty(0, device=DEVICE).device)
     actual = results(kernels.attend, [70, 1, 33], window=window, dtype=dtype, device=DEVICE)
     expected = results(by_definition, [70, 1, 33], window=window, dtype=torch.float64)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0.1 if dtype == torch.bfloat16 else 1e-2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_variable_length_kernels_win_on_a_gpu(dtype):
-    assert kernels.wins(DEVICE, dtype)
+    assert kernels.judge(DEVICE, dtype) != "nowhere"
 
 
 @pytest.mark.parametrize(("dtype", "window"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.bfloat16, 4)])
@@ -91,24 +91,3 @@ def test_the_variable_length_kernels_take_our_arguments(dtype, window):
         out = kernels.at_variable_lengths(*inputs, kernels.Span(bounds, 30, window, 0.1))
         gradients = torch.autograd.grad(out.sum(), inputs)
     assert [each.shape for each in (out, *gradients)] == [each.shape for each in (inputs[0], *inputs)]
-
-
-def ignoring_the_window(query, key, value, span):
-    return kernels.in_rows(query, key, value, span._replace(window=0))
-
-
-@pytest.mark.parametrize(
-    ("candidate", "seconds", "wins"),
-    [
-        (functools.partial(kernels.in_rows), 0, True),
-        (functools.partial(kernels.in_rows), 2, False),
-        (ignoring_the_window, 0, False),
-        (kernels.at_variable_lengths, 0, False),  # which a CPU lacks
-    ],
-)
-def test_a_kernel_has_to_be_right_and_faster(monkeypatch, candidate, seconds, wins):
-    monkeypatch.setattr(kernels, "at_variable_lengths", candidate)
-    monkeypatch.setattr(kernels, "_seconds", lambda step, _: seconds if step.args[0] is candidate else 1)
-    state = torch.get_rng_state()
-    assert kernels.wins(torch.device("cpu"), torch.bfloat16) == wins
-    assert torch.get_rng_state().equal(state)

@@ -11,12 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from compile_models import DEVICE, assert_same_step, causal_lm, compiled_copy, step
+from compile_models import assert_same_step, causal_lm, compiled_copy, step
+from devices import DEVICE, IS_SIMULATED
 from leantrain_compile import compile_report, repad_model, unpad_model
 from leantrain_compile._attention import kernel
 
 pytestmark = [
     pytest.mark.version_sensitive,
+    pytest.mark.any_device,
     pytest.mark.skipif(not hasattr(transformers, "AttentionMaskInterface"), reason="needs transformers 4.53"),
     pytest.mark.filterwarnings("error:unpad_model left"),
 ]
@@ -211,12 +213,14 @@ def test_dropout_in_attention_still_drops():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.repeat(when=lambda backend: IS_SIMULATED and backend == "inductor")
 def test_one_graph_serves_any_number_of_examples(backend, monkeypatch):
     reference = causal_lm(head_dim=16, num_hidden_layers=2)
     model, calls = unpad_model(compiled_copy(reference, backend=backend, strict=True)), []
     for lengths in ((13, 2, 7), (70,), (5, 5), (3, 9, 2, 2, 80)):
         assert_same_step(model, reference, ragged(*lengths))
-    assert compile_report(model).graphs == 1
+    # Without a variable-length kernel each example is a row, and torch compiles anew for a single row.
+    assert compile_report(model).graphs == 1 + IS_SIMULATED
     monkeypatch.setattr(kernel, "run", lambda name, *_, **__: calls.append(name))
     step(model, ragged())
     is_swapped = backend == "inductor" and kernel.runs_here() and DEVICE.type == "cpu"

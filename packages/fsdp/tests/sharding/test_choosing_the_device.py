@@ -1,44 +1,47 @@
-"""Which device a mesh gets on a machine with GPUs, seen through stand-ins for torch's questions."""
+"""Which device a rank's shards go to, on a machine with several."""
 
-from types import SimpleNamespace
+import os
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from leantrain_fsdp import _layout
+from fsdp_models import Model
+from leantrain_fsdp import shard
+from processes import on_all_devices, on_ranks
 
-
-def mesh_and_gpu(backends, places, current=0):
-    model = mock.Mock(parameters=lambda: [SimpleNamespace(device=torch.device(place)) for place in places])
-    group = mock.Mock(get_backend_config=lambda: backends, get_world_size=lambda: 16, get_rank=lambda: 11)
-    cuda = {"is_available": lambda: True, "device_count": lambda: 8, "current_device": lambda: current}
-    with (
-        mock.patch.object(_layout, "dist", group),
-        mock.patch.multiple(torch.cuda, set_device=(set_device := mock.Mock()), **cuda),
-        mock.patch.dict("os.environ", LOCAL_RANK="3"),
-        mock.patch(
-            "torch.distributed.device_mesh.init_device_mesh",
-            lambda kind, *_, **__: mock.Mock(device_type=kind, ndim=1),
-        ),
-    ):
-        return _layout.mesh_for(model, None).device_type, set_device.call_args.args[0]
+pytestmark = pytest.mark.simulated
 
 
-@pytest.mark.parametrize(
-    ("backends", "places", "current", "expected"),
-    [
-        ("cuda:nccl", ["cpu"], 0, ("cuda", 3)),
-        ("cpu:gloo,cuda:nccl", ["meta"], 0, ("cuda", 3)),
-        ("cuda:nccl", ["cpu"], 5, ("cuda", 5)),
-        ("cuda:nccl", ["cpu", "cuda:6"], 0, ("cuda", 6)),
-        ("cpu:gloo,cuda:gloo", ["cpu"], 0, ("cpu", -1)),
-    ],
-)
-def test_the_mesh_is_where_the_group_works_and_the_rank_has_its_own_gpu(backends, places, current, expected):
-    assert mesh_and_gpu(backends, places, current) == expected
+def devices_after_sharding(model):
+    return {parameter.device for parameter in shard(model, model.blocks).parameters()}
 
 
-def test_a_model_on_several_gpus_is_refused():
-    with pytest.raises(ValueError, match="without a device_map"):
-        mesh_and_gpu("cuda:nccl", ["cuda:0", "cuda:1"])
+@pytest.mark.parametrize("chosen_by", ["the rank", "LOCAL_RANK", "the user", "the model"])
+@on_all_devices
+def test_each_rank_gets_its_own_device(chosen_by):
+    index = dist.get_rank() if chosen_by == "the rank" else 1 - dist.get_rank()
+    torch.sim.set_device(index if chosen_by == "the user" else 0)
+    # Device 0 is current before anyone has chosen, so choosing it says nothing.
+    has_variable = chosen_by == "LOCAL_RANK" or (chosen_by, index) == ("the user", 0)
+    model = Model().to(f"sim:{index}" if chosen_by == "the model" else "cpu")
+    try:
+        with mock.patch.dict(os.environ, {"LOCAL_RANK": str(index)} if has_variable else {}):
+            assert devices_after_sharding(model) == {torch.device("sim", index)}
+        assert torch.sim.current_device() == index
+    finally:
+        torch.sim.set_device(dist.get_rank())
+
+
+@on_ranks()
+def test_a_group_for_the_cpu_keeps_the_model_there():
+    assert devices_after_sharding(Model()) == {torch.device("cpu")}
+
+
+@on_all_devices
+def test_a_model_on_several_devices_is_refused():
+    model = Model().to("sim:0")
+    model.blocks[1].to("sim:1")
+    with pytest.raises(ValueError, match="sim:0 and sim:1, and a rank has one device"):
+        shard(model, model.blocks)

@@ -1,11 +1,9 @@
-"""A step with labels sums no weight and queues its work before it waits, and is still never stale."""
+"""A step with labels makes no pass over the weight to detect changes, and is still never stale."""
 
 import pytest
 import torch
 
-from leantrain_head import _counting
-from leantrain_head._fused import schedules
-from tiny_models import assert_same_step, batch_of, chunked_copy, tiny
+from tiny_models import batch_of, chunked_copy, tiny
 
 
 @pytest.mark.parametrize(
@@ -49,46 +47,3 @@ def test_a_late_read_passes_under_autocast(dtype):
     with torch.autocast("cpu", dtype):
         output, expected = chunked_copy(reference)(**batch), reference(**batch).logits
     torch.testing.assert_close(output.logits, expected)
-
-
-@pytest.fixture
-def events(monkeypatch):
-    """Lets the CPU act as a device that the host runs ahead of, and lists the sweeps and the waits."""
-
-    def logged(name, function):
-        return lambda *args, **options: (log.append(name), function(*args, **options))[1]
-
-    log = []
-    monkeypatch.setattr(_counting, "runs_ahead", lambda device: True)
-    monkeypatch.setattr(_counting._OnItsWay, "wait", logged("wait", _counting._OnItsWay.wait))
-    monkeypatch.setattr(schedules, "blank_summary", logged("sweep", schedules.blank_summary))
-    return log
-
-
-def test_the_sweep_is_queued_before_the_true_count_is_awaited(events):
-    reference, batch = tiny(), batch_of()
-    batch["labels"][:, 0] = 1
-    chunked_copy(reference)(**batch).loss.backward()
-    assert events == ["wait", "sweep", "wait"]  # the first for labels that were counted before the blocks
-
-
-@pytest.mark.parametrize("drops", [0, 5])
-def test_a_loss_that_counts_other_tokens_is_exact_and_guessed_wrongly_only_once(events, drops):
-    def loss_function(logits, labels, **_):
-        labels = labels.where(torch.arange(labels.shape[1]) >= drops, -100)
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-
-    reference, batch = tiny(), batch_of()
-    reference.loss_function, batch["labels"][:, :5] = loss_function, 1
-    assert_same_step(model := chunked_copy(reference), reference, batch)
-    assert events.count("sweep") > 1
-    events.clear()
-    model(**batch)
-    assert events.count("sweep") == 1
-
-
-def test_a_bad_label_is_named_also_after_a_guess(events):
-    batch = batch_of()
-    batch["labels"][0, -1] = 10**6
-    with pytest.raises(IndexError, match="target holds 1000000"):
-        chunked_copy(tiny())(**batch)

@@ -251,7 +251,7 @@ def test_a_limit_offloads_as_many_blocks_as_it_must():
     options, shapes = {"loss": loss, "optimizer": torch.optim.SGD}, [(64, 64)] * 4
     make = lambda: llama(12, num_attention_heads=1)  # noqa: E731
     floor = train(make, shapes[:1], "floor", **options)
-    outcome = train(make, shapes, budget := floor.peaks[0] * 54 // 100, **options)
+    outcome = train(make, shapes, budget := floor.peaks[0] * 45 // 100, **options)
     assert max(outcome.peaks) <= budget
     assert outcome.losses[0] == pytest.approx(floor.losses[0])
     assert 0 < min(row.offloaded for row in memory_report(outcome.model).rows) < 12

@@ -1,0 +1,133 @@
+"""torch's variable-length attention is used only where it is right, faster, and as a trace expects it.
+
+The simulated device gets those operators here, written from their definition.
+"""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from compile_models import assert_same_step, causal_lm, compiled_copy, tokens
+from leantrain_compile import unpad_model
+from leantrain_compile._unpadding import kernels
+
+pytestmark = pytest.mark.simulated
+
+
+class Operators:
+    """Tensors are (tokens, heads, width), after a dimension of 1 for the memory-efficient operators."""
+
+    def __init__(self):
+        self.calls = 0
+        self.is_like_rocm = False
+        self.ignores_the_window = False
+
+    def forward(self, operator, *arguments, **options):
+        self.calls += 1
+        given, (out, log_sum, *others) = bind(operator, arguments, options)
+        for rows, weights, _, _, value in self.examples(given):
+            out.flatten(0, -3)[rows] = (weights @ value).transpose(0, 1)
+        if self.is_like_rocm:
+            log_sum = log_sum.new_zeros(log_sum.shape[0] + 1, *log_sum.shape[1:])
+        return out, log_sum, *others
+
+    def backward(self, operator, *arguments, **options):
+        given, gradients = bind(operator, arguments, options)
+        for rows, weights, query, key, value in self.examples(given):
+            upstream = arguments[0].flatten(0, -3)[rows].transpose(0, 1).float()
+            of_weights = upstream @ value.mT
+            of_scores = (
+                weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True)) * scale_of(given)
+            )
+            parts = of_scores @ key, of_scores.mT @ query, weights.mT @ upstream
+            for gradient, part in zip(gradients, parts, strict=False):
+                gradient.flatten(0, -3)[rows] = (
+                    part.unflatten(0, (gradient.shape[-2], -1)).sum(1).transpose(0, 1)
+                )
+        return gradients
+
+    def examples(self, given):
+        bounds = given.get("cum_seq_q", given.get("cu_seqlens_q")).tolist()
+        for rows in map(slice, bounds, bounds[1:]):
+            query, key, value = (given[name].flatten(0, -3)[rows].transpose(0, 1) for name in INPUTS)
+            key, value = (each.repeat_interleave(len(query) // len(key), 0).float() for each in (key, value))
+            is_seen = torch.ones(query.shape[1], query.shape[1], dtype=bool, device=query.device).tril()
+            if given.get("window_size_left") is not None and not self.ignores_the_window:
+                is_seen = is_seen.triu(-given["window_size_left"])
+            scores = (query.float() @ key.mT * scale_of(given)).masked_fill(~is_seen, -torch.inf)
+            yield rows, scores.softmax(-1), query.float(), key, value
+
+
+INPUTS = "query", "key", "value"
+
+
+def scale_of(given):
+    return given.get("scale") or given["query"].shape[-1] ** -0.5
+
+
+def bind(operator, arguments, options):
+    """Returns the arguments by name, and blank results in the layouts that a trace expects."""
+    names = [argument.name for argument in operator._schema.arguments]
+    with FakeTensorMode() as mode:
+        fakes = operator(*tree_map_only(torch.Tensor, mode.from_tensor, arguments), **options)
+
+    def blank(fake):
+        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="sim").zero_()
+
+    return dict(zip(names, arguments, strict=False)) | options, tree_map_only(torch.Tensor, blank, fakes)
+
+
+@pytest.fixture
+def operators(monkeypatch):
+    """They win every race, unless `seconds` is raised above 1."""
+    operators = Operators()
+    operators.seconds = 0
+    monkeypatch.setattr(kernels, "_verdicts", {})
+    monkeypatch.setattr(
+        kernels, "_seconds", lambda step, _: 1 if step.args[0] is kernels.in_rows else operators.seconds
+    )
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for kind in ("flash", "efficient"):
+            for direction in ("forward", "backward"):
+                operator = getattr(torch.ops.aten, f"_{kind}_attention_{direction}").default
+                library.impl(
+                    operator, functools.partial(getattr(operators, direction), operator), "PrivateUse1"
+                )
+        yield operators
+
+
+@pytest.mark.parametrize(
+    ("trait", "verdict"),
+    [
+        ({}, "everywhere"),
+        ({"is_like_rocm": True}, "eager"),
+        ({"seconds": 2}, "nowhere"),
+        ({"ignores_the_window": True}, "nowhere"),
+    ],
+)
+def test_a_kernel_has_to_be_right_and_faster(operators, trait, verdict):
+    vars(operators).update(trait)
+    state = torch.sim.get_rng_state()
+    assert kernels.judge(torch.device("sim:0"), torch.bfloat16) == verdict
+    assert torch.sim.get_rng_state().equal(state)
+
+
+def test_a_device_without_the_operators_attends_in_rows():
+    assert kernels.judge(torch.device("sim:0"), torch.bfloat16) == "nowhere"
+
+
+@pytest.mark.parametrize("is_like_rocm", [False, True])
+def test_a_log_sum_of_another_shape_keeps_the_kernel_out_of_graphs(operators, is_like_rocm, monkeypatch):
+    monkeypatch.setattr(kernels, "_TOLERANCES", {torch.float32: 1e-2})
+    operators.is_like_rocm = is_like_rocm
+    reference = causal_lm(head_dim=8, num_hidden_layers=1).train()
+    eager = unpad_model(copy.deepcopy(reference))
+    compiled = unpad_model(compiled_copy(reference, whole_model=True))
+    for model, calls in ((eager, 1), (compiled, 0 if is_like_rocm else 1)):
+        operators.calls = 0
+        assert_same_step(model, reference, tokens(padded=True))
+        assert operators.calls == calls
