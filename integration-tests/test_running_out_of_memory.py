@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:The devi
 
 
 def lean(model):
-    return limit_memory(chunk_head(unpad_model(model), chunk_bytes=2**16), model.model.layers)
+    return limit_memory(chunk_head(unpad_model(model), chunk_bytes=2**20), model.model.layers)
 
 
 def compiled_and_lean(model):

@@ -84,7 +84,7 @@ def _plot(steps: Steps, kind: str, budget: float | None, path: Path) -> str:
     memory.plot(numbers, [step["peak_mib"] for step in steps], marker=".", label=kind)
     if budget is not None and budget < 3 * memory.dataLim.ymax:
         memory.axhline(budget, color="red", linestyle="--", label="the budget for tensors")
-    memory.set(xlabel="step", ylabel="peak MiB", ylim=(0, 1.1 * memory.dataLim.ymax))
+    memory.set(xlabel="step", ylabel="peak MiB", ylim=(0, max(1, 1.1 * memory.dataLim.ymax)))
     memory.locator_params("x", integer=True)
     memory.legend(loc="lower right")
     figure.savefig(path, dpi=120)

@@ -11,6 +11,7 @@ from head_reference import assert_matches, plain_loss, problem, relative_error, 
 from leantrain_head import linear_cross_entropy
 
 
+@pytest.mark.any_device
 @given(
     seed=st.integers(0, 2**16),
     tokens=st.sampled_from([(), (1,), (7,), (3, 11), (2, 1, 40)]),
@@ -96,6 +97,7 @@ def test_ignore_index_may_be_a_class():
     assert_matches(linear_cross_entropy, plain_loss, hidden, weight, target, bias, ignore_index=2)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(("classes", "tokens"), list(itertools.product([127, 129, 1031], [1, 7, 49])))
 @pytest.mark.parametrize("chunk_bytes", [None, 1024])
 def test_awkward_sizes_with_a_target_in_the_last_column(classes, tokens, chunk_bytes):
@@ -115,6 +117,7 @@ def test_strided_inputs_and_narrow_targets():
     )
 
 
+@pytest.mark.any_device
 def test_classes_that_are_never_targets_get_their_small_gradient():
     hidden, weight, target, _ = problem(classes=8191, device=DEVICE)
     args = hidden, (weight * 1e-3), target % 100
@@ -122,6 +125,7 @@ def test_classes_that_are_never_targets_get_their_small_gradient():
     assert relative_error(actual[100:], with_gradients(plain_loss, *args, fp64=True)[2][100:]) < 1e-5
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("chunk_bytes", [None, 2048])
 def test_a_large_bias_makes_no_loss_negative(chunk_bytes):
     hidden, weight, target, bias = problem(classes=1031, device=DEVICE)
@@ -156,6 +160,7 @@ def test_bf16_weight_gradient_error_stays_level_with_more_chunks():
     assert max(errors) < 2**-8
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("hidden_is_half", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -171,6 +176,7 @@ def test_autocast_gives_an_fp32_loss_and_gradients_in_their_owners_dtype(dtype, 
         assert relative_error(got, wanted) < 2 * torch.finfo(dtype).eps
 
 
+@pytest.mark.any_device
 def test_fp16_gradients_do_not_underflow_before_the_loss_scale_arrives():
     hidden, weight, target, _ = problem((512,), 8, 8191, torch.float16, device=DEVICE)
     args = hidden * 0.002, weight, target % 100

@@ -22,6 +22,7 @@ def on_logits(finish):
 PATHS = {"bare": token_logprobs, "deferred": on_logits(lambda x: x), "general": on_logits(lambda x: x + 0)}
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("path", PATHS)
 @given(
     seed=st.integers(0, 2**16),
