@@ -1,7 +1,6 @@
 """The recipe's runs, on a small model that is made here."""
 
 import json
-import math
 import os
 import re
 import shutil
@@ -59,6 +58,11 @@ def metrics(folder, name="loss"):
 
 def weights(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def results_in(folder):
+    files = [file for file in folder.rglob("*") if file.is_file() and file.name != "gemm.csv"]
+    return {file: file.read_bytes() for file in files if not re.search("unfinished|earlier-", str(file))}
 
 
 def assert_follows(actual, expected, tolerance=1e-4):
@@ -133,6 +137,12 @@ def test_packing_a_held_out_set_and_adapters_alone(run, model):
     assert (config.r, config.lora_alpha, config.target_modules) == (2, 6, {"q_proj", "up_proj"})
 
 
+@pytest.mark.simulated
+def test_two_ranks_take_a_device_each_and_follow_stock(run):
+    lean = run("lean", "--device=sim", "--memory-budget=50%", "--holdout=1", launcher=TWO_RANKS)
+    assert_follows(lean, run("stock", "--device=sim:1", "--holdout=1", "--accumulate=2", "--stock"))
+
+
 @pytest.mark.repeat
 def test_bf16_weights(run):
     lean = run("lean", "--lora", "--bf16-weights")
@@ -140,12 +150,13 @@ def test_bf16_weights(run):
     assert {weight.dtype for weight in weights(lean.folder).values()} == {torch.bfloat16}
 
 
-def test_a_model_with_a_state_is_padded_and_says_so(run, tmp_path):
+def test_a_model_with_a_state_gets_a_row_for_each_example(run, tmp_path):
     layers = {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}
     hybrid = f"--model={save_model(tmp_path / 'hybrid', 'lfm2', **layers)}"
     lean = run("lean", hybrid)
     assert_follows(lean, run("stock", hybrid, "--stock"))
-    assert "So its batches are padded" in lean.stderr
+    assert "without padding" in lean.stdout
+    assert "unpad_model" not in lean.stderr
 
 
 JOB = "--epochs=2", "--batch-size=1", "--holdout=1", "--schedule=linear", "--lora", "--save-every=3"
@@ -217,13 +228,15 @@ def test_a_checkpoint_of_the_first_release_resumes_in_its_own_order(model, tmp_p
 
 def test_a_new_rate_takes_effect_and_a_diverged_run_replaces_nothing(run):
     good = run("a", "--save-every=1", "--steps=1")
-    files = [good.folder / "model.safetensors", good.folder / "checkpoint/checkpoint.json"]
-    before = [file.read_bytes() for file in files]
+    before = results_in(good.folder)
     diverged = run("a", "--resume", "--steps=2", "--lr=1e39")
     assert_plain_message(diverged, "is nan. The run stops")
     assert "--lr was 0.01, and is now 1e+39" in diverged.stderr
-    assert [file.read_bytes() for file in files] == before
-    assert all(map(math.isfinite, metrics(good.folder)))
+    assert_plain_message(run("a", "--lr=1e39"), "The run stops")
+    assert results_in(good.folder) == before
+    assert run("a", "--resume", "--steps=3").returncode == 0
+    assert metrics(good.folder, "step") == [1, 2, 3]
+    assert not (good.folder / "unfinished").exists()
 
 
 def test_too_small_a_budget_names_one_in_which_the_run_fits(run):

@@ -10,12 +10,15 @@ from argparse import Namespace
 
 import datasets
 import numpy as np
+import pandas
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from finetune import data
-from finetune.data import rows, tokens
+from finetune.data import lines, rows, tokens
 from recipe_models import byte_tokenizer, json_lines, marked
 
 ROWS = [{"prompt": 'né, "x"\u2028=', "completion": "007"}, {"prompt": "NA", "completion": "2024-01-01\nnull"}]
@@ -30,9 +33,8 @@ FILES = {
     "semicolons.CSV": ';prompt;completion\n0;"né, ""x""\u2028=";007\n1;NA;"2024-01-01\nnull"',
     "spaced.csv": CSV.replace(",c", ", c").replace(",0", ", 0").replace(',"', ', "'),
     "excel.csv": "sep=,\n" + CSV,
-    "records [1].txt": json_lines(*ROWS),
-    "table.txt": CSV,
-    "no_suffix": json.dumps(ROWS),
+    "records [1]::2.jsonl": json_lines(*ROWS),
+    "commas.tsv": CSV,
 }
 
 
@@ -74,6 +76,65 @@ def test_a_name_on_the_hub(load, tmp_path, monkeypatch):
         datasets, "load_dataset_builder", lambda *key: {("a/b", "en"): Namespace(config=config)}[key]
     )
     assert marked(data.load_examples("a/b", byte_tokenizer(), 99, subset="en")) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["a::b.parquet", "a::b.arrow"])
+def test_tables_with_any_name(load, tmp_path, name):
+    table = pyarrow.Table.from_pylist(ROWS)
+    write = pyarrow.parquet.write_table if "parquet" in name else pyarrow.feather.write_feather
+    write(table, str(tmp_path / "plain"))
+    (tmp_path / "plain").rename(tmp_path / name)
+    assert marked(load(None, name)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text", ["BZh is a start", "PAR1 too", "PK", "Rain, rain,\ngo away, now", "{a} and [b]"]
+)
+def test_a_text_may_begin_in_any_way(load, text):
+    assert marked(load(text, "a.txt")) == [f"«{text}</s>»"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "no_suffix"])
+@pytest.mark.parametrize(
+    ("content", "format"),
+    [
+        (json_lines(*ROWS), "json"),
+        (json.dumps(ROWS, indent=1), "json"),
+        (CSV, "csv"),
+        ("prompt, completion\na, b", "csv"),
+        ("prompt\tcompletion\tsource url\na\tb\tc", "csv"),
+        ("My data\n\nPrompt;Completion\na;b", None),
+        ("question,answer\na,b", None),
+    ],
+)
+def test_records_in_a_file_that_is_named_as_text_need_their_format(load, name, content, format):
+    with pytest.raises(data.DataError, match=f"its name says text. Pass --format {format or 'csv'}"):
+        load(content, name)
+    assert marked(load(content, name, format="text"))[0].startswith("«" + content[:5])
+    assert format is None or not marked(load(content, name, format=format))[0].startswith("«")
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        ['"To be, or not', "plain", "plain too", 'a nail of 5"', "end"],
+        ['"Hello," she said', '"whole"', "end"],
+        ['"never closed', "end"],
+    ],
+)
+def test_quotes_between_tabs_that_no_spreadsheet_wrote_are_text(load, answers):
+    content = "prompt\tcompletion\n" + "".join(f"{n}\t{answer}\n" for n, answer in enumerate(answers))
+    assert marked(load(content, "a.tsv")) == [f"{n}«{answer}</s>»" for n, answer in enumerate(answers)]
+
+
+@pytest.mark.parametrize(("separator", "name"), [(",", "a.csv"), (";", "a.csv"), ("\t", "a.tsv")])
+@pytest.mark.parametrize("columns", [["text"], ["text", "notes, or; more"], ["id", "text"]])
+@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@given(texts=st.lists(st.text('a,;"\n ', min_size=1).map("b{}b".format), min_size=1, max_size=4))
+def test_whatever_pandas_exports_reads_back(load, separator, name, columns, texts):
+    separator = "," if (separator, columns) == (";", ["text"]) else separator  # One column shows none.
+    frame = pandas.DataFrame({column: texts if column == "text" else "x" for column in columns})
+    assert marked(load(frame.to_csv(sep=separator, index=False), name)) == [f"«{text}</s>»" for text in texts]
 
 
 def test_text_has_an_example_for_each_paragraph(load):
@@ -122,6 +183,7 @@ CHAT = "[user]hi</s>[assistant]«ho</s>»"
         ({"instruction": "hi", "input": "", "output": "ho", "system": "s"}, {}, "[system]s</s>" + CHAT),
         ({"instruction": "a", "context": "hi", "response": "ho"}, {}, CHAT.replace("hi", "a\n\nhi")),
         ({"instruction": "hi", "output": "ho", "history": [["hi", "ho"]]}, {}, 2 * CHAT),
+        ({"instruction": "hi", "output": "ho", "history": "[['hi', 'ho']]"}, {}, 2 * CHAT),
         (
             {"messages": [ASK, REPLY], "tools": [{"name": "a"}], "s": "s"},
             {"tools": "", "system": "s"},
@@ -145,6 +207,24 @@ def test_alpaca_without_a_template_and_beside_a_text(load):
     row = {"instruction": "hi", "output": "ho"}
     assert marked(load(json_lines(row), tokenizer=byte_tokenizer(None))) == ["hi\n\n«ho</s>»"]
     assert 'have a "instruction" that is not used' in load(json_lines(row | {"text": "hi ho"})).notes()
+
+
+@pytest.mark.parametrize("library", ["datasets", "pandas"])
+@pytest.mark.parametrize(
+    "row", [{"messages": [ASK, REPLY] * 2}, {"prompt": [ASK, REPLY, ASK], "completion": [REPLY]}]
+)
+def test_a_chat_that_was_exported_to_csv(load, tmp_path, library, row):
+    table = datasets.Dataset.from_list([row]) if library == "datasets" else pandas.DataFrame([row])
+    table.to_csv(tmp_path / "a.csv")
+    assert marked(load(None, "a.csv")) == marked(load(json_lines(row)))
+
+
+@pytest.mark.parametrize(
+    "answer", ['[{"from": "Oslo", "to": "Rome"}]', '[{"role": "admin"}]', json.dumps([ASK])]
+)
+def test_an_answer_in_json_is_text(load, answer):
+    content = pandas.DataFrame([{"prompt": "a", "completion": answer}]).to_csv()
+    assert marked(load(content, "a.csv")) == [f"a«{answer}</s>»"]
 
 
 def test_messages_in_the_cells_of_a_table(load):
@@ -208,13 +288,16 @@ def test_a_bad_line_is_named(load, line, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", '[{"text": "a"}, {"text": "b"},]', "row 3: not JSON"),
-        ("a.json", '[{"text": "a"}', "row 2: not JSON"),
-        ("a.json", '[{"text": "a"}] [{"text": "b"}]', "row 2: not JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},]', "not JSON .*line 2, column 15"),
+        ("a.json", '[{"text": "a"}', "not JSON"),
+        ("a.json", '[{"text": "a"}] [{"text": "b"}]', "not JSON .Extra data"),
         ("a.json", "[]", "nothing to train on"),
         ("a.jsonl", "", "nothing to train on"),
         ("a.csv", 'text\n"a\nb"\nc, d', "line 4: more values than the header"),
         ("a.csv", 'text\na\n"b\nc', "line 3: not CSV"),
+        ("a.tsv", 'prompt\tcompletion\tid\na\t"b\t1\nc\td"\ne\tf', "line 2: a quote joins 2 lines"),
+        ("a.csv", "prompt,completion\n\"[{'role': 'user', 'content': 'a...\",b", 'the chat in "prompt"'),
+        ("a.csv", "text\n\"[{'role': 'user', 'content': 'a'}]\"", "--columns messages=text"),
         ("a.csv", "text,Text\na,b", "line 1: two columns have one name"),
         ("a.csv", "prompt,completion\na,", r'line 2: .*"completion" \(empty\)'),
         ("a.csv", "question,answer\na,b", "--columns instruction=question"),
@@ -229,7 +312,7 @@ def test_a_bad_file_is_named(load, name, content, message):
 
 
 def test_an_oversized_row(load, monkeypatch):
-    monkeypatch.setattr(rows, "MOST_CHARACTERS", 3)
+    monkeypatch.setattr(lines, "MOST_CHARACTERS", 3)
     with pytest.raises(data.DataError, match="line 1: over 3 characters"):
         load("long", "a.txt")
 

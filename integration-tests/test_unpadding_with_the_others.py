@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from leantrain_compile import compile_model, compile_report, unpad_model
+from leantrain_compile._unpadding.batch import Batch
 from leantrain_head import chunk_head, chunk_trainer
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report, policy_report
 from small_llama import CLASSES, assert_same_gradients, llama, tokenizer_of
@@ -21,27 +22,23 @@ def collated(*lengths):
     return transformers.DataCollatorForSeq2Seq(tokenizer_of(CLASSES))(rows)
 
 
-def rows_seen_by(block):
-    seen = []
-    block.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    return seen
-
-
 @pytest.mark.repeat(when=lambda kind: kind == "GRPO")
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
-def test_under_trl(kind):
+@pytest.mark.filterwarnings("ignore:.*with neither labels nor training")
+def test_under_trl(kind, monkeypatch):
     def make():
         torch.manual_seed(0)
         return build(kind, tiny(num_hidden_layers=2))
 
     def change(trainer):
-        seen.append(rows_seen_by(unpad_model(trainer.model).model.layers[0]))
+        unpad_model(trainer.model)
         limit_memory(trainer.model, trainer.model.model.layers, "1GiB")
         chunk_trainer(trainer, chunk_bytes=CHUNK_BYTES)
 
-    seen = []
+    seen, narrow = [], Batch.narrow
+    monkeypatch.setattr(Batch, "narrow", lambda *args, **k: seen.append(row := narrow(*args, **k)) or row)
     assert_same_run(make, change=change)
-    assert seen[0][-1] == 1
+    assert {len(row) for row in seen} == {1}
 
 
 def test_a_policy_recomputes_its_attention():

@@ -20,6 +20,7 @@ import transformers
 from torch.nn import Module
 
 import data
+import output
 from accelerators import join_the_ranks
 from checkpoints import Checkpoints, Interruption
 from logs import Log
@@ -39,7 +40,7 @@ def shares_of_the_loss(model: Module, batches: MicroBatches, options: Options) -
     for index in range(RANK, RANKS * math.ceil(len(batches) / RANKS), RANKS):
         # The ranks run in step, so one without a batch repeats another's, for nothing.
         weight = targets[index] / sum(targets) if index < len(batches) else 0
-        batch = data.batch_of(batches[index % len(batches)], options.pad, options.device)
+        batch = data.batch_of(batches[index % len(batches)], options.in_rows, options.device)
         with torch.autocast(options.device.type, torch.bfloat16, enabled=options.bf16):
             loss = model(**batch, use_cache=False).loss
         yield weight * loss
@@ -91,11 +92,16 @@ def finite(value: torch.Tensor, name: str) -> float:
     return number
 
 
-def train(model: Module, examples: data.Examples, held_out: MicroBatches, options: Options) -> Speedups:
+def train(
+    model: Module, examples: data.Examples, held_out: MicroBatches, folders: output.Folders, options: Options
+) -> Speedups:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
-    checkpoints, interruption = Checkpoints(model, optimizer, examples, options), Interruption(options)
-    history, done, batches_read = checkpoints.load() if options.resume else checkpoints.start_anew()
+    checkpoints, interruption = (
+        Checkpoints(model, optimizer, examples, folders, options),
+        Interruption(options),
+    )
+    history, done, batches_read = checkpoints.load() if options.resume else ([], 0, 0)
 
     def remaining_steps(skipped: int = batches_read) -> Iterator[data.Step]:
         steps = data.plan_steps(examples.lengths, options, options.accumulate * RANKS, skipped)
@@ -108,13 +114,13 @@ def train(model: Module, examples: data.Examples, held_out: MicroBatches, option
 
     speedups = Speedups(model, options)
     if options.rehearses(last - done):  # so that too little memory shows now, and not at step 2,000
-        largest = data.largest_batch(examples.lengths, remaining_steps(), options.pad)
+        largest = data.largest_batch(examples.lengths, remaining_steps(), options.in_rows)
         count = min(options.accumulate, 2) * RANKS  # a second micro-batch meets the first one's gradients
         with interruption.saving_if_it_breaks_the_step(checkpoints, done, batches_read):
             backward(model, [largest] * count, options)
         optimizer.zero_grad()
     first = {"held_out_loss_before": evaluate(model, held_out, options)} if held_out and not done else {}
-    log = Log(history, done, last, options)
+    log = Log(history, done, last, folders.own)
 
     for step, indices in enumerate(remaining_steps(), done + 1):
         batches = [[examples[index] for index in batch] for batch in indices]
@@ -153,8 +159,10 @@ def main(options: Options) -> None:
     transformers.logging.disable_progress_bar()
     if RANK > 0 or not sys.stderr.isatty():
         datasets.disable_progress_bars()
+    if RANK == 0:
+        output.change_places(options.output)
     tokenizer = load(transformers.AutoTokenizer, options.model)
-    reading = {name: getattr(options, name) for name in ("columns", "split", "subset", "format")}
+    reading = {name: getattr(options, name) for name in ("columns", "ignore", "split", "subset", "format")}
     examples = data.load_examples(options.data, tokenizer, options.max_length, **reading)
     if options.preview:
         print(examples.preview(tokenizer, options.preview))
@@ -167,11 +175,12 @@ def main(options: Options) -> None:
 
     with too_little_memory(options):
         model = prepare_model(options, int(examples.lengths.max()))
-        speedups = train(model, examples, data.InBatches(held, options), options)
+        folders = output.begin(options)
+        speedups = train(model, examples, data.InBatches(held, options), folders, options)
     try:
-        summarize(model, speedups, options)
+        summarize(model, speedups, folders.own, options)
     finally:
-        save(model, tokenizer, options)
+        save(model, tokenizer, folders, options)
 
 
 if __name__ == "__main__":

@@ -4,16 +4,15 @@ import contextlib
 import json
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from data import Examples
-from options import RANK, RANKS, Options, notify
+from options import RANKS, Options, notify
+from output import Folders
 
 # The options with which a resumed run would leave the path of an unbroken one.
 _DECISIVE = (
@@ -29,12 +28,17 @@ _OF_THE_FIRST_RELEASE = {
 
 class Checkpoints:
     def __init__(
-        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, examples: Examples, options: Options
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        examples: Examples,
+        folders: Folders,
+        options: Options,
     ) -> None:
         # 4-bit weights are made again from the original ones.
         self._model = torch.nn.ParameterList(optimizer.param_groups[0]["params"]) if options.qlora else model
         self._optimizer, self._options = optimizer, options
-        self._folder, self._metrics = options.output / "checkpoint", options.output / "metrics.jsonl"
+        self._folders = folders
         self._data = f"{len(examples)} examples of {examples.lengths.sum()} tokens"
 
     def _settings(self) -> dict[str, object]:
@@ -50,16 +54,12 @@ class Checkpoints:
         from leantrain_fsdp import save_checkpoint
 
         extra = {"step": step, "batches": batches_read, "alpha": self._options.lora_alpha}
-        save_checkpoint(self._folder, self._model, self._optimizer, extra | {"settings": self._settings()})
-
-    def start_anew(self) -> tuple[list[str], int, int]:
-        """Like `load`. An earlier checkpoint moves aside, in case --resume was forgotten."""
-        if RANK == 0 and self._folder.exists():
-            aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=self._options.output))
-            for path in filter(Path.exists, (self._folder, self._metrics)):
-                path.rename(aside / path.name)
-            notify(f"Starting anew. The earlier run resumes with --resume --output {aside}")
-        return [], 0, 0
+        save_checkpoint(
+            self._folders.own / "checkpoint",
+            self._model,
+            self._optimizer,
+            extra | {"settings": self._settings()},
+        )
 
     def load(self) -> tuple[list[str], int, int]:
         """Return the metrics up to the checkpoint, its step, and how many batches it has seen."""
@@ -67,7 +67,7 @@ class Checkpoints:
 
         options = self._options
         try:
-            extra = load_checkpoint(self._folder, self._model, self._optimizer)
+            extra = load_checkpoint(self._folders.resumed / "checkpoint", self._model, self._optimizer)
         except (ValueError, OSError) as error:
             sys.exit(
                 f"Cannot resume: {error}\nIt needs the --output of a run with --save-every or Ctrl-C, "
@@ -87,7 +87,8 @@ class Checkpoints:
         for name, value in self._settings().items():
             if before.get(name, value) != value:
                 notify(f"{name} was {before[name]}, and is now {value}. The run goes on with that.")
-        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
+        metrics = self._folders.resumed / "metrics.jsonl"
+        lines = metrics.read_text().splitlines(keepends=True) if metrics.exists() else []
         history = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step]
         return history, step, extra["batches"]
 

@@ -2,17 +2,18 @@
 
 import json
 from importlib.util import find_spec
+from pathlib import Path
 
 from tqdm import tqdm
 
-from options import RANK, Options
+from options import RANK
 
 
 class Log:
     """Only rank 0 writes. `history` is the lines of the steps before a checkpoint."""
 
-    def __init__(self, history: list[str], done: int, last: int, options: Options) -> None:
-        self._path, self._board = options.output / "metrics.jsonl", None
+    def __init__(self, history: list[str], done: int, last: int, folder: Path) -> None:
+        self._path, self._board = folder / "metrics.jsonl", None
         self._progress = tqdm(total=last, initial=done, unit="step", disable=RANK > 0)
         if RANK == 0:
             (draft := self._path.with_suffix(".draft")).write_text("".join(history))
@@ -20,7 +21,7 @@ class Log:
         if RANK == 0 and find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(options.output / "tensorboard", purge_step=done and done + 1)
+            self._board = SummaryWriter(folder / "tensorboard", purge_step=done and done + 1)
 
     def write(self, metrics: dict[str, float]) -> None:
         if RANK > 0:

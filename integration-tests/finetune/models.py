@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 import transformers
 from torch.nn import Module
 
+import output
 from options import RANK, RANKS, Options, notify
 
 
@@ -24,6 +26,7 @@ def prepare_model(options: Options, longest: int) -> Module:
     is_rotary = hasattr(settings, "rope_parameters") or hasattr(settings, "rope_theta")
     if not is_rotary and longest > (most := getattr(settings, "max_position_embeddings", None) or longest):
         sys.exit(f"This model has {most} positions, and an example {longest} tokens. Lower --max-length.")
+    options.in_rows = True
     if options.stock:
         return _plain_model(options)
 
@@ -36,10 +39,23 @@ def prepare_model(options: Options, longest: int) -> Module:
             unpad_model(model)
         except ValueError as error:
             options.pad = True
-            notify(f"{error} So its batches are padded.")
+            notify(f"{error} So its padding is computed too.")
+    options.in_rows = options.pad or not _keeps_examples_apart(model, options)
     if options.memory_budget != "off":
         limit_memory(model, blocks_of(model), options.memory_budget)
     return model
+
+
+def _keeps_examples_apart(model: Module, options: Options) -> bool:
+    """Tell whether batches may lie end to end, which also spares the padded embeddings and masks."""
+    positions = torch.tensor([[0, 1, 0, 1]], device=options.device)
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        model(input_ids=positions, position_ids=positions, use_cache=False)
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # FSDP2's root stays gathered for a backward
+            module.reshard()
+    return not any("unpad_model left" in str(each.message) for each in caught)
 
 
 def blocks_of(model: Module) -> list[Module]:
@@ -153,7 +169,9 @@ def _four_bits(options: Options) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": options.device}}
 
 
-def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: Options) -> None:
+def save(
+    model: Any, tokenizer: transformers.PreTrainedTokenizerBase, folders: output.Folders, options: Options
+) -> None:
     """Written aside and then moved, so that a failure leaves an earlier model in the folder whole."""
     if RANKS > 1:
         from leantrain_fsdp import full_state_dict
@@ -168,19 +186,8 @@ def save(model: Any, tokenizer: transformers.PreTrainedTokenizerBase, options: O
     for leftover in options.output.glob(".saving-*"):  # of a run that was killed here
         shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=options.output, prefix=".saving-") as staging:
-        model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
-        for file in Path(staging).iterdir():
-            file.replace(options.output / file.name)
-    # transformers would put adapters onto a model in the same folder.
-    if not options.adapters_only:
-        (options.output / "adapter_config.json").unlink(missing_ok=True)
-    elif (options.output / "config.json").exists() and options.output.resolve() != Path(
-        options.model
-    ).resolve():
-        aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=options.output))
-        for file in [*options.output.glob("model*.safetensors*"), options.output / "config.json"]:
-            file.rename(aside / file.name)
-        notify(f"An earlier run's model has moved to {aside}")
+        model.save_pretrained(saved := Path(staging, "model"))
+        tokenizer.save_pretrained(saved)
+        output.finish(folders, saved, options)
     kind = "adapters" if options.adapters_only else "model"
     print(f"Saved the {kind} and metrics.jsonl to {options.output}")

@@ -54,6 +54,7 @@ def _parser() -> Parser:
     add("--subset", help="of a data set that has several")
     add("--format", choices=FORMATS, help="of the files, where their names do not tell")
     add("--columns", type=column, nargs="+", default=(), metavar="OURS=YOURS", help=", ".join(COLUMNS))
+    add("--ignore", nargs="+", default=(), metavar="FIELD", help="of rows or messages, to train without them")
     add("--max-length", type=positive, default=384, help="tokens in an example [384]")
     add("--holdout", type=amount, default=0, metavar="N", help="examples, or a share, to evaluate on [none]")
     add("--preview", type=positive, nargs="?", const=3, metavar="N", help="show what is trained on, and stop")
@@ -82,7 +83,7 @@ def _parser() -> Parser:
 
     add = parser.add_argument_group("techniques").add_argument
     add("--memory-budget", type=budget, metavar="SIZE", help="for a rank's tensors: 3GiB, 80%%, off [auto]")
-    add("--pad", action="store_true", help="pad batches, and do not lay their examples end to end")
+    add("--pad", action="store_true", help="compute the padding too")
     add("--no-chunk", action="store_true", help="compute the full logits")
     add("--compile", action=optional, help="the blocks [if the run can earn it back]")
     add("--tune", action=optional, help="GEMM kernels [as far as the run can earn it back]")

@@ -15,11 +15,11 @@ from speedups import Speedups
 Steps = list[dict[str, Any]]
 
 
-def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> None:
+def summarize(model: torch.nn.Module, speedups: Speedups, folder: Path, options: Options) -> None:
     if RANK > 0 or not speedups.has_run:
         notify("The checkpoint had reached the run's end. To train on, raise --steps or --epochs.")
         return
-    steps = [json.loads(line) for line in (options.output / "metrics.jsonl").read_text().splitlines()]
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     kind = "allocated" if allocator_of(options.device) else "resident in the process"
     speed = statistics.median(step["tokens_per_second"] for step in steps)
     tenth, padding = steps[-max(1, len(steps) // 10) :], "padded" if options.pad else "without padding"
@@ -58,7 +58,10 @@ def summarize(model: torch.nn.Module, speedups: Speedups, options: Options) -> N
         from leantrain_gemm import tuning_report
 
         lines["GEMMs"] = tuning_report().summary
-    lines["plot"] = _plot(steps, kind, budget, options.output / "training.png")
+    lines["plot"] = "none, since matplotlib is not installed"
+    if find_spec("matplotlib"):
+        _plot(steps, kind, budget, folder / "training.png")
+        lines["plot"] = str(options.output / "training.png")
     for name, text in lines.items():
         print(f"{name:<11} {text}")
 
@@ -68,9 +71,7 @@ def held_out_losses(steps: Steps) -> dict[int, float]:
     return {step: loss for step, loss in losses.items() if loss is not None}
 
 
-def _plot(steps: Steps, kind: str, budget: float | None, path: Path) -> str:
-    if find_spec("matplotlib") is None:
-        return "none, since matplotlib is not installed"
+def _plot(steps: Steps, kind: str, budget: float | None, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 5), layout="constrained")
@@ -88,4 +89,3 @@ def _plot(steps: Steps, kind: str, budget: float | None, path: Path) -> str:
     memory.locator_params("x", integer=True)
     memory.legend(loc="lower right")
     figure.savefig(path, dpi=120)
-    return str(path)

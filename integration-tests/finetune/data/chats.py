@@ -8,23 +8,28 @@ the *opening* with which the model would be prompted there, and up to its last *
 import bisect
 import contextlib
 import functools
+import inspect
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jinja2.meta
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from .cells import decoded, flag_of
+from .fields import stop
 from .files import DataError
-from .layouts import REASONING, Chat, Message, Text
+from .layouts import REASONING, Chat, Message, Text, tools_in
 
 _MARK = re.compile(r"@@(\d+)@MARK@@")
 _PIECES = re.compile(r"<[^<>]*>|\w+|\W")  # so that <think> and a reply's <b> have nothing in common
 _ASK, _REPLY = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer1"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"a": "b"}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_OF_TOOLS = re.compile(r"(?i)(available_)?(tool|function)s?(_?calls?|_?results?|_?responses?)?")
 _RESULT = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": "Result"}
 
 
@@ -40,6 +45,7 @@ class Template:
         tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._tokens = re.compile("|".join(map(re.escape, tokens)) or "(?!)").findall
         self._takes_json = False
+        self._options: dict[str, Any] = {}  # of the chat that is being rendered
         last = self._render([_ASK, _REPLY]).rpartition("Answer1")[2]
         earlier = self._render([_ASK, _REPLY, _ASK, _REPLY]).partition("Answer1")[2].partition("Question")[0]
         self._is_left_open = not last.strip()  # as by GLM, whose turn ends with the next one's role
@@ -71,7 +77,9 @@ class Template:
         return None
 
     def text_of(self, chat: Chat, notes: list[str]) -> Text:
-        messages, tools = [self._without_an_end(message, notes) for message in chat.messages], chat.tools
+        self._options = self._options_in(chat.others)
+        messages = [self._without_an_end(message, notes) for message in chat.messages]
+        tools = self._tools_in(messages, chat.tools)
         if tools and self._render([_ASK], tools) == self._render([_ASK]):
             raise DataError(
                 "the chat template drops the list of tools. Use another model, or --columns tools="
@@ -95,8 +103,66 @@ class Template:
             start += self._opening(text, start, _lead_up(marked, first), tools)
             _check_the_replies(turns, text[start:limit], notes)
             found = zip(self._turns(text, start, limit, len(turns)), turns, strict=False)
-            spans += [span for span, turn in found if turn.get("weight") not in (0, "0")]
+            spans += [span for span, turn in found if turn.get("weight") != 0]
         return Text(text, spans, is_framed=True)
+
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        """Return the options that the template reads, such as `enable_thinking`."""
+        templates = self._tokenizer.chat_template
+        source = "".join(templates.values()) if isinstance(templates, dict) else templates
+        source = re.sub(
+            r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source
+        )  # which is transformers' own tag
+        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)
+        # A name that some branch sets is the template's own, unless it asks whether that was given.
+        asked = re.findall(r"(\w+)\s*(?:is (?:not )?(?:un)?defined|\|\s*default)", source)
+        own = set(re.findall(r"set\s+(\w+)", source)) - set(asked)
+        taken = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        return (
+            jinja2.meta.find_undeclared_variables(tree) - own - taken - {"messages", "bos_token", "eos_token"}
+        )
+
+    def _options_in(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        options = {}
+        for name, value in fields.items():
+            if re.fullmatch(r"(chat_)?template_(kwargs|args|options)", name):
+                if not isinstance(given := decoded(value, name), dict):
+                    raise DataError(f'"{name}" must be an object with the template\'s options.')
+                options |= {key: each for key, each in given.items() if key in self._variables}
+            elif name == "documents" and value and name not in self._variables:
+                stop(name, "would be dropped by this model's chat template", "Put them into a message")
+            elif name == "chat_template" and value != self._tokenizer.chat_template and "{%" in str(value):
+                stop(name, "is another template than the model's", "Give the model that template")
+            elif name in self._variables:
+                is_spelled = isinstance(value, str) and value.lower() in ("true", "false")
+                options[name] = (
+                    flag_of(value) if is_spelled else decoded(value, name) if name == "documents" else value
+                )
+        return options
+
+    def _tools_in(self, messages: list[Message], tools: Any) -> Any:
+        """Look at the keys for tools that a message may have. A list that the template does not read moves."""
+        for number, message in enumerate(messages):
+            for key in [
+                key for key in message if key != "tool_calls" and _OF_TOOLS.fullmatch(key) and message[key]
+            ]:
+                others = [
+                    *messages[:number],
+                    {k: v for k, v in message.items() if k != key},
+                    *messages[number + 1 :],
+                ]
+                if self._render(messages, tools) != self._render(others, tools):
+                    continue
+                if not key.endswith(("tools", "functions")) or tools not in (
+                    None,
+                    tools_in(message[key], key),
+                ):
+                    stop(
+                        key, "would be dropped by this model's chat template", 'Use "tools" and "tool_calls"'
+                    )
+                tools = tools_in(message[key], key)
+        return tools
 
     def _without_an_end(self, message: Message, notes: list[str]) -> Message:
         content = message["content"]
@@ -137,7 +203,7 @@ class Template:
         messages = list(map(_with_json_arguments, messages)) if self._takes_json else messages
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompting
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompting, **self._options
             )
         except Exception as error:  # a template is a program, and fails in any way
             raise DataError(f"the chat template refuses it ({error}). Correct or remove it.") from None

@@ -14,7 +14,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from .files import DataError, find_files
-from .rows import Row, rows_of
+from .layouts import known_names
+from .lines import Row
+from .rows import rows_of
 from .tokens import ENTRY, ROW, Encoder
 
 IGNORED = -100
@@ -74,6 +76,7 @@ def load_examples(
     max_length: int,
     *,
     columns: Mapping[str, str] | None = None,
+    ignore: Sequence[str] = (),
     split: str = "train",
     subset: str | None = None,
     format: str | None = None,
@@ -81,13 +84,14 @@ def load_examples(
     """`source` is files, folders or names on the Hub. Without one, it is Python's language reference."""
     sources = [str(source)] if isinstance(source, str | Path) else list(source or ())
     files = [file for each in sources for file in find_files(each, split, subset, format)]
-    rows = itertools.chain.from_iterable(map(rows_of, files)) if sources else _language_reference()
+    known = known_names(columns or {})
+    rows = (row for file in files for row in rows_of(file, known)) if sources else _language_reference()
     contents = [file.fingerprint() for file in files] if sources else sys.version
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     key = hashlib.sha256(
-        repr((contents, code, max_length, columns, _identity(tokenizer))).encode()
+        repr((contents, code, max_length, columns, ignore, _identity(tokenizer))).encode()
     ).hexdigest()
-    entries = Encoder(tokenizer, max_length, columns or {}).entries(rows)
+    entries = Encoder(tokenizer, max_length, columns or {}, ignore).entries(rows)
     try:
         # Opening the table touches a few pages of each of its batches, so there are few.
         options = {"fingerprint": key[:32], "writer_batch_size": 1 + 2**21 // max_length}

@@ -1,6 +1,5 @@
-"""Find the files of a data set, and tell their formats."""
+"""Find the files of a data set, and open them. A file's name, or --format, tells its format."""
 
-import codecs
 import hashlib
 import re
 import sys
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import datasets
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 FORMATS = {
     "json": (".json", ".jsonl", ".ndjson"),
@@ -17,10 +17,9 @@ FORMATS = {
     "parquet": (".parquet", ".pq"),
     "arrow": (".arrow",),
 }
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
-_KNOWN_COLUMNS = {"text", "prompt", "completion", "messages", "conversations", "instruction", "output"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 
-datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else reading a local file sends a request
+datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else looking at a local folder sends a request
 
 
 class DataError(ValueError):
@@ -29,22 +28,35 @@ class DataError(ValueError):
 
 class File(NamedTuple):
     path: str  # or an address on the Hub, which names its revision
-    format: str
-    encoding: str
-    first_line: str
+    given_format: str | None
+
+    @property
+    def format(self) -> str:
+        return self.given_format or _format_of(self.path) or "text"
+
+    @property
+    def suffix(self) -> str:
+        return _suffix_of(self.path)
+
+    def binary(self) -> Any:
+        # fsspec would take "::" in a local name for a chain of addresses.
+        system, path = (
+            (LocalFileSystem(), self.path) if Path(self.path).is_file() else fsspec.url_to_fs(self.path)
+        )
+        return fsspec.core.OpenFile(system, path, "rb", COMPRESSIONS.get(PurePosixPath(path).suffix.lower()))
 
     def fingerprint(self) -> str:
+        digest = hashlib.sha256(f"{self.given_format} {self.suffix}".encode())
         if not Path(self.path).is_file():
-            return self.format + self.path
+            return digest.hexdigest() + self.path
         with Path(self.path).open("rb") as file:
-            digest = hashlib.sha256()
             while block := file.read(2**20):
                 digest.update(block)
-        return self.format + digest.hexdigest()
+        return digest.hexdigest()
 
 
 def find_files(source: str, split: str, subset: str | None, format: str | None) -> list[File]:
-    return [_identified(path, format) for path in _paths(source, split, subset)]
+    return [File(path, format) for path in _paths(source, split, subset)]
 
 
 def _paths(source: str, split: str, subset: str | None) -> list[str]:
@@ -77,58 +89,14 @@ def _paths(source: str, split: str, subset: str | None) -> list[str]:
     return splits[split]
 
 
-def _identified(path: str, format: str | None) -> File:
-    try:
-        with opened(path, "rb") as file:
-            head = file.read(2**16)
-    except Exception as error:
-        raise unreadable(path, _compression_of(path) or "a file", error) from None
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    start, named = head.decode(encoding, "replace"), _format_of(path)
-    if format is None and named in (None, "text"):
-        format = _format_by_content(start, is_named_text=named == "text")
-        if format and named:
-            print(
-                f"Reading {path} as {format}. To train on it as it is, pass --format text.", file=sys.stderr
-            )
-    if (format := format or named or "text") not in ("parquet", "arrow") and "\0" in start:
-        raise DataError(
-            f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8. Unpack an archive, save a "
-            f"spreadsheet as CSV, and name a compressed file by its kind: {', '.join(_COMPRESSIONS)}."
-        )
-    return File(path, format, encoding, first_line(start))
-
-
-def _format_by_content(start: str, is_named_text: bool) -> str | None:
-    """Recognise records that would otherwise be trained on as raw text."""
-    keys = set(re.findall(r'"(\w+)"\s*:', start)) if re.match(r'[\s\[]*\{\s*"', start) else set()
-    header = {name.strip('"').lower() for name in re.split(r"[,;\t]", first_line(start))} - {""}
-    if start.startswith("PAR1\x15"):
-        return "parquet"
-    if keys & _KNOWN_COLUMNS or (keys and not is_named_text):
-        return "json"
-    return (
-        "csv" if len(header) > 1 and header & _KNOWN_COLUMNS and all(map(str.isidentifier, header)) else None
-    )
-
-
-def opened(path: str, mode: str, **options: Any) -> Any:
-    return fsspec.core.OpenFile(*fsspec.url_to_fs(path), mode, _compression_of(path), **options)
-
-
-def unreadable(path: str, kind: str, error: Exception) -> DataError:
-    return DataError(f"{path} cannot be read as {kind} ({first_line(error)}). Fetch or export it again.")
-
-
 def first_line(text: object) -> str:
     return next(iter(str(text).strip().splitlines()), "")
 
 
-def _compression_of(path: str) -> str | None:
-    return _COMPRESSIONS.get(PurePosixPath(path).suffix.lower())
+def _suffix_of(path: str) -> str:
+    name = PurePosixPath(path.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
 
 
 def _format_of(path: str) -> str | None:
-    name = PurePosixPath(path.lower())
-    suffix = (name.with_suffix("") if _compression_of(path) else name).suffix
-    return next((format for format, suffixes in FORMATS.items() if suffix in suffixes), None)
+    return next((format for format, suffixes in FORMATS.items() if _suffix_of(path) in suffixes), None)

@@ -1,127 +1,103 @@
 """Stream a file's rows.
 
-`datasets` streams the lines of JSON and CSV files, but does not parse them: it would give each column one
-type, and so make a number of "007" and a time of "2024-01-01".
+JSON and CSV are parsed by Python's own modules. `datasets` would give each column one type, and so make a
+number of "007" and a time of "2024-01-01".
 """
 
-import codecs
-import contextlib
-import csv
-import glob
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import datasets
+import pyarrow
+import pyarrow.parquet
 
-from .files import DataError, File, opened, unreadable
+from .files import DataError, File, first_line
+from .lines import Row, lines_of
+from .tables import is_a_table, rows_of_a_table
 
-MOST_CHARACTERS = 2**28  # of a row
+MOST_IN_AN_ARRAY = 2**31  # characters of a file that is one JSON array, which is read whole
 PIECE = 2**17  # characters of text that are tokenized as one. A tokenizer takes 100 bytes for each.
-_QUOTING = 'Put a value that holds a separator, a quote or a line break in quotes, and double each " in it.'
-
-codecs.register_error("to_nul", lambda error: ("\0", error.end))  # so that the line can be named
-csv.field_size_limit(MOST_CHARACTERS)
 
 
-class Row(NamedTuple):
-    place: str
-    fields: Any
-    goes_on: bool = False  # it is a piece of a long text, and not the last
-
-
-def rows_of(file: File) -> Iterator[Row]:
-    json_reader = _array if file.first_line.startswith("[") else _json_lines
+def rows_of(file: File, known: Collection[str]) -> Iterator[Row]:
+    """`known` has the names, in lower case, of the columns that are looked for."""
     try:
-        yield from {"json": json_reader, "csv": _csv, "text": _paragraphs}.get(file.format, _table)(file)
+        if file.format == "json":
+            yield from _json(file)
+        elif file.format == "csv":
+            yield from rows_of_a_table(file, known)
+        elif file.format == "text":
+            _refuse_records(file, known)
+            yield from _paragraphs(file)
+        else:
+            yield from _columns(file)
     except DataError:
         raise
     except Exception as error:  # each decompressor and reader has its own kinds
-        raise unreadable(file.path, file.format, error) from None
+        problem = f"cannot be read as {file.format} ({first_line(error)})"
+        raise DataError(f"{file.path} {problem}. Fetch or export it again.") from None
 
 
-def _table(file: File) -> Iterator[Row]:
-    options = {"batch_size": 256} if file.format == "parquet" else {}
-    for number, fields in enumerate(_stream(file.format, file.path, **options), 1):
-        yield Row(f"{file.path}, row {number}", _without_nulls(fields))
+def _columns(file: File) -> Iterator[Row]:
+    with file.binary() as stream:
+        if file.format == "parquet":
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256)
+        else:
+            if (
+                stream.read(8) != b"ARROW1\0\0"
+            ):  # A file in Arrow's other form has the same stream after that.
+                stream.seek(0)
+            batches = pyarrow.ipc.open_stream(stream)
+        # `datasets` decodes the columns that it has stored as JSON.
+        tables = (datasets.Dataset(pyarrow.Table.from_batches([each]), fingerprint="0") for each in batches)
+        for number, fields in enumerate(itertools.chain.from_iterable(tables), 1):
+            yield Row(f"{file.path}, row {number}", _without_nulls(fields))
 
 
-def _json_lines(file: File) -> Iterator[Row]:
-    for number, line in enumerate(_lines(file), 1):
+def _json(file: File) -> Iterator[Row]:
+    if next(filter(str.strip, lines_of(file, MOST_IN_AN_ARRAY)), "").lstrip().startswith("["):
+        yield from _array(file)
+        return
+    for number, line in enumerate(lines_of(file), 1):
         if line.strip():
-            place, remedy = (
-                f"{file.path}, line {number}",
-                "Each line must be one object, or the file one array.",
+            place = f"{file.path}, line {number}"
+            yield Row(
+                place, parse_json(line, f"{place}: ", "Each line must be one object, or the file one array.")
             )
-            yield Row(place, parse_json(line, f"{place}: ", remedy))
 
 
 def _array(file: File) -> Iterator[Row]:
-    """Decode one element at a time, since an array is often one line."""
-    with opened(file.path, "rt", encoding=file.encoding, errors="to_nul") as stream:
-        text, at, number, decoder = "", 0, 1, json.JSONDecoder()
-        while True:
-            place = f"{file.path}, row {number}"
-            try:
-                if (lead := re.compile(r"\s*\[\s*" if number == 1 else r"\s*,\s*").match(text, at)) is None:
-                    raise ValueError("expected a comma, or the array's end")
-                fields, at = decoder.raw_decode(text, lead.end())
-            except (ValueError, RecursionError) as error:
-                # What the buffer has cut off fails near its end, or in a string that never closes.
-                is_cut = len(text) - getattr(error, "pos", at) < PIECE or "Unterminated" in str(error)
-                more = stream.read(max(PIECE, len(text) - at)) if is_cut else ""
-                text, at = text[at:] + more, 0
-                if not more and re.fullmatch(r"\s*(\[\s*)?\]\s*", text):
-                    return
-                if not more or len(text) > MOST_CHARACTERS:
-                    _check(text, place)
-                    fault = getattr(error, "msg", None) or _json_fault(error)
-                    raise DataError(f"{place}: not JSON ({fault}). Correct it in the array.") from None
-            else:
-                yield Row(place, fields)
-                number += 1
+    lines, size = [], 0
+    for line in lines_of(file, MOST_IN_AN_ARRAY):
+        lines.append(line)
+        if (size := size + len(line)) > MOST_IN_AN_ARRAY:
+            raise DataError(
+                f"{file.path}: an array of over {MOST_IN_AN_ARRAY:,} characters. Save it as JSON lines."
+            )
+    for number, fields in enumerate(parse_json("".join(lines), f"{file.path}: ", "Correct the array."), 1):
+        yield Row(f"{file.path}, row {number}", fields)
 
 
-def _csv(file: File) -> Iterator[Row]:
-    separator = max(",;\t", key=file.first_line.count)
-    is_spaced = f"{separator} " in file.first_line
-    reader = csv.reader(_lines(file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    header, line = None, 1
-    try:
-        for cells in reader:
-            place, line = f"{file.path}, line {line}", reader.line_num + 1
-            if not "".join(cells).strip() or (header is None and cells[0].startswith("sep=")):  # Excel's
-                continue
-            if header is None:
-                header = [name.strip() for name in cells]
-                if len(set(names := [name.lower() for name in header if name])) < len(names):
-                    raise DataError(f"{place}: two columns have one name. Rename one of them.")
-            elif any(cell and not name for name, cell in itertools.zip_longest(header[1:], cells[1:])):
-                remedy = f"Delete any rows above the header. {_QUOTING}"
-                raise DataError(f"{place}: more values than the header has names, {header}. {remedy}")
-            else:
-                yield Row(
-                    place,
-                    {name: _value_of(cell) for name, cell in itertools.zip_longest(header, cells) if name},
-                )
-    except csv.Error as error:
-        raise DataError(f"{file.path}, line {line}: not CSV ({error}). {_QUOTING}") from None
-
-
-def _value_of(cell: str | None) -> Any:
-    """Return a cell's text, or the messages that it holds as JSON."""
-    if cell and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', cell):
-        with contextlib.suppress(ValueError):
-            return json.loads(cell)
-    return cell or None
+def _refuse_records(file: File, known: Collection[str]) -> None:
+    """Stop at records in a file whose name says text. Its user knows which is meant."""
+    if file.given_format:
+        return
+    lines = [line[:PIECE] for line in itertools.islice(itertools.dropwhile(str.isspace, lines_of(file)), 20)]
+    is_json = re.match(r'[\s\[]*\{\s*"[^"\n]+"\s*:', "".join(lines))
+    if is_json or is_a_table(lines, known):
+        kind, format = ("JSON", "json") if is_json else ("a table", "csv")
+        raise DataError(
+            f"{file.path} looks like {kind}, but its name says text. Pass --format {format} to read its rows, or "
+            "--format text to train on it as it is."
+        )
 
 
 def _paragraphs(file: File) -> Iterator[Row]:
     lines, size = [], 0
-    for number, line in enumerate(itertools.chain(_lines(file), [""]), 1):
+    for number, line in enumerate(itertools.chain(lines_of(file), [""]), 1):
         is_blank = not line.strip()
         if lines and (is_blank or size > PIECE * (2 if line[0].isspace() else 1)):  # spaces join a break
             text = "".join(lines).strip("\n") if is_blank else "".join(lines)
@@ -130,26 +106,6 @@ def _paragraphs(file: File) -> Iterator[Row]:
         if not is_blank:
             lines.append(line)
             size += len(line)
-
-
-def _lines(file: File) -> Iterator[str]:
-    options = {"encoding": file.encoding, "encoding_errors": "to_nul", "keep_linebreaks": True}
-    batches = _stream("text", file.path, chunksize=2**20, **options).with_format("arrow").iter(100)
-    for number, line in enumerate((line for batch in batches for line in batch["text"].to_pylist()), 1):
-        _check(line, f"{file.path}, line {number}")
-        yield line
-
-
-def _stream(builder: str, path: str, **options: Any) -> datasets.IterableDataset:
-    pattern = glob.escape(str(Path(path).absolute())) if Path(path).is_file() else path
-    return datasets.load_dataset(builder, data_files=pattern, split="train", streaming=True, **options)
-
-
-def _check(text: str, place: str) -> None:
-    if "\0" in text:
-        raise DataError(f"{place}: not UTF-8 text. Save the file as UTF-8.")
-    if len(text) > MOST_CHARACTERS:
-        raise DataError(f"{place}: over {MOST_CHARACTERS:,} characters. Divide it into several.")
 
 
 def _without_nulls(value: Any) -> Any:
@@ -168,5 +124,5 @@ def parse_json(text: str, subject: str, remedy: str) -> Any:
 
 def _json_fault(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg}, column {error.colno}"
+        return error.msg + f", line {error.lineno}" * ("\n" in error.doc.strip()) + f", column {error.colno}"
     return "it nests too deeply" if isinstance(error, RecursionError) else str(error).partition(":")[0]

@@ -12,8 +12,9 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from .chats import Template
 from .files import DataError
-from .layouts import Chat, Text, recognise
-from .rows import PIECE, Row
+from .layouts import LEFT_OUT, Chat, Text, recognise
+from .lines import Row
+from .rows import PIECE
 
 # An entry of length 0 has only notes. Each row gives one entry the note ROW.
 ENTRY = Features(
@@ -31,7 +32,10 @@ class _Piece(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, max_length: int, columns: Mapping[str, str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, max_length: int, columns: Mapping[str, str], ignored: Sequence[str]
+    ) -> None:
+        self._ignored = {name.lower() for name in ignored}
         self._tokenizer, self._max_length, self._columns = tokenizer, max_length, columns
         bare, framed = (tokenizer("a", add_special_tokens=each)["input_ids"] for each in (False, True))
         start = next(n for n in range(len(framed) + 1) if framed[n : n + len(bare)] == bare)
@@ -67,7 +71,7 @@ class Encoder:
                 inside = np.searchsorted(np.ravel(text.spans), ends[:size]) % 2 == 1
                 trained = [False] * len(opening) + inside.tolist() + [True] * len(self._closing)
                 entries = [_entry(ids[:size], trained[: min(size, len(ids))])]
-            if not entries[0]["length"] and rest is None:
+            if not entries[0]["length"] and rest is None and LEFT_OUT not in notes:
                 notes = [*notes, f"were left out, with nothing to train on within --max-length {size}"]
             elif text.spans is not None and len(ids) > size:
                 notes = [*notes, f"were cut to --max-length {size}"]
@@ -91,7 +95,9 @@ class Encoder:
                 yield _Piece(text._replace(text=part), notes, row.goes_on or number < len(parts))
 
     def _text_of(self, fields: Any, notes: list[str]) -> Text:
-        text = recognise(fields, self._columns, self._tokenizer.chat_template is not None, notes)
+        text = recognise(
+            fields, self._columns, self._ignored, self._tokenizer.chat_template is not None, notes
+        )
         text = self._template.text_of(text, notes) if isinstance(text, Chat) else text
         if not text.text.isascii() and re.search("[\ud800-\udfff]", text.text):
             raise DataError("holds half of a surrogate pair, as from a cut emoji. Remove that escape.")

@@ -5,6 +5,7 @@ import copy
 import torch
 import transformers
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from devices import DEVICE
 from leantrain_compile import compile_model
@@ -50,9 +51,9 @@ def features(length=5):
     return {"inputs": torch.randn(2, length, 3)}
 
 
-def causal_lm(model_type="llama", **overrides):
+def causal_lm(model_type="llama", attention=None, **overrides):
     config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **overrides})
-    return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(DEVICE)
 
 
 def tokens(length=9, size=2, padded=False):
@@ -77,3 +78,23 @@ def step(model, batch):
 
 def assert_same_step(model, reference, batch):
     torch.testing.assert_close(step(model, batch), step(reference, batch), rtol=1e-3, atol=1e-4)
+
+
+def batch_of(*rows):
+    """Each row is a text of 1 for a token and 0 for padding."""
+    mask = torch.tensor([[int(mark) for mark in row.ljust(max(map(len, rows)), "0")] for row in rows])
+    ids = torch.randint(3, 101, mask.shape) * mask
+    labels = ids.masked_fill(mask * mask.roll(1, 1) == 0, -100)
+    return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE), "labels": labels.to(DEVICE)}
+
+
+def ragged(*lengths):
+    return batch_of(*("1" * length for length in lengths or (13, 2, 7)))
+
+
+def gemm_flops(work):
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return sum(
+        flops for op, flops in counter.get_flop_counts()["Global"].items() if "attention" not in str(op)
+    )

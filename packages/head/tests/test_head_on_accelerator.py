@@ -28,6 +28,7 @@ from tiny_models import (
     tiny,
     with_head,
 )
+from trl_runs import assert_same_run, build
 
 pytestmark = [
     pytest.mark.accelerator,
@@ -181,3 +182,30 @@ def test_a_bad_label_is_named_also_after_a_guess(events):
     batch["labels"][0, -1] = 10**6
     with pytest.raises(IndexError, match="target holds 1000000"):
         chunked_copy(tiny().to(DEVICE))(**batch)
+
+
+def test_the_race_of_the_kernels_waits_for_the_device():
+    pytest.importorskip("triton")
+    from leantrain_head._tiles import race
+
+    ones, copies = torch.ones(3, device=DEVICE), []
+    assert race.milliseconds(lambda: copies.append(ones.to("cpu", non_blocking=True)), ones.device) > 0
+    assert copies[-1].tolist() == [1, 1, 1]
+
+
+@pytest.mark.simulated
+def test_running_out_of_memory_is_not_taken_for_a_missing_gemm():
+    _compat.mixed_gemm.cache_clear()
+    torch.sim.limits[0].failing_allocation = 2  # The first two are the operands.
+    with pytest.raises(torch.OutOfMemoryError):
+        _compat.mixed_gemm(DEVICE, torch.float16)
+    torch.sim.limits[0].failing_allocation = -1
+    assert _compat.mixed_gemm(DEVICE, torch.float16)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_under_trl(kind, events, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", str(torch.empty(0, device=DEVICE).device))
+    trainer = assert_same_run(lambda: build(kind, use_cpu=False))
+    assert trainer.model.device.type == DEVICE.type
+    assert "sweep" in events

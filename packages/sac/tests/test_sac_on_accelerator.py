@@ -120,3 +120,11 @@ def test_a_limit_holds_by_the_allocators_peak_and_leaves_that_alone():
     assert 0.95 * floor <= peak <= budget, str(memory_report(model))
     assert losses == expected
     assert any(row.plain == 8 for row in memory_report(model).rows)
+
+
+def test_planning_starts_from_offloading_where_recomputation_runs_out_of_memory():
+    blocks = (Lambda(lambda x, weight: x + (x @ weight).tanh(), 64) for _ in range(48))
+    model, x = nn.Sequential(*blocks).to(DEVICE), torch.randn(4 * TOKENS, 64, device=DEVICE)
+    with allocator_capped_at(40 * x.nbytes + ON_GPU * 2**26):
+        found = plan(model, model, step_of(model, x), 20 * x.nbytes)
+        assert peak_of(found.apply(model), step_of(model, x)) <= 20 * x.nbytes

@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers
 from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
 
 from leantrain_sac import Policy, apply_policy, limit_memory, measure_peak, plan, step_in_backward
 from limited_runs import ids_of, llama, own_loss
 from processes import on_ranks
-from sac_models import stack, step_of
+from sac_models import Lambda, stack, step_of
 
 OPTIMIZERS = {
     "AdamW": lambda groups: torch.optim.AdamW(groups, 1e-2),
@@ -169,6 +170,76 @@ def test_under_trainer_and_its_default_clipping(tmp_path):
     torch.testing.assert_close(train(True, max_grad_norm=0), train(False, max_grad_norm=0), rtol=1e-6, atol=0)
     with pytest.raises(RuntimeError, match="max_grad_norm=0"):
         train(True)
+
+
+def detached(first, last, x):
+    return last((first(x) @ last.weight.detach()).tanh())
+
+
+def detached_in_a_checkpoint(first, last, x):
+    return last(checkpoint(lambda x: (first(x) @ last.weight.data).tanh(), x, use_reentrant=False))
+
+
+def detached_under_a_policy(first, last, x):
+    block = Lambda(lambda x, _: (x @ last.weight.detach()).tanh(), 8)
+    return last(apply_policy([block], Policy())[0](first(x)))
+
+
+def twice(first, last, x):
+    return last(first(last(x).tanh()))
+
+
+def in_an_earlier_backward(first, last, x):
+    other = (first(x) @ last.weight.detach()).tanh()
+    last(x).square().mean().backward()
+    return other
+
+
+def read_after_backward(first, last, x):
+    last(x).square().mean().backward()
+    with torch.no_grad():
+        x = last(x)
+    return first(x)
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.filterwarnings("ignore:.* weights are read between")
+@pytest.mark.parametrize("name", ["AdamW", "fused"])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        detached,
+        detached_in_a_checkpoint,
+        detached_under_a_policy,
+        twice,
+        in_an_earlier_backward,
+        read_after_backward,
+    ],
+)
+def test_a_weight_that_is_needed_again_is_not_stepped_before(forward, name):
+    def train(early):
+        torch.manual_seed(0)
+        layers = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2))
+        optimizer = OPTIMIZERS[name](layers.parameters())
+        if early:
+            step_in_backward(optimizer)
+        for _ in range(4):
+            forward(*layers, torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert {type(each) for each in layers.parameters()} == {torch.nn.Parameter}
+        return layers.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_a_read_that_the_first_step_did_not_show_raises():
+    optimizer = torch.optim.SGD((model := stack()).parameters(), 0.1)
+    step_in_backward(optimizer)
+    optimizer.step(step_of(model, x := torch.randn(4, 16)))
+    step_of(model, x)()
+    with pytest.raises(RuntimeError, match="was read after step_in_backward had stepped it"):
+        model(x)
 
 
 def test_a_step_with_a_closure():

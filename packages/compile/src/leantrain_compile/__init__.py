@@ -1,5 +1,6 @@
 """Gate code on torch's version, and compile a model the best way that each torch allows."""
 
+from . import _released
 from ._blocks import find_blocks
 from ._capabilities import capabilities, has_capability, requires_capability
 from ._compiler import CompileError, CompileWarning
@@ -44,3 +45,5 @@ __all__ = [
     "unpad_model",
 ]
 __version__ = "0.1.0"
+
+_released.restore_old_names()

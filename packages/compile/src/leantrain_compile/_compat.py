@@ -6,6 +6,8 @@ Dynamo is imported inside the functions: importing it is slow, and patches parts
 import copy
 import ctypes
 import functools
+import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.utils import _python_dispatch, _pytree
 
 from ._common.device import available_accelerator
 from ._versions import torch_at_least
@@ -366,6 +369,12 @@ def forcing_eager() -> Any:
     return torch.compiler.set_stance("force_eager") if torch_at_least("2.6") else nullcontext()
 
 
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, change, tree)
+
+
+tree_leaves = _pytree.tree_leaves
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 never_traced = _disable_dynamo
 assert_on_the_device = torch._assert_async  # without waiting for it
 
@@ -409,8 +418,6 @@ def has_kernel(operator: Any, device: torch.device) -> bool:
 def traces_faithfully(run: Callable[[], object]) -> bool:
     """Tell whether each attention operator that `run` calls returns the layouts that a trace expects."""
     from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves, tree_map_only
 
     def layout_of(tensor: torch.Tensor) -> object:
         strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
@@ -423,7 +430,7 @@ def traces_faithfully(run: Callable[[], object]) -> bool:
             results = op(*args, **(kwargs or {}))
             if "attention" in op.name():
                 with FakeTensorMode() as mode:
-                    args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs or {}))
+                    args, kwargs = map_tensors(mode.from_tensor, (args, kwargs or {}))
                     fakes = op(*args, **kwargs)
                 for real, fake in zip(tree_leaves(results), tree_leaves(fakes), strict=True):
                     if isinstance(real, torch.Tensor) and isinstance(fake, torch.Tensor) and real.numel():
@@ -465,15 +472,119 @@ def cpp_toolchain_warming() -> Iterator[None]:
         yield
 
 
-def remove_pre_hooks(module: torch.nn.Module, kind: type) -> None:
-    """Remove the pre-hooks of one type, since a handle does not follow its hook into a pickled model."""
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, kind):
-            del module._forward_pre_hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
+# Modules and their hooks
 
 
-def remove_hooks(module: torch.nn.Module, kind: type) -> None:
-    for key, hook in list(module._forward_hooks.items()):
-        if isinstance(hook, kind):
-            del module._forward_hooks[key]
+def remove_hooks(module: torch.nn.Module, kinds: type | tuple[type, ...]) -> None:
+    """Remove forward hooks by their type or their owner's, since a handle does not follow them into a pickle."""
+    marks = module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(table.items()):
+            if isinstance(getattr(hook, "__self__", hook), kinds):
+                for each in (table, *marks):
+                    each.pop(key, None)
+
+
+def hooks_of(modules: list[torch.nn.Module]) -> list[Any]:
+    """Return the hooks, forward and backward, that run for any of these modules."""
+    shared = torch.nn.modules.module
+    tables: list[Any] = [shared._global_forward_pre_hooks, shared._global_forward_hooks]
+    tables += shared._global_backward_pre_hooks, shared._global_backward_hooks
+    for each in modules:
+        tables += each._forward_pre_hooks, each._forward_hooks, each._backward_pre_hooks, each._backward_hooks
+    hooks = [hook for table in filter(None, tables) for hook in table.values()]
+    return [hook.hook if isinstance(hook, shared._WrappedHook) else hook for hook in hooks]
+
+
+def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return what `root.modules()` yields, in another order and ten times as fast."""
+    found = [root]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
+def child_names(module: torch.nn.Module) -> tuple[str, ...]:
+    return tuple(module._modules)
+
+
+def unwrapped(module: Any) -> Any:
+    """Return the module inside the wrappers of torch.compile, checkpoint_wrapper and FSDP1."""
+    name = next((name for name in WRAPPED_CHILDREN if name in module._modules), None)
+    return module if name is None else unwrapped(module._modules[name])
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the backward pass that is under way call this as it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Tensors without values
+
+plain_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_values(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = operator._schema.arguments
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    return {each.name: given.get(each.name, each.default_value) for each in schema}
+
+
+class Symbols:
+    """Holds two symbolic sizes. Where code needs their values, they act as if they were very large."""
+
+    def __init__(self, mode: Any) -> None:
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+        context: Any = StatelessSymbolicContext([DimDynamic.DYNAMIC] * 2)
+        like = torch.empty(1009, 2**21 + 7, device="meta")
+        self.rows, self.length = mode.from_tensor(like, symbolic_context=context).shape
+        self._environment = mode.shape_env
+
+    def were_guarded(self) -> bool:
+        """Tell whether code has branched on a size, or taken its value."""
+        return bool(self._environment.guards)
+
+    def without_guards(self) -> Any:
+        return self._environment.suppress_guards()
+
+    def are_equal(self, sizes: Any, others: Any) -> bool:
+        return list(map(_expression_of, sizes)) == list(map(_expression_of, others))
+
+    def has_length(self, size: Any) -> bool:
+        return is_variable(size) and _expression_of(self.length) in _expression_of(size).free_symbols
+
+    def is_multiple_of_the_tokens(self, shape: Any) -> bool:
+        tokens = _expression_of(self.rows) * _expression_of(self.length)
+        return bool((math.prod(map(_expression_of, shape)) / tokens).is_Integer)
+
+
+def is_variable(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
+def _expression_of(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+@contextmanager
+def with_symbolic_sizes() -> Iterator[Symbols]:
+    """Make fake tensors meanwhile, unseen by the caller's modes and by autocast."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    with _python_dispatch._disable_current_modes(), torch._C._DisableAutocast(), torch.inference_mode(False):
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+        symbols = Symbols(mode)
+        # torch logs each operator that fails, and here a failure is an answer.
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with mode:
+                yield symbols
+        finally:
+            logger.disabled = was_disabled

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import is_in_func_transform, is_view, remove_pre_hooks, with_copies_of_tensors, write_count
+from ._compat import is_in_func_transform, is_view, remove_hooks, with_copies_of_tensors, write_count
 from ._compiler import Compiler
 from ._kv_cache import holds_cache
 from ._output_capture import OutputCapture
@@ -55,7 +55,7 @@ class CompiledForward:
         If others have wrapped it since, it stays in their hands and passes calls through.
         """
         attributes = vars(self.module)
-        remove_pre_hooks(self.module, _RefuseShallowCopies)
+        remove_hooks(self.module, _RefuseShallowCopies)
         del attributes["_compiled_forward"]
         if attributes.get("forward") is self:
             del attributes["forward"]

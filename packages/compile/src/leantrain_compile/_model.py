@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from ._blocks import Blocks, find_blocks, structure
-from ._compat import SHARES_GRAPHS_BETWEEN_MODULES, remove_pre_hooks
+from ._compat import SHARES_GRAPHS_BETWEEN_MODULES, remove_hooks
 from ._compiler import Compiler, Options
 from ._forward import CompiledForward, CompiledFunction
 from ._kv_cache import NoCacheForTraining
@@ -93,7 +93,7 @@ def compile_loss(
 def uncompile_model(model: _Model) -> _Model:
     """Undo `compile_model`. A model that is not compiled is left alone."""
     for module in model.modules():
-        remove_pre_hooks(module, NoCacheForTraining)
+        remove_hooks(module, NoCacheForTraining)
         draw_factors_inside(module)
         if (forward := CompiledForward.of(module)) is not None:
             forward.remove()
@@ -142,5 +142,5 @@ def _compile(model: nn.Module, chosen: list[nn.Module], options: Options) -> Non
     all_compilers = list(dict.fromkeys(forward.compiler for forward in forwards))
     for module in model.modules():
         if module not in covered:
-            remove_pre_hooks(module, NoCacheForTraining)
+            remove_hooks(module, NoCacheForTraining)
             NoCacheForTraining.install(module, all_compilers)

@@ -9,9 +9,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.flop_counter import FlopCounterMode
 
-from compile_models import assert_same_step, causal_lm, compiled_copy, step
+from compile_models import assert_same_step, batch_of, causal_lm, compiled_copy, gemm_flops, ragged, step
 from devices import DEVICE, IS_SIMULATED
 from leantrain_compile import compile_report, repad_model, unpad_model
 from leantrain_compile._attention import kernel
@@ -24,29 +23,9 @@ pytestmark = [
 ]
 
 
-def batch_of(*rows):
-    """Each row is a text of 1 for a token and 0 for padding."""
-    mask = torch.tensor([[int(mark) for mark in row.ljust(max(map(len, rows)), "0")] for row in rows])
-    ids = torch.randint(3, 101, mask.shape) * mask
-    labels = ids.masked_fill(mask * mask.roll(1, 1) == 0, -100)
-    return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE), "labels": labels.to(DEVICE)}
-
-
-def ragged(*lengths):
-    return batch_of(*("1" * length for length in lengths or (13, 2, 7)))
-
-
 def pair(*arguments, **options):
     reference = causal_lm(*arguments, **{"num_hidden_layers": 2, **options})
     return unpad_model(copy.deepcopy(reference)), reference
-
-
-def gemm_flops(work):
-    with FlopCounterMode(display=False) as counter:
-        work()
-    return sum(
-        flops for op, flops in counter.get_flop_counts()["Global"].items() if "attention" not in str(op)
-    )
 
 
 STRETCHING = {"max_position_embeddings": 12, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
@@ -73,7 +52,9 @@ def test_real_models_get_the_loss_and_gradients_of_the_padded_batch(kind):
 def test_the_blocks_work_on_real_tokens_alone():
     (model, reference), batch = pair(), ragged(30, 2, 4, 4)
     del batch["labels"]
-    ours, stock = (gemm_flops(lambda m=m: m.model(**batch, use_cache=False)) for m in (model, reference))
+    ours, stock = (
+        gemm_flops(lambda m=m: m.train().model(**batch, use_cache=False)) for m in (model, reference)
+    )
     assert ours == pytest.approx(stock * 40 / 120, rel=0.02)
 
 
@@ -111,21 +92,43 @@ def test_generation_and_masks_of_the_users_are_as_before():
         assert_same_step(model, reference, batch)
 
 
+def with_first_labels(batch):
+    """As collators leave them: the first token after padding on the left has a label."""
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+LLAMA_4 = {"no_rope_layers": [1, 0], "floor_scale": 16, "attn_scale": 0.5, "num_local_experts": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "rows"),
+    [
+        ("llama", {}, ("0000111", "1111111", "0000001")),
+        ("llama", STRETCHING, ("11111".ljust(20, "0"), "111")),
+        ("opt", MODELS["opt"], ("00011", "11111")),
+        ("llama4_text", LLAMA_4 | {"intermediate_size_mlp": 24}, ("1" * 14, "1" * 12, "111")),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, ("1" * 9, "11", "111")),
+        ("mamba", {}, ("1" * 9, "11", "111")),
+        ("llama", {"attention": "eager"}, ("1" * 9, "11", "111")),
+    ],
+)
+def test_what_depends_on_the_padded_shape_still_gets_it(kind, options, rows):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    (model, reference), batch = pair(kind, **options), with_first_labels(batch_of(*rows))
+    assert_same_step(model.train(), reference.train(), batch)
+    assert gemm_flops(lambda: model(**batch)) < 0.95 * gemm_flops(lambda: reference(**batch))
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "batch", "reason"),
     [
         ("llama", {}, lambda: (b := ragged()) | {"labels": b["input_ids"]}, "predicted from padding"),
+        ("llama", {}, lambda: with_first_labels(batch_of("1100111", "11")), "predicted from padding"),
         ("llama", {}, lambda: ragged() | {"use_cache": True}, "asks for a cache"),
-        ("llama", {}, lambda: ragged() | {"is_causal": False}, "not causal"),
-        (
-            "llama",
-            STRETCHING,
-            lambda: batch_of("11111".ljust(20, "0"), "111"),
-            "frequencies depend on the padded length",
-        ),
-        ("mistral", {"sliding_window": 4}, lambda: batch_of("1100111", "11"), "padding inside an example"),
-        ("opt", MODELS["opt"], lambda: batch_of("00111", "11111"), "counts positions from its mask"),
-        ("llama", {"attention_chunk_size": 12}, ragged, "masks alone limit attention to 12 tokens"),
+        ("llama", {}, lambda: ragged() | {"is_causal": False}, "because of its mask"),
+        ("mistral", {"sliding_window": 4}, lambda: batch_of("1100111", "11"), "because of its mask"),
+        ("mamba", {}, lambda: batch_of("0000111", "1111111"), "padding reaches the tokens that follow"),
     ],
 )
 def test_a_batch_whose_loss_would_change_runs_padded_with_a_warning(kind, options, batch, reason):
@@ -135,17 +138,27 @@ def test_a_batch_whose_loss_would_change_runs_padded_with_a_warning(kind, option
 
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("read", [lambda output: output.logits, lambda output: output.hidden_states[1]])
-def test_a_loss_of_ones_own_that_reads_padding_is_refused(read, is_frozen):
-    (model, _), batch = pair(), ragged() | {"labels": None, "output_hidden_states": True}
+def test_a_loss_of_ones_own_that_reads_padding_raises_in_its_backward_and_is_then_exact(read, is_frozen):
+    (model, reference), batch = pair(), ragged() | {"labels": None, "output_hidden_states": True}
     model.train().model.requires_grad_(not is_frozen)
     read(model(**batch))[batch["attention_mask"].bool()].sum().backward()
-
-    def steps():  # a GPU tells at the next batch
-        read(model(**batch)).sum().backward()
-        model(**batch)
-
     with pytest.raises(RuntimeError, match="has read the outputs at padding"):
-        steps()
+        read(model(**batch)).sum().backward()
+    with pytest.warns(UserWarning, match="a loss has read the padding"):
+        torch.testing.assert_close(read(model(**batch)), read(reference(**batch)))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_without_labels_or_a_backward_every_output_is_the_padded_batchs(is_training):
+    (model, reference), batch = pair(), ragged() | {"labels": None, "use_cache": False}
+    with torch.no_grad(), pytest.warns(UserWarning, match="Pass labels"):
+        torch.testing.assert_close(model.train(is_training)(**batch).logits, reference(**batch).logits)
+
+
+def test_the_hidden_states_that_a_model_returns_have_their_gradients():
+    batch = ragged() | {"output_hidden_states": True}
+    outputs = [each.train()(**batch) for each in pair()]
+    torch.testing.assert_close(*(torch.autograd.grad(out.loss, out.hidden_states) for out in outputs))
 
 
 def test_it_never_rests_in_silence():
@@ -153,29 +166,20 @@ def test_it_never_rests_in_silence():
     with pytest.warns(UserWarning, match="outside model.train"):
         model.eval()(**batch | {"labels": None})
     model.set_attn_implementation("eager")
-    with pytest.warns(UserWarning, match="attention has been changed"):
+    with pytest.warns(UserWarning, match="Call unpad_model again"):
         assert_same_step(model, reference, batch)
+    assert_same_step(unpad_model(model), reference, batch)
     adapted = peft.get_peft_model(reference, peft.LoraConfig(r=2, target_modules="all-linear"))
     with torch.no_grad():
         assert not unpad_model(adapted).merge_and_unload().eval()(**batch).logits[1, -1].any()
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "reason"),
-    [
-        ("mamba", {}, 'its attention is "eager"'),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "an example reaches the next"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "initializer_range": 1e-3}, "reaches the next"),
-        ("bert", {"is_decoder": False}, "cannot run without padding"),
-    ],
-)
-def test_a_model_whose_examples_would_meet_is_refused_and_left_as_it_was(kind, options, reason):
-    model = causal_lm(kind, num_hidden_layers=2, **options).eval()
-    reference, batch = copy.deepcopy(model), ragged()
-    with pytest.raises(ValueError, match=reason):
-        unpad_model(model)
-    assert model.config._attn_implementation == reference.config._attn_implementation
-    torch.testing.assert_close(step(model, batch), step(reference, batch), rtol=0, atol=0)
+def test_a_model_whose_examples_would_meet_leaves_a_batch_of_one_row_to_itself():
+    model, reference = pair(attention="eager")
+    batch = {"input_ids": (ids := ragged(6)["input_ids"]), "labels": ids}
+    batch["position_ids"] = torch.arange(6, device=DEVICE)[None] % 3
+    with pytest.warns(UserWarning, match="may let one reach the next"):
+        torch.testing.assert_close(step(model, batch), step(reference, batch | {"use_cache": False}))
 
 
 def test_other_modules_are_refused():
@@ -193,6 +197,7 @@ def test_twice_copied_pickled_saved_and_undone(tmp_path):
         assert_same_step(twin, reference, batch)
         assert not twin(**batch).logits[1, -1].any()
     model.save_pretrained(tmp_path)
+    assert model.config._attn_implementation == "sdpa"
     assert "leantrain" not in (tmp_path / "config.json").read_text()
     torch.testing.assert_close(step(repad_model(model), batch), step(reference, batch), rtol=0, atol=0)
 

@@ -131,3 +131,20 @@ def test_a_log_sum_of_another_shape_keeps_the_kernel_out_of_graphs(operators, is
         operators.calls = 0
         assert_same_step(model, reference, tokens(padded=True))
         assert operators.calls == calls
+
+
+def test_the_race_waits_for_the_device():
+    ones, copies = torch.ones(3, device="sim"), []
+    assert kernels._seconds(lambda: copies.append(ones.to("cpu", non_blocking=True)), ones.device) > 0
+    assert copies[-1].tolist() == [1, 1, 1]
+
+
+def test_a_kernel_that_fails_loses_unless_memory_ran_out(operators):
+    def fail(*_):
+        raise error("The kernel has failed.")
+
+    operators.examples, error = fail, RuntimeError
+    assert kernels.judge(torch.device("sim:0"), torch.bfloat16) == "nowhere"
+    error = torch.OutOfMemoryError
+    with pytest.raises(error):
+        kernels.judge(torch.device("sim:0"), torch.bfloat16)

@@ -202,6 +202,8 @@ def reduce_scatter(result: Tensor, whole: Tensor, op: Any, group: Any) -> None:
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(result, whole, op, group)
 
 
+plain_torch_function = torch._C._disabled_torch_function_impl
+
 # FSDP1
 
 
@@ -213,7 +215,31 @@ def widen_fsdp1_backward_hooks(wrapper: Any, others: Callable[[Any], list[Tensor
         if not is_in_backward() and (more := others(outputs)):
             _register_pre_backward_hooks(unit, unit, more, unit._handle)
 
-    wrapper.register_forward_hook(never_compiled(register), prepend=True)
+    hook = never_compiled(register)
+    vars(hook)["_leantrain_inert"] = True
+    wrapper.register_forward_hook(hook, prepend=True)
+
+
+def is_flat(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_shard_param_infos")
+
+
+def places_in_the_shard(flat: Any) -> list[slice]:
+    """Return where each of a flat parameter's pieces lies on this rank. That may be nowhere."""
+    spans = [(each.offset_in_shard or 0, each.numel_in_shard or 0) for each in flat._shard_param_infos]
+    return [slice(start, start + size) for start, size in spans]
+
+
+def names_in(flat: Any, model: torch.nn.Module) -> list[str]:
+    """Return the names that a flat parameter's pieces have in the model's state dict."""
+    from torch.distributed.fsdp._common_utils import clean_tensor_name
+
+    paths = {module: path for path, module in model.named_modules()}
+    return [clean_tensor_name(f"{paths[each.module]}.{each.param_name}") for each in flat._param_infos]
+
+
+def backward_number() -> int:
+    return torch._C._current_graph_task_id()
 
 
 class FlatUnit:
@@ -232,6 +258,10 @@ class FlatUnit:
     def of(cls, wrapper: Any) -> "list[FlatUnit]":
         return [] if wrapper._handle is None else [cls(wrapper)]
 
+    def has_no_gradient(self) -> bool:
+        """Tell whether earlier passes have left none, also in backward, where FSDP1 puts theirs aside."""
+        return self._flat.grad is None and getattr(self._flat, "_saved_grad_shard", None) is None
+
     def holds_whole_gradient(self) -> bool:
         return self._flat.grad is not None and self._flat.grad.numel() > self._flat._sharded_size.numel()
 
@@ -246,7 +276,7 @@ class FlatUnit:
         call_before(self._handle, "_reset_flat_param_grad_info_if_needed", prepare)
 
     def on_gradients(self, callback: Callable[[list[bool]], None]) -> None:
-        """Tell `callback`, in each backward, which of `parameters` got a gradient on this rank."""
+        """Tell `callback`, in each backward, which of the unit's own parameters got a gradient on this rank."""
         original = self._handle._get_unflat_views
 
         def views_of(*args: Any) -> Any:
@@ -259,8 +289,7 @@ class FlatUnit:
                 edges = [view.grad_fn.next_functions[0] for view in views]
                 split, outputs = edges[0][0], [output for _, output in edges]
                 self._splits.append(split)
-                if self._handle._use_orig_params:
-                    split.register_prehook(lambda found: callback([found[i] is not None for i in outputs]))
+                split.register_prehook(lambda found: callback([found[i] is not None for i in outputs]))
             return iter(views)
 
         self._handle._get_unflat_views = views_of

@@ -1,11 +1,6 @@
-"""Let the pickles of version 0.1.0 load. A pickle names the module in which a class then stood."""
+"""Let the pickles of earlier releases load."""
 
-import sys
-from dataclasses import is_dataclass
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
-from typing import Any
-
+from ._common.old_names import alias
 from ._reports.dry_run import dry_run
 from ._reports.step_report import Collective, TraceReport, trace_report
 from ._sharding.shard import shard
@@ -15,19 +10,9 @@ from ._storage.checkpoint import full_state_dict, load_checkpoint, save_checkpoi
 
 
 def restore_old_names() -> None:
-    _alias("_checkpoint", full_state_dict, load_checkpoint, save_checkpoint)
-    _alias("_dry_run", dry_run)
-    _alias("_shard", shard)
-    _alias("_trace", Collective, TraceReport, trace_report)
-    _alias("_training", clip_grad_norm_, no_sync, token_denominator)
-    _alias("_units", ShardWarning)
-
-
-def _alias(old_module: str, *objects: Any, **renamed: Any) -> None:
-    path = f"{__package__}.{old_module}"
-    module = sys.modules.setdefault(path, module_from_spec(ModuleSpec(path, None)))
-    vars(module).update({item.__name__: item for item in objects}, **renamed)
-    # Data keeps its old name, by which `torch.load(weights_only=True)` finds it among allowed classes.
-    for item in objects:
-        if isinstance(item, type) and (is_dataclass(item) or issubclass(item, tuple)):
-            item.__module__ = path
+    alias("_checkpoint", full_state_dict, load_checkpoint, save_checkpoint)
+    alias("_dry_run", dry_run)
+    alias("_shard", shard)
+    alias("_trace", Collective, TraceReport, trace_report)
+    alias("_training", clip_grad_norm_, no_sync, token_denominator)
+    alias("_units", ShardWarning)

@@ -212,6 +212,60 @@ def test_zeroing_some_of_the_held_back_gradients(mode):
     assert_same_gradients(model, plain)
 
 
+def zero_by_hand(model, way):
+    for gradient in [each.grad for each in model.parameters() if each.grad is not None]:
+        (gradient.data if way == "data" else gradient.detach()).zero_()
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("way", ["data", "detach"])
+@each_mode
+@on_ranks()
+def test_zeroing_held_back_gradients_by_hand(mode, way):
+    net, plain = Net(), Net()
+    model = shard(net, net.blocks, mode=mode)
+    for each in (model, plain):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for step in range(3):  # From the second on, the gradients are zeros already.
+            with no_sync(model):
+                each(torch.ones(2, 7) * step, [True] * 4).backward()
+            zero_by_hand(each, way)
+            each(torch.ones(3, 7) / 2, [True] * 4).backward()
+            optimizer.step()
+            zero_by_hand(each, way)
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("kind", ["AdamW", "fused", "SGD", "NAdam"])
+@on_ranks()
+def test_flat_parameters_leave_alone_what_no_rank_uses(kind, tmp_path):
+    def build(is_sharded):
+        net = Net()
+        model = shard(net, net.blocks, mode="fsdp1", use_orig_params=False) if is_sharded else net
+        options = {"SGD": {"momentum": 0.9}, "fused": {"fused": True, "eps": 1e-3}}.get(kind, {"eps": 1e-3})
+        optimizer = getattr(torch.optim, kind.replace("fused", "AdamW"))
+        return model, optimizer(model.parameters(), 0.02, weight_decay=0.5, **options)
+
+    (model, optimizer), (plain, reference), draw = build(True), build(False), random.Random(0)
+    for step in range(9):
+        for syncs in (False, True)[step % 2 :]:
+            uses = [[draw.random() < 0.25 for _ in range(4)] for _ in range(2)]
+            with no_sync(model, not syncs):
+                model(torch.ones(2, 7) * step, uses[dist.get_rank()]).backward()
+            (sum(plain(torch.ones(2, 7) * step, each) for each in uses) / 2).backward()
+        for each in (optimizer, reference):
+            each.step()
+            each.zero_grad()
+        assert_same_weights(model, plain)
+        if step == 4:
+            save_checkpoint(tmp_path, model, optimizer)
+            model, optimizer = build(True)
+            load_checkpoint(tmp_path, model, optimizer)
+            load_checkpoint(tmp_path, *(unsharded := build(False)))
+            torch.testing.assert_close(*(each.state_dict()["state"] for each in (unsharded[1], reference)))
+
+
 @each_mode
 @on_ranks()
 def test_gradients_that_are_held_back_cannot_be_used(mode):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from devices import allocator_capped_at
 from gemm_fakes import assert_accurate, choices, right, rows_of
-from leantrain_gemm import GemmWarning, register_candidate, tuning
+from leantrain_gemm import GemmWarning, register_candidate, settings, tuning
 from leantrain_gemm._tuning import stopwatch
 
 pytestmark = pytest.mark.simulated
@@ -42,3 +43,15 @@ def test_a_candidate_is_checked_raced_and_used_on_the_operands_device(clock, mon
     assert choices() == ["mine"]
     assert "wrong=wrong" in rows_of()[0]["milliseconds"]
     assert "Simulated device" in rows_of()[0]["device"]
+
+
+def test_a_device_without_room_to_tune_in_runs_torchs_kernel():
+    register_candidate("mine", right, device="sim")
+    a, settings.rotating_mib = torch.randn(256, 256, device="sim"), None
+    with (
+        allocator_capped_at(2 * a.nbytes),
+        tuning("results.csv"),
+        pytest.warns(GemmWarning, match="no memory"),
+    ):
+        product = a @ a
+    assert_accurate(product, a.double() @ a.double())

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -77,6 +77,33 @@ def subclasses_disabled() -> Any:
 
 def tensor_without_storage(cls: type[Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+@functools.cache
+def keep_autograd_functions_out_of_graphs(kind: type[Tensor]) -> None:
+    """Have Dynamo break the graph at an autograd function that gets a tensor of this class."""
+    # Workaround (no fix up to torch 2.16): Dynamo goes by the tensor's own `requires_grad` and not by what its
+    # class says, and would then differentiate the function's forward in place of running its backward.
+    from torch._dynamo.exc import Unsupported
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+    original = AutogradFunctionVariable.call_apply
+
+    def call_apply(variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+        for each in (*args, *kwargs.values()):
+            with suppress(NotImplementedError):  # Dynamo does not know the type of everything.
+                if issubclass(each.python_type(), kind):
+                    raise Unsupported("An autograd function on deferred logits has to run outside the graph.")
+        return original(variable, tracer, args, kwargs)
+
+    AutogradFunctionVariable.call_apply = call_apply  # type: ignore[method-assign, assignment]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give one Python object another tensor's class, attributes, memory and place in autograd."""
+    tensor.__class__ = type(other)
+    vars(tensor).update(vars(other))
+    torch._C._swap_tensor_impl(tensor, other)
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:

@@ -31,14 +31,14 @@ class Snapshot:
     def __init__(
         self, model: nn.Module, ignored: Collection[str] = (), *, checks_weights: bool = True
     ) -> None:
-        self._ignored, self._seen = ignored, dict[int, object]()
+        self._seen: dict[int, object] = {}
         self._modules: list[tuple[dict[str, tuple[Tensor, Tensor]], list[Callable[[], object]]]] = []
         for path, module in model.named_modules():
             # torch's wrappers and lazy modules set themselves up once, and must stay so.
             is_lazy = any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
             if not is_lazy and not type(module).__module__.startswith("torch.distributed.fsdp.fully_sharded"):
                 self._undo: list[Callable[[], object]] = [
-                    partial(self._restore_module, module, dict(vars(module)))
+                    partial(_restore_module, module, dict(vars(module)), ignored)
                 ]
                 for value in (value for name, value in vars(module).items() if name not in ignored):
                     self._visit(value, enters_objects=True)
@@ -68,10 +68,6 @@ class Snapshot:
                 norms.clear()
             for undo in undos:
                 undo()
-
-    def _restore_module(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        later = {name: value for name, value in vars(module).items() if name in self._ignored}
-        refill(vars(module), {name: v for name, v in attributes.items() if name not in self._ignored} | later)
 
     def _visit(self, item: Any, *, enters_objects: bool) -> None:
         if isinstance(item, int | float | str | None | nn.Module) or id(item) in self._seen:
@@ -106,6 +102,11 @@ class Snapshot:
         part = local_part(tensor)
         if _has_values(part) and not (is_weight and part.numel() > _MOST_COPIED_ELEMENTS):
             self._undo.append(partial(_restore_values, tensor, part, part.to("cpu", copy=True)))
+
+
+def _restore_module(module: nn.Module, attributes: dict[str, Any], ignored: Collection[str]) -> None:
+    later = {name: value for name, value in vars(module).items() if name in ignored}
+    refill(vars(module), {name: each for name, each in attributes.items() if name not in ignored} | later)
 
 
 def _has_values(part: Tensor) -> bool:

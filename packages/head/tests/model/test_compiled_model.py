@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from head_reference import CountedInductor
 from leantrain_head import FullLogitsWarning, chunked_logprobs
@@ -99,3 +100,52 @@ def test_a_fallback_is_reported_from_inside_a_graph():
     model.compile(backend="aot_eager", fullgraph=WHOLE)
     with pytest.warns(FullLogitsWarning, match="`mean`"):
         assert_compiled_step(model, reference, batch_of())
+
+
+class Reversed(torch.autograd.Function):
+    """Its backward is not the derivative of its forward, so only that backward gives the right gradient."""
+
+    @staticmethod
+    def forward(ctx, logits, read):
+        return read(logits)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -2 * gradient, None
+
+
+READERS = {
+    "a function": lambda logits: Reversed.apply(logits, torch.tanh).square().mean(),
+    "a function that reads nothing": lambda logits: Reversed.apply(logits, lambda x: x).square().mean(),
+    "a reentrant checkpoint": lambda logits: checkpoint(torch.sin, logits, use_reentrant=True).mean(),
+    "a hook": lambda logits: (logits.register_hook(lambda gradient: -gradient), logits.sin().mean())[1],
+    "C++": lambda logits: torch.jit.script(mean_sine)(logits),
+}
+
+
+def mean_sine(logits):
+    return logits.sin().mean()
+
+
+@pytest.mark.filterwarnings("ignore:The full logits")
+@pytest.mark.parametrize("reader", READERS)
+def test_any_reader_of_logits_that_have_left_the_graph(reader):
+    reference, ids = tiny(**SHALLOW), batch_of()["input_ids"]
+    model = torch.compile(chunked_copy(reference), backend="aot_eager", fullgraph=WHOLE)
+    options = {"loss_of": lambda output: READERS[reader](output.logits)}
+    actual, expected = (
+        step(each, {"input_ids": ids, "use_cache": False}, **options) for each in (model, reference)
+    )
+    torch.testing.assert_close(*([loss, *gradients.values()] for loss, gradients in (actual, expected)))
+
+
+@pytest.mark.filterwarnings("ignore:The full logits")
+@pytest.mark.parametrize("reader", list(READERS)[:4])
+def test_any_reader_inside_the_compiled_code(reader):
+    def gradients(model, compile):
+        loss = compile(lambda: READERS[reader](model(ids, use_cache=False).logits))()
+        return torch.autograd.backward(loss) or [each.grad for each in model.parameters()]
+
+    reference, ids = tiny(**SHALLOW), batch_of()["input_ids"]
+    actual = gradients(chunked_copy(reference), torch.compile(backend="aot_eager"))
+    torch.testing.assert_close(actual, gradients(reference, lambda function: function))

@@ -341,6 +341,11 @@ def compiled_call_of(module: torch.nn.Module) -> Callable[..., Any]:
     return vars(module).get("_compiled_call_impl") or module.forward
 
 
+def aliases_of(tensor: Tensor) -> int:
+    """Return a count that rises by one with each other tensor on this one's memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 def subclasses_disabled() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 

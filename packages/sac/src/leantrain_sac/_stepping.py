@@ -2,11 +2,16 @@
 
 A *spent* gradient stands in its place until ``optimizer.step()``, and raises on any use that would have
 changed the step. The first step only *parks* its gradients on the host, so that such a loop harms no weight.
+
+A weight's step *waits* while anything may still need its old values: an alias that backward has saved, or code
+that the first step has shown to read it before ``optimizer.step()``.
 """
 
+import functools
 import inspect
 import math
 import os
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,12 +23,13 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from . import _compat
+from ._policy.policy import PolicyWarning
 from ._weak import weakly
 
 _REMEDY = "or leave out step_in_backward."
 _ACCUMULATION = (
-    "A second backward came before optimizer.step(), but step_in_backward cannot accumulate gradients or "
-    f"skip a step. Take one backward for each step, {_REMEDY}"
+    "A weight got a second gradient before optimizer.step(), but step_in_backward cannot accumulate gradients "
+    f"or skip a step. Take one backward for each step and no reentrant checkpoint of shared weights, {_REMEDY}"
 )
 _CLIPPING = (
     "step_in_backward cannot clip by the global norm, which is known only after the last gradient. Turn "
@@ -87,6 +93,49 @@ class _Spent(Tensor):
         return "a gradient that step_in_backward has spent"
 
 
+_METADATA = (
+    "size",
+    "dim",
+    "ndimension",
+    "numel",
+    "nelement",
+    "element_size",
+    "stride",
+    "get_device",
+    "__len__",
+)
+_METADATA += (
+    "is_floating_point",
+    "is_complex",
+    "is_contiguous",
+    "__hash__",
+    "__set__",
+    "__delete__",
+    "requires_grad_",
+)
+_PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real")
+
+
+@functools.cache
+def _with_reads_noticed(kind: type[Tensor]) -> type[Tensor]:
+    """Return the class that a weight has from its gradient's arrival until ``optimizer.step()``."""
+
+    def notice(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        is_a_property = name == "__get__" and function.__self__.__name__ not in _PROPERTIES_WITH_VALUES
+        for each in () if is_a_property or name in _METADATA else _compat.tree_leaves((args, kwargs)):
+            if type(each) is cls and (owner := _owners[each]()) is not None:
+                owner._on_a_late_read(each)
+        with _compat.subclasses_disabled():
+            return function(*args, **(kwargs or {}))
+
+    return type(kind.__name__, (kind,), {"__torch_function__": classmethod(notice), "_plain_class": kind})
+
+
+def _stop_noticing(parameter: Tensor) -> None:
+    parameter.__class__ = getattr(type(parameter), "_plain_class", type(parameter))
+
+
 class SteppingInBackward:
     """`step_in_backward` returns this. `remove` undoes it."""
 
@@ -94,7 +143,11 @@ class SteppingInBackward:
         self._optimizer = weakref.ref(optimizer)  # which holds this in turn, by its hook
         self._hooks = [optimizer.register_step_pre_hook(self._before_the_step)]
         self._groups: dict[Tensor, int] = {}
-        self._parked: dict[Tensor, Tensor] | None = {}
+        self._is_first_step = True
+        self._waiting: dict[Tensor, Tensor] = {}  # the gradients that have not been applied
+        self._read_late: set[Tensor] = set()
+        self._usual_aliases: dict[Tensor, int] = {}  # of each weight, between steps
+        self._aliased: list[Tensor] = []  # the weights that wait only for an alias to go
         self._spent: dict[Tensor, int] = {}  # with the write counts that their steps left
         self._options: list[Any] = []
         self._follow(optimizer)
@@ -105,8 +158,9 @@ class SteppingInBackward:
         for parameter in self._groups:
             del _owners[parameter]
         for parameter in self._spent:
-            parked = (self._parked or {}).get(parameter)
-            parameter.grad = None if parked is None else parked.to(parameter.device)
+            _stop_noticing(parameter)
+            waiting = self._waiting.pop(parameter, None)
+            parameter.grad = None if waiting is None else waiting.to(parameter.device)
         self._hooks, self._groups, self._spent = [], {}, {}
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
@@ -118,6 +172,7 @@ class SteppingInBackward:
                     self._hooks.append(
                         parameter.register_post_accumulate_grad_hook(weakly(self._on_a_gradient))
                     )
+        self._usual_aliases = {parameter: _compat.aliases_of(parameter) for parameter in self._groups}
 
     def _on_a_gradient(self, parameter: Tensor) -> None:
         optimizer, gradient = self._optimizer(), parameter.grad
@@ -138,12 +193,36 @@ class SteppingInBackward:
         spent.known_norm = torch.linalg.vector_norm(
             gradient.coalesce().values() if gradient.is_sparse else gradient
         )
-        if self._parked is None:
-            self._step(optimizer, parameter)
-        else:
-            self._parked[parameter] = gradient.to("cpu")
+        self._waiting[parameter] = gradient.to("cpu") if self._is_first_step else gradient
         parameter.grad = spent
         self._spent[parameter] = _compat.write_count(parameter)
+        if parameter not in self._read_late:
+            self._aliased.append(parameter)
+        self._step_what_is_free(optimizer)
+
+    def _step_what_is_free(self, optimizer: torch.optim.Optimizer) -> None:
+        candidates, self._aliased = self._aliased, []
+        for parameter in candidates:
+            if _compat.aliases_of(parameter) > self._usual_aliases[parameter]:
+                self._aliased.append(parameter)
+                continue
+            if not self._is_first_step:
+                spent = parameter.grad
+                self._step(optimizer, parameter)
+                parameter.grad = spent
+            # A fused step does not count as a write, and autograd would then use the new values unawares.
+            torch.autograd.graph.increment_version(parameter)
+            self._spent[parameter] = _compat.write_count(parameter)
+            parameter.__class__ = _with_reads_noticed(type(parameter))
+
+    def _on_a_late_read(self, parameter: Tensor) -> None:
+        _stop_noticing(parameter)
+        self._read_late.add(parameter)
+        if parameter not in self._waiting:
+            raise RuntimeError(
+                "A weight was read after step_in_backward had stepped it, and before optimizer.step(), which the "
+                f"first step did not do. Take one backward for each step and read weights after that, {_REMEDY}"
+            )
 
     def _before_the_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
@@ -158,6 +237,8 @@ class SteppingInBackward:
         return args[:1], {"closure": closure_and_end}
 
     def _end_the_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for parameter in self._spent:
+            _stop_noticing(parameter)
         if self._spent and _options_of(optimizer) != self._options:
             raise RuntimeError(
                 "The learning rate or another option changed between backward and optimizer.step(). Set it "
@@ -171,16 +252,24 @@ class SteppingInBackward:
             raise RuntimeError(
                 f"A gradient was replaced or cleared before optimizer.step(). Leave it, {_REMEDY}"
             )
+        if self._is_first_step and self._read_late:
+            warnings.warn(
+                f"{len(self._read_late)} of {len(self._groups)} weights are read between their gradient and "
+                "optimizer.step(), so step_in_backward keeps their gradients until then.",
+                PolicyWarning,
+                stacklevel=2,
+            )
         for parameter in self._spent:
-            if self._parked is not None:
-                parameter.grad = self._parked.pop(parameter).to(parameter.device)
+            if parameter in self._waiting:
                 self._step(optimizer, parameter)
             parameter.grad = None
-        self._parked = None if self._spent else self._parked
+        self._is_first_step &= not self._spent
+        self._aliased = []
         self._spent = {}
         self._follow(optimizer)
 
     def _step(self, optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+        parameter.grad = self._waiting.pop(parameter).to(parameter.device)
         # A double shares the state, and hides the other parameters from hooks and from other threads.
         double = object.__new__(type(optimizer))
         group = optimizer.param_groups[self._groups[parameter]]

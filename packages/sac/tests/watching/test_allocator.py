@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from leantrain_sac import Policy, apply_policy, limit_memory, measure_peak, memory_report, plan
+from leantrain_sac import Policy, PolicyWarning, apply_policy, limit_memory, measure_peak, memory_report, plan
+from leantrain_sac._common import device
 from leantrain_sac._offloading import courier, link
 from limited_runs import RAGGED, assert_fits_and_is_exact, own_loss, own_model
 from sac_models import assert_exact, stack, step_of
@@ -85,3 +86,26 @@ def test_a_step_counts_what_a_custom_operator_allocates_inside():
     torch.empty(2 * MIB, device="sim")  # The allocator's own peak then shows nothing of the step.
     own_loss(limit_memory(model, blocks), (2, 9)).backward()
     assert 4 * MIB < memory_report(model).peak < 5 * MIB
+
+
+@pytest.mark.parametrize("has_streams", [True, False])
+def test_timing_and_choosing_a_device_through_its_own_module(has_streams, monkeypatch):
+    for name in ("device_index", "synchronize"):
+        monkeypatch.delattr(torch.accelerator, name)
+    if not has_streams:
+        monkeypatch.delattr(torch.sim, "Stream")
+    monkeypatch.setattr(device, "has_streams", device.has_streams.__wrapped__)
+    device.set_current_device(second := torch.device("sim:1"))
+    assert (device.with_index(torch.device("sim")), device.has_streams(second)) == (second, has_streams)
+    timer = device.Timer(second)
+    copy = torch.ones(3, device=second).to("cpu", non_blocking=True)
+    timer.stop()
+    assert timer.seconds() > 0
+    assert copy.tolist() == [1, 1, 1]
+
+
+def test_a_model_on_two_devices_is_told_that_one_is_limited():
+    model, blocks = own_model()
+    model[2].to("sim:1").register_forward_pre_hook(lambda _, args: args[0].to("sim:1"))
+    with pytest.warns(PolicyWarning, match="spans 2 devices"):
+        limit_memory(model, blocks)(torch.zeros(2, 9, dtype=int, device="sim:0")).sum().backward()

@@ -1,51 +1,99 @@
-"""Offer transformers an attention that takes bounds, and that is its "sdpa" for anything else.
+"""Extend transformers' "sdpa" attention to the examples of one row. It serves any other call as before.
 
-transformers hands a mask of four dimensions to attention untouched. Bounds differ from a real one by their
-dtype, and have the longest example's length as their last size, where reading it needs no device.
+The name stays, since transformers and TRL test for it.
 """
 
 import functools
-import re
-import sys
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._attention import examples
 from .kernels import Span, attend
-
-# transformers looks for "sdpa" in the name, and takes one with a slash or a dot for a place on the Hub.
-NAME = "sdpa_" + re.sub(r"\W", "_", __name__)
-windows_seen: list[set[int]] = []  # for a probe that is under way
+from .layout import Layout
 
 
-def as_mask(bounds: Tensor, longest: int) -> Tensor:
-    return bounds.int()[None, None, :, None].expand(-1, -1, -1, longest)
+class Examples(NamedTuple):
+    """Takes the mask's place in a block whose trace shows that it only hands its mask on to attention."""
+
+    # The second size is the longest example's length. As a number it would make Dynamo compile again.
+    bounds: Tensor
+    is_real: Tensor | None  # for each token, unless there are no leads
+    window: int  # the keys that a query sees, or 0 for all before it
+
+    @classmethod
+    def of(cls, layout: Layout, window: int) -> "Examples":
+        bounds = layout.bounds_on_the_device[:, None].expand(-1, layout.longest)
+        if not layout.leads:
+            return cls(bounds, None, window)
+        return cls(
+            bounds, torch.arange(layout.tokens, device=layout.device) < layout.tokens - layout.leads, window
+        )
 
 
-@functools.cache
+class TracedMask:
+    """Takes the mask's place in a trace, and gets the attention call."""
+
+    def __init__(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        self.attend = attend
+
+
+_extended: list[Callable[..., Any]] = []
+
+
 def register() -> None:
-    import transformers
+    """Put the extension in front of "sdpa", unless someone has replaced that by an attention of their own."""
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if not hasattr(transformers, "AttentionMaskInterface"):
-        raise ValueError(f"unpad_model needs transformers 4.53 or later; this is {transformers.__version__}.")
-    transformers.AttentionInterface.register(NAME, _attention)
-    transformers.AttentionMaskInterface.register(NAME, transformers.AttentionMaskInterface()["sdpa"])
-    examples.register()
+    present = AttentionInterface()["sdpa"]
+    if not _extended and inspect.unwrap(present) is sdpa_attention_forward:
+        examples.register()
+        _extended.append(_extend(present))
+        AttentionInterface.register("sdpa", _extended[0])
 
 
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
-) -> Any:
-    if attention_mask is None or attention_mask.dtype != torch.int32:
-        sdpa = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
-        return sdpa(module, query, key, value, attention_mask, **kwargs)
-    window = kwargs.get("sliding_window") or 0
-    for seen in windows_seen:
-        seen.add(window)
+def _extend(sdpa: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(sdpa)
+    def attention(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if isinstance(attention_mask, Examples):
+            return _within_examples(query, key, value, attention_mask, kwargs), None
+        if isinstance(attention_mask, TracedMask) and not args and _is_plain(module, kwargs):
+            return attention_mask.attend(query, key, value), None
+        return sdpa(module, query, key, value, attention_mask, *args, **kwargs)
+
+    return attention
+
+
+def _is_plain(module: nn.Module, options: dict[str, Any]) -> bool:
+    """Tell whether a call asks for causal attention and nothing else."""
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    return bool(is_causal) and all(
+        options.get(name) is None for name in ("position_bias", "softcap", "head_mask")
+    )
+
+
+def _within_examples(
+    query: Tensor, key: Tensor, value: Tensor, mask: Examples, options: dict[str, Any]
+) -> Tensor:
     if torch.is_autocast_enabled(kind := query.device.type):
         query, key, value = (each.to(torch.get_autocast_dtype(kind)) for each in (query, key, value))
-    bounds, longest = attention_mask[0, 0, :, 0], attention_mask.shape[3]
-    span = Span(bounds, longest, window, kwargs.get("scaling"), kwargs.get("dropout", 0.0))
-    return attend(query, key, value, span).transpose(1, 2).contiguous(), None
+    if mask.is_real is not None:
+        # The padded mask hides all keys from a lead, which then gets zeros. Here it sees its own value.
+        value = value * mask.is_real[:, None]
+    bounds, longest = mask.bounds[:, 0], mask.bounds.shape[1]
+    span = Span(bounds, longest, mask.window, options.get("scaling"), options.get("dropout", 0.0))
+    return attend(query, key, value, span).transpose(1, 2).contiguous()

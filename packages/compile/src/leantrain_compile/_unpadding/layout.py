@@ -1,7 +1,8 @@
-"""Work out where a batch's examples lie, and move tensors between its shape and one row."""
+"""Work out which tokens of a batch are kept, and move tensors between the batch's shape and one row."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,36 +11,56 @@ from .._common.device import has_streams
 from .._compat import assert_on_the_device
 
 
-class Layout(NamedTuple):
-    shape: tuple[int, int]  # of the batch as it was given
-    real: Tensor | None  # the indices of the real tokens, unless all are real
-    bounds: Tensor
+class Indices(NamedTuple):
+    """Holds what a part needs of a layout. These are tensors alone, so that one graph serves all batches."""
+
+    kept: Tensor  # for each token of the row, its place in the flattened batch
+    sources: Tensor  # for each place of the batch, a token of the row. Padding borrows the first.
+
+
+@dataclass
+class Layout:
+    """Says where a batch's examples lie.
+
+    The row holds the real tokens in their order, and then the *leads*. A lead is the padding just before a
+    row's first real token, from which a loss may predict that token.
+    """
+
+    shape: tuple[int, int]
+    device: torch.device
+    bounds: Tensor  # of the examples in the row. Each lead counts as one.
     longest: int
-    starts_late: bool = False  # a row has padding before a real token
-    has_holes: bool = False  # and a real token before that
+    places: Tensor | None = None  # `Indices.kept` on the host, unless nothing is padded
+    leads: int = 0
+    starts_late: bool = False  # A row has padding before its first real token.
+    has_holes: bool = False  # A row has padding between two real tokens.
 
     @classmethod
-    def of_mask(cls, mask: Tensor, device: torch.device) -> "Layout":
-        real = mask.bool().cpu()
-        lengths, openings = real.sum(1), real[:, 1:] & ~real[:, :-1]
-        index = real.flatten().nonzero()[:, 0].to(device, non_blocking=has_streams(device))
-        bounds = torch.cat([lengths.new_zeros(1), lengths[lengths > 0].cumsum(0)])
-        has_holes = bool((openings.sum(1) + real[:, 0] > 1).any())
-        shape = len(real), real.shape[1]
-        return cls(
-            shape, None if real.all() else index, bounds, int(lengths.max()), bool(openings.any()), has_holes
-        )
+    def of_mask(cls, real: Tensor, device: torch.device, *, with_leads: bool) -> "Layout":
+        shape, lengths = (real.shape[0], real.shape[1]), real.sum(1)
+        has_begun = real.cumsum(1) > 0
+        is_lead = ~has_begun & real.roll(-1, 1)
+        is_lead[:, -1] = False
+        leads = is_lead.flatten().nonzero()[:, 0]
+        starts_late = len(leads) > 0
+        leads = leads if with_leads else leads[:0]
+        places = None if real.all() else torch.cat([real.flatten().nonzero()[:, 0], leads])
+        bounds = torch.cat([lengths.new_zeros(1), lengths[lengths > 0], torch.ones_like(leads)]).cumsum(0)
+        has_holes = bool((has_begun[:, :-1] & ~real[:, :-1] & real[:, 1:]).any())
+        return cls(shape, device, bounds, int(lengths.max()), places, len(leads), starts_late, has_holes)
 
     @classmethod
-    def of_positions(cls, positions: Tensor, shape: tuple[int, int]) -> "Layout":
+    def of_positions(cls, positions: Tensor, shape: tuple[int, int], device: torch.device) -> "Layout":
         """Begin an example wherever positions do not count on, as transformers does."""
-        begins = torch.ones(shape, dtype=torch.bool)
-        begins[:, 1:] = positions.cpu().diff() != 1
-        bounds = torch.cat([begins.flatten().nonzero()[:, 0], torch.tensor([begins.numel()])])
-        return cls.of_bounds(bounds, shape)
+        begins = torch.ones(shape, dtype=torch.bool, device="cpu")
+        begins[:, 1:] = positions.diff() != 1
+        end = torch.tensor([begins.numel()], device="cpu")
+        return cls.of_bounds(torch.cat([begins.flatten().nonzero()[:, 0], end]), shape, device)
 
     @classmethod
-    def of_bounds(cls, bounds: Tensor, shape: tuple[int, int], longest: int | None = None) -> "Layout":
+    def of_bounds(
+        cls, bounds: Tensor, shape: tuple[int, int], device: torch.device, longest: int | None = None
+    ) -> "Layout":
         if bounds.is_cpu or longest is None:
             lengths = (bounds := bounds.cpu()).diff()
             if bounds[0] != 0 or bounds[-1] != shape[0] * shape[1] or lengths.min() < 0:
@@ -50,25 +71,69 @@ class Layout(NamedTuple):
             longest = int(lengths.max())
         else:
             assert_on_the_device((bounds[-1] == shape[0] * shape[1]) & (bounds.diff().max() <= longest))
-        return cls(shape, None, bounds, longest)
+        return cls(shape, device, bounds, longest)
+
+    @property
+    def slots(self) -> int:
+        return self.shape[0] * self.shape[1]
 
     @property
     def tokens(self) -> int:
-        return self.shape[0] * self.shape[1] if self.real is None else len(self.real)
+        return self.slots if self.places is None else len(self.places)
 
-    def in_one_row(self, tensor: Tensor) -> Tensor:
-        tokens = tensor.expand(self.shape[0], *tensor.shape[1:]).flatten(0, 1)
-        return (tokens if self.real is None else tokens.index_select(0, self.real))[None]
+    @property
+    def is_packed(self) -> bool:
+        """Tell whether a row of the batch holds several examples."""
+        return self.places is None and len(self.bounds) > self.shape[0] + 1
 
-    def as_given(self, output: Any, with_padding: Callable[[Tensor], Tensor]) -> Any:
-        """Give each tensor of tokens in a model's output the batch's shape."""
-        if isinstance(output, dict):
-            for name in output:
-                output[name] = self.as_given(output[name], with_padding)
-        elif isinstance(output, tuple | list):
-            return type(output)(self.as_given(each, with_padding) for each in output)
-        elif isinstance(output, Tensor) and output.ndim > 2 and output.shape[:2] == (1, self.tokens):
-            return with_padding(output.squeeze(0)).unflatten(0, self.shape)
-        elif isinstance(output, Tensor) and output.shape[:1] == (self.tokens,):  # as a router's logits
-            return with_padding(output)
-        return output
+    @functools.cached_property
+    def is_skipped(self) -> Tensor:
+        """Mark, on the host and in the batch's shape, the places that are not kept."""
+        assert self.places is not None
+        return (
+            torch.ones(self.slots, dtype=torch.bool, device="cpu")
+            .index_fill_(0, self.places, False)
+            .view(self.shape)
+        )
+
+    @functools.cached_property
+    def kept(self) -> Tensor:
+        assert self.places is not None
+        return self._sent(self.places)
+
+    @functools.cached_property
+    def indices(self) -> Indices:
+        tokens = torch.arange(self.tokens, device=self.device)
+        return Indices(
+            self.kept, tokens.new_zeros(self.slots).index_copy_(0, self.kept, tokens).view(self.shape)
+        )
+
+    @functools.cached_property
+    def bounds_on_the_device(self) -> Tensor:
+        return self._sent(self.bounds.int())
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=has_streams(self.device))
+
+    def narrow(self, tensor: Tensor, *, is_flat: bool) -> Tensor:
+        """Return the kept tokens of a tensor that is (rows or 1, length, ...), or else flat."""
+        if self.places is None and (is_flat or self.shape[0] == 1):
+            return tensor
+        row = tensor if is_flat else tensor.expand(self.shape[0], *tensor.shape[1:]).flatten(0, 1)[None]
+        # Dynamo would compile again for a view.
+        return (
+            row.clone()
+            if self.places is None
+            else row.index_select(0 if is_flat else 1, self.kept.to(row.device))
+        )
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        """Undo `narrow`, with zeros for the padding. Any other tensor is returned as it is."""
+        is_row = tensor.shape[:2] == (1, self.tokens)
+        if tensor.shape[:2] == self.shape or not (is_row or tensor.shape[:1] == (self.tokens,)):
+            return tensor
+        tokens = tensor.squeeze(0) if is_row else tensor
+        if self.places is not None:
+            zeros = tokens.new_zeros(self.slots, *tokens.shape[1:])
+            tokens = zeros.index_copy_(0, self.kept.to(tokens.device), tokens)
+        return tokens.unflatten(0, self.shape) if is_row else tokens

@@ -3,71 +3,114 @@
 import inspect
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from .._compat import remove_hooks, remove_pre_hooks
-from . import attention
-from .hooks import NoteLabels, Repad, Unpad
+from .._blocks import find_blocks
+from .._compat import remove_hooks, unwrapped
+from .blocks import attach, detach, saves_work
+from .entry import NoteLabels, Unpad, notes, register
 from .probe import Probe
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def unpad_model(model: _Model) -> _Model:
-    """Make a causal language model of transformers compute nothing for padding. Works in place.
+    """Make a causal language model of transformers skip the work for padding. Works in place.
 
-    Each batch's examples are laid end to end, and attention keeps within each. Outputs keep their shape, and
-    mean nothing at padding. A batch that is end to end already is told apart by its `position_ids`.
+    The model keeps its padded batch. Inside, whatever provably treats each token alone runs on the real tokens.
+    Outputs keep their shape, and mean nothing at padding. A batch whose result would change runs padded, with a
+    warning. A batch that is end to end already is told apart by its `position_ids`.
 
     Raises:
-        ValueError: if a probe finds that this model's examples would affect one another. It stays as it was.
+        ValueError: if a probe finds that padding counts in this model, or nothing to skip. It stays as it was.
     """
-    if any(vars(module).get("_is_unpadded") for module in model.modules()):
+    if any(_is_up_to_date(module) for module in model.modules()):
         return model
     backbones, problems = _backbones_of(model), []
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("unpad_model probes the model, so it comes after the weights are loaded.")
-    attention.register()
+    register()
     for backbone in backbones:
-        if (problem := _unpad(model, backbone)) is None:
+        try:
+            _unpad(repad_model(model), backbone)
+        except ValueError as problem:
+            problems.append(problem)
+        else:
             return model
-        problems.append(problem)
     raise ValueError(f"{type(backbones[0]).__name__} cannot run without padding: {problems[0]}.")
 
 
-def _unpad(model: nn.Module, backbone: Any) -> str | None:
-    """Put the hooks on, or say why they cannot stay."""
-    config = backbone.config.get_text_config()
-    if config._attn_implementation not in ("sdpa", attention.NAME):
-        return f'its attention is "{config._attn_implementation}", and not "sdpa"'
-    hook = Unpad(Repad(), _positional_names(backbone), _window_of(config), _stretched_from(config))
-    problem: str | None = "the probe was interrupted"
+def _is_up_to_date(module: nn.Module) -> bool:
+    return "_unpad" in vars(module) and vars(module)["_unpad"].change_in_the_model() is None
+
+
+def _unpad(model: nn.Module, backbone: Any) -> None:
+    """Raise ValueError with the reason if the hooks cannot stay."""
+    decoder = backbone.get_decoder() if backbone.get_decoder() in set(backbone.modules()) else backbone
+    blocks = [unwrapped(block) for block in find_blocks(decoder)]
+    inner = (_transformers_parts(model) or [model])[0]
+    is_done = False
     try:
-        probe = Probe(model, backbone)
-        config._attn_implementation, vars(backbone)["_is_unpadded"] = attention.NAME, True
-        backbone.register_forward_pre_hook(hook, with_kwargs=True)
-        backbone.register_forward_hook(hook.repad, prepend=True)
+        probe = Probe(model if _is_sharded(model) else inner, backbone, blocks)
+        routes = [probe.survey.route_of(block) for block in blocks]
+        for block, route in zip(blocks, routes, strict=True):
+            attach(block, route)
+        parts = [block.get_submodule(path) for block in blocks for path in block._route.parts]
+        if all(route.whole is None for route in routes) and not any(map(saves_work, parts)):
+            raise ValueError("it has no repeated blocks with layers that treat each token alone")
+        stacks = [
+            each
+            for each in decoder.modules()
+            if isinstance(each, nn.ModuleList) and unwrapped(next(iter(each), each)) in blocks
+        ]
+        hook = vars(backbone)["_unpad"] = Unpad(
+            _positional_names(backbone), blocks, stacks, probe.later_modules
+        )
+        backbone.register_forward_pre_hook(hook.enter, with_kwargs=True)
+        backbone.register_forward_hook(hook.exit, prepend=True, always_call=True)
         # On both, since PEFT's wrapper skips the hooks of the model inside, which outlasts a merge.
-        for owner in {model, _transformers_parts(model)[0]}:
+        for owner in {model, inner}:
             owner.register_forward_pre_hook(NoteLabels(), with_kwargs=True, prepend=True)
-        problem = probe.problem(hook)
+        probe.find_the_limits(hook)
+        is_done = True
+    except (ValueError, torch.OutOfMemoryError):
+        raise
     except Exception as error:
-        problem = f"the probe fails with {error!r:.200}"
+        raise ValueError(f"the probe fails with {error!r:.200}") from error
     finally:
-        if problem is not None:
+        if not is_done:
             repad_model(model)
-    return problem
 
 
 def repad_model(model: _Model) -> _Model:
     """Undo `unpad_model`. Any other model is left alone."""
     for module in model.modules():
-        remove_pre_hooks(module, NoteLabels)
-        if vars(module).pop("_is_unpadded", False):
-            remove_pre_hooks(module, Unpad)
-            remove_hooks(module, Repad)
+        remove_hooks(module, (NoteLabels, Unpad, HookOfAnOldPickle))
+        vars(module).pop("_unpad", None)
+        detach(module)
+        if vars(module).pop("_is_unpadded", False):  # which marks the backbone in an old pickle
             module.config.get_text_config()._attn_implementation = "sdpa"  # type: ignore[union-attr, operator]
     return model
+
+
+class HookOfAnOldPickle:
+    """Stands for the hooks in a model that was pickled before blocks had routes, and migrates it when called."""
+
+    def __call__(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        labels = notes.labels
+        register()
+        _unpad(repad_model(backbone), backbone)
+        remove_hooks(backbone, NoteLabels)  # The model around it still has its own.
+        notes.labels = labels
+        return backbone._unpad.enter(backbone, args, kwargs)
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    """Tell whether the outermost module has to be called, since it gathers weights."""
+    return (
+        hasattr(type(model), "reshard") or unwrapped(model) is not model or hasattr(type(model), "_joined_to")
+    )
 
 
 def _backbones_of(model: nn.Module) -> list[Any]:
@@ -83,22 +126,6 @@ def _backbones_of(model: nn.Module) -> list[Any]:
 
 def _transformers_parts(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(type(module), "get_decoder")]
-
-
-def _window_of(config: Any) -> int | None:
-    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
-        return None
-    windows = [getattr(config, each, None) for each in ("sliding_window", "attention_chunk_size")]
-    return min(filter(None, windows), default=None)
-
-
-def _stretched_from(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    if not any(kind in str(rope) for kind in ("'dynamic'", "'longrope'")):
-        return None
-    name = "original_max_position_embeddings"
-    length: int = rope.get(name) or getattr(config, name, None) or config.max_position_embeddings
-    return length
 
 
 def _positional_names(module: nn.Module) -> list[str]:

@@ -1,77 +1,105 @@
-"""Find out whether a model gives examples that lie end to end the outputs that they get alone."""
+"""Run a model on a few short examples: to survey its blocks, and to learn which padding it ignores."""
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._compat import forcing_eager
-from .attention import windows_seen
-from .hooks import Unpad
+from .batch import Batch
+from .entry import Unpad
+from .layout import Layout
+from .masks import deferring
+from .survey import Survey, distance, tolerances_for
 
-_LENGTHS = (11, 3, 7)
-# How far outputs may be from those in a padded batch, and how far they may move with the other examples.
-_TOLERANCES = {4: (3e-3, 1e-4), 2: (0.1, 0.03)}
+# No model has 13 heads or 39 features, so a tensor's shape tells where its tokens are.
+_RIGHT = ("1111111111111", "1110000000000", "1111111000000")
+_LEFT = tuple(row[::-1] for row in _RIGHT)
+_HOLES = ("1111111111111", "1100011000000", "1110000111000")
 
 
 class Probe:
     """Runs the model as it is when it is made, and compares with that later."""
 
-    def __init__(self, model: nn.Module, backbone: Any) -> None:
-        self._model, self._backbone = model, backbone
+    def __init__(self, model: nn.Module, backbone: Any, blocks: list[nn.Module]) -> None:
+        self._model = model
+        self._backbone = backbone
+        self._device = backbone.get_input_embeddings().weight.device
+        shape = len(_RIGHT), len(_RIGHT[0])
         # Rare tokens have extreme embeddings in some models, and special ones come first or last.
         eighth = max(1, backbone.config.get_text_config().vocab_size // 8)
-        shape, source = (len(_LENGTHS), max(_LENGTHS)), torch.Generator().manual_seed(0)
-        ids = torch.randint(eighth, 3 * eighth, shape, generator=source, device="cpu")
-        self._ids = ids.to(backbone.get_input_embeddings().weight.device)
-        self._real = (torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]).to(self._ids.device)
-        self._expected = self._padded(self._real), self._padded(self._real.flip(1))
+        source = torch.Generator().manual_seed(0)
+        self._ids = torch.randint(eighth, 3 * eighth, shape, generator=source, device="cpu").to(self._device)
+        self._expected = {rows: self._hidden(self._ids, rows) for rows in (_RIGHT, _LEFT, _HOLES)}
 
-    def problem(self, hook: Unpad) -> str | None:
-        """Say why the model, which now has the hooks, cannot keep them. Else tell the hook its limits."""
-        near, same = _TOLERANCES[min(4, self._expected[0].element_size())]
-        windows_seen.append(windows := set[int]())
+        self.survey, real = Survey(blocks, shape), _mask_of(_RIGHT)
+        deferring.batch = Batch(Layout.of_mask(real, self._device, with_leads=False), real, is_probe=True)
         try:
-            first = self._end_to_end(0, 1, 2)
-            with self._backbone.get_input_embeddings().register_forward_hook(_spoil_the_others):
-                second = self._end_to_end(1, 0, 2)
+            with self.survey.watching(), self._noting_later_modules(blocks):
+                self._hidden(self._ids, _RIGHT)
         finally:
-            windows_seen.pop()
-        if not _distance(first[-_LENGTHS[2] :], second[-_LENGTHS[2] :]) <= same:
-            return "an example reaches the next outside attention, as by a convolution or a recurrent state"
-        if not _distance(first, self._expected[0]) <= near:
-            return "its outputs then differ from those in a padded batch"
-        if not windows:
-            return "its attention does not get the examples' bounds"
-        hook.knows_the_window = hook.window in windows
-        hook.may_start_late = _distance(self._padded(self._real.flip(1)), self._expected[1]) <= near
-        return None
+            deferring.batch = None
 
-    def _padded(self, real: Tensor) -> Tensor:
-        return self._hidden(input_ids=self._ids, attention_mask=real.long())[real]
+    def _noting_later_modules(self, blocks: list[nn.Module]) -> ExitStack:
+        inside, hooks = {each for block in blocks for each in block.modules()}, ExitStack()
+        self.later_modules: list[nn.Module] = []
 
-    def _end_to_end(self, *rows: int) -> Tensor:
-        ids = torch.cat([self._ids[row, : _LENGTHS[row]] for row in rows])
-        positions = torch.cat([torch.arange(_LENGTHS[row], device=ids.device) for row in rows])
-        return self._hidden(input_ids=ids[None], position_ids=positions[None])[0]
+        def note(module: nn.Module, _: Any) -> None:
+            if self.survey.has_begun:
+                self.later_modules.append(module)
 
-    def _hidden(self, **inputs: Tensor) -> Tensor:
+        for module in set(self._backbone.modules()) - inside:
+            hooks.enter_context(module.register_forward_pre_hook(note))
+        return hooks
+
+    def find_the_limits(self, hook: Unpad) -> None:
+        """Tell the hook, which the model now has, what padding may be skipped. Raise ValueError if none may."""
+        hook.is_probing = True
+        try:
+            if not self._is_exact(_RIGHT, _mask_of(_RIGHT))[0]:
+                raise ValueError("its padding reaches real tokens, even on the right")
+            real = _mask_of(_LEFT)
+            hook.may_start_late, hook.has_exact_leads = self._is_exact(_LEFT, real, ~real & real.roll(-1, 1))
+            hook.may_have_holes = self._is_exact(_HOLES, _mask_of(_HOLES))[0]
+        finally:
+            hook.is_probing = False
+
+    def _is_exact(self, rows: tuple[str, ...], *places: Tensor) -> list[bool]:
+        """For each set of places, tell whether the outputs there are those of the padded batch.
+
+        Skipped padding borrows the values of the first token. So changing that token shows even a weak leak,
+        in the other rows.
+        """
+        other_ids = self._ids.clone()
+        other_ids[0, 0] += 1
+        expected, actual, other = (
+            self._expected[rows],
+            self._hidden(self._ids, rows),
+            self._hidden(other_ids, rows),
+        )
+        near, same = tolerances_for(expected)
+        return [
+            distance(actual[each], expected[each]) <= near
+            and distance(other[1:][each[1:]], actual[1:][each[1:]]) <= same
+            for each in places
+        ]
+
+    def _hidden(self, ids: Tensor, rows: tuple[str, ...]) -> Tensor:
         """Call the whole model, since a sharded one gathers its weights there."""
         found: list[Tensor] = []
         hook = self._backbone.register_forward_hook(lambda _, __, output: found.append(output[0]))
         with hook, _evaluating(self._model):
-            self._model(**inputs, use_cache=False)
-        return found[0]
+            self._model(
+                input_ids=ids, attention_mask=_mask_of(rows).to(self._device, torch.int64), use_cache=False
+            )
+        return found[0].cpu()
 
 
-def _spoil_the_others(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
-    """Make NaN of all but the last example. That gets through any weight, even one that starts at zero."""
-    spoilt = embedded.clone()
-    spoilt[:, : -_LENGTHS[2]] = torch.nan
-    return spoilt
+def _mask_of(rows: tuple[str, ...]) -> Tensor:
+    return torch.tensor([[mark == "1" for mark in row] for row in rows], device="cpu")
 
 
 @contextmanager
@@ -89,7 +117,3 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
             if hasattr(module, "reshard"):  # FSDP2's root stays gathered for a backward
                 module.reshard()  # type: ignore[operator]
-
-
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).float().norm() / expected.float().norm())

@@ -5,16 +5,20 @@ rank's part, or under `no_sync` the whole.
 """
 
 import functools
+import itertools
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .. import _compat
 from .._compat import FlatUnit
+from .._flat_steps import is_in_pieces, step_in_pieces
 from .._layout import Layout
 from .hooked import UNCOMPILABLE, bases_of, reduce_dtype_of
-from .ledger import Ledger, retire, retire_state_of
+from .ledger import Ledger, hide_the_gradient, retire, retire_state_of
 
 
 class Fsdp1Sharder:
@@ -52,7 +56,8 @@ class Fsdp1Sharder:
     def shard_root(self) -> nn.Module:
         wrapper = self._wrap(self.model)
         vars(self.model)["_wrapper"] = weakref.ref(wrapper)
-        ledger = vars(self.model)["_ledger"] = _Fsdp1Ledger(self.layout, wrapper, self.units)
+        kind = _Fsdp1Ledger if self.use_orig_params else _FlatLedger
+        ledger = vars(self.model)["_ledger"] = kind(self.layout, wrapper, self.units)
         if self.use_orig_params:
             vars(wrapper)["zero_grad"] = functools.partial(ledger.zero_grad, self.model)
         return wrapper
@@ -113,3 +118,43 @@ class _Fsdp1Ledger(Ledger):
             elif parameter in self._fresh and parameter.requires_grad:
                 self.filled.add(parameter)
         self._fresh.difference_update(unit.parameters)
+
+
+class _FlatLedger(_Fsdp1Ledger):
+    """Without `use_orig_params` the optimizer has the flat parameters, of which a piece may be unused."""
+
+    def __init__(self, layout: Layout, wrapper: Any, units: list[FlatUnit]) -> None:
+        super().__init__(layout, wrapper, units)
+        self._used: dict[Tensor, list[bool]] = {}  # on this rank, since the flat gradient was None
+        self._last_backward: dict[Tensor, int] = {}
+
+    def _note(self, unit: FlatUnit, used: list[bool]) -> None:
+        (flat,), number = unit.parameters, _compat.backward_number()
+        if flat in self._used and not (unit.has_no_gradient() and self._last_backward[flat] != number):
+            used = [now or before for now, before in zip(used, self._used[flat], strict=True)]
+        self._used[flat] = used
+        self._last_backward[flat] = number
+
+    @torch.no_grad()
+    def settle(self, stepping: set[int], optimizer: Optimizer) -> None:
+        flats = [each for each in self.parameters if id(each) in stepping and each.grad is not None]
+        self.refuse_if_held_back(flats)
+        self.reshard()
+        if not flats:
+            return
+        places = [_compat.places_in_the_shard(flat) for flat in flats]
+        own = [self._used.get(flat, [True] * len(each)) for flat, each in zip(flats, places, strict=True)]
+        votes = torch.zeros(sum(map(len, own)), dtype=torch.int32, device=self.layout.device)
+        is_unused = [not used for each in own for used in each]
+        # A rank that has used everything knows the answer, and does not wait for the device.
+        if any(is_unused):
+            gradients = [flat.grad[place] for flat, each in zip(flats, places, strict=True) for place in each]  # type: ignore[index]
+            for index in itertools.compress(itertools.count(), is_unused):
+                votes[index] = ~gradients[index].any()  # The user may have added to a gradient.
+        self._keep_if_unanimous(votes)
+        unanimous = iter(votes.tolist() if any(is_unused) and _compat.has_values(votes) else [0] * len(votes))
+        for flat, each in zip(flats, places, strict=True):
+            used = [not next(unanimous) for _ in each]
+            if not all(used) or is_in_pieces(optimizer, flat):
+                step_in_pieces(optimizer, flat, used)
+                hide_the_gradient(flat, optimizer)

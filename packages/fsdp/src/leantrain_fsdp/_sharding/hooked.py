@@ -43,6 +43,8 @@ def guard_the_order(units: list[nn.Module], *, can_compile: bool) -> None:
 
 
 class _OrderGuard:
+    _leantrain_inert = True
+
     def __init__(self, can_compile: bool) -> None:
         self.can_compile = can_compile
 

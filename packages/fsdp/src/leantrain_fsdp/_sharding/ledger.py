@@ -21,6 +21,7 @@ from .._layout import Layout, local_part
 _ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()  # alike on all ranks
 _numbers = itertools.count()
 _retired = WeakIdKeyDictionary()
+_hidden: "weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[Tensor, Any]]" = weakref.WeakKeyDictionary()
 
 
 class Ledger:
@@ -57,7 +58,7 @@ class Ledger:
             )
 
     @torch.no_grad()
-    def settle(self, stepping: set[int]) -> None:
+    def settle(self, stepping: set[int], optimizer: torch.optim.Optimizer) -> None:
         """Take the gradient from those of `stepping` that no rank has used."""
         parameters = [parameter for parameter in self.parameters if id(parameter) in stepping]
         if not parameters:
@@ -87,6 +88,20 @@ class Ledger:
             dist.all_reduce(votes, dist.ReduceOp.MIN, group)
 
 
+def hide_the_gradient(parameter: Tensor, optimizer: torch.optim.Optimizer) -> None:
+    """Have the step that is beginning pass over a parameter, which keeps its gradient."""
+    if optimizer not in _hidden:
+        optimizer.register_step_post_hook(_show_the_gradients)
+    _hidden.setdefault(optimizer, {})[parameter] = parameter.grad
+    parameter.grad = None
+
+
+def _show_the_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    while _hidden.get(optimizer):
+        parameter, gradient = _hidden[optimizer].popitem()
+        parameter.grad = gradient
+
+
 def retire(parameters: Iterable[Tensor]) -> None:
     """Have optimizers refuse tensors that are not the shards, and whose training would change nothing."""
     _retired.update(dict.fromkeys(parameters, True))
@@ -114,7 +129,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
     def settle(loss: Any = None) -> Any:
         stepping = set(map(id, parameters))
         for ledger in list(_ledgers.values()):
-            ledger.settle(stepping)
+            ledger.settle(stepping, optimizer)
         return loss
 
     closure = kwargs.get("closure", args[1] if len(args) == 2 else None)

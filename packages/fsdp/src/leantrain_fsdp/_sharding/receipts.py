@@ -4,6 +4,7 @@ Meanwhile a parameter without a gradient of its own has a *receipt* in its place
 parameter's shape. What happens to the receipt is done to the held-back gradient at the next backward.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -20,6 +21,18 @@ class _Watched(NamedTuple):
     is_receipt: bool
 
 
+@functools.cache
+def _counting_writes_to_data(kind: type[Tensor]) -> type[Tensor]:
+    """Return a class for a watched gradient, since a write through a plain ``.data`` is not counted."""
+
+    def replace(gradient: Tensor, values: Tensor) -> None:
+        Tensor.data.__set__(gradient, values)  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(gradient)
+
+    namespace = {"data": property(Tensor.detach, replace), "__torch_function__": _compat.plain_torch_function}
+    return type(kind.__name__, (kind,), namespace | {"__slots__": ()})
+
+
 class Receipts:
     def __init__(self, drop: Callable[[Tensor, bool, bool], None]) -> None:
         """`drop` gets a parameter, whether it got None rather than zeros, and whether it had a receipt."""
@@ -33,6 +46,7 @@ class Receipts:
                     parameter.grad = sharded_like(parameter, local.new_full((), -0.0).expand(local.shape))
                 assert parameter.grad is not None
                 self._watched[parameter] = _Watched(parameter.grad, _writes(parameter.grad), is_receipt)
+                parameter.grad.__class__ = _counting_writes_to_data(type(parameter.grad))
 
     def outstanding(self) -> list[Tensor]:
         self.review(self._watched)
@@ -43,8 +57,13 @@ class Receipts:
         parameters = list(self._watched if parameters is None else parameters)
         self.review(parameters)
         for parameter in parameters:
-            if (watched := self._watched.pop(parameter, None)) is not None and watched.is_receipt:
+            if parameter in self._watched and self._stop_watching(parameter).is_receipt:
                 parameter.grad = None
+
+    def _stop_watching(self, parameter: Tensor) -> _Watched:
+        watched = self._watched.pop(parameter)
+        watched.gradient.__class__ = type(watched.gradient).__bases__[0]
+        return watched
 
     def review(self, parameters: Iterable[Tensor]) -> None:
         for parameter in list(parameters):
@@ -56,7 +75,7 @@ class Receipts:
                     "A gradient was edited while no_sync held a part of it back. Edit gradients after the "
                     "last micro-batch, or drop these with zero_grad()."
                 )
-            del self._watched[parameter]
+            self._stop_watching(parameter)
             self._drop(parameter, gradient is None, watched.is_receipt)
             if gradient is watched.gradient and watched.is_receipt:
                 parameter.grad = torch.zeros_like(parameter)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._joining import Mixin, join
+from .._common.joining import Mixin, join
 from .._layout import Layout, is_dtensor, replace_tensors
 from .gather import Bucket, Gather, NoteUse, Unpack, always_recomputed
 from .ledger import Ledger, retire

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import Optimizer
 
 from .._compat import without_trial_steps
+from .._flat_steps import add_own_counters, take_own_counters
 from .ranks import on_each_rank
 
 
@@ -28,6 +29,7 @@ def state_of(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     ]
     with _trained(without, False), without_trial_steps():
         state: dict[str, Any] = get_optimizer_state_dict(model, optimizer)
+    add_own_counters(model, optimizer, state["state"])
     return state
 
 
@@ -65,6 +67,7 @@ def check_fit(stored: dict[str, Any], own_groups: list[dict[str, Any]], optimize
 def restore(model: nn.Module, optimizer: Optimizer, stored: dict[str, Any]) -> None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     frozen = [each for each in parameters if not each.requires_grad and each.is_floating_point()]
+    take_own_counters(model, optimizer, stored["state"])
     groups_before, given = optimizer.param_groups, list[dict[str, Any]]()
     for name in (
         (name for group in stored["param_groups"] for name in group["params"]) if stored["state"] else ()

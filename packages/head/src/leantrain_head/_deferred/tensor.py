@@ -18,13 +18,16 @@ from .._checks import (
 from .._chunked.chunks import formula_gradients, trainable_tensors
 from .._chunked.formula import Formula
 from .._compat import (
+    become,
     compiled_if_dynamo_traces_subclasses,
     dynamo_is_inspecting,
     is_dtensor,
     is_fsdp_hook,
     is_inert_ddp_sink,
     is_observer_hook,
+    keep_autograd_functions_out_of_graphs,
     never_compiled,
+    runs_while_tracing,
     subclasses_disabled,
     tensor_without_storage,
     tree_leaves,
@@ -42,10 +45,26 @@ _METADATA = (
 _PROPERTIES_WITH_VALUES = (".T", ".mT", ".H", ".mH", ".data", ".real", ".__cuda_array_interface__")
 
 
+class _OnLeavingTheGraph:
+    """Turns traced logits into eager ones as their graph returns them.
+
+    The NaN has no place in autograd and no true values, so an autograd function or C++ must never get it. Dynamo
+    only records an assignment to a tensor's attribute, and carries it out once the graph has run.
+    """
+
+    @never_compiled
+    def __set__(self, traced: Tensor, value: tuple[LogitsSource, list[Tensor]]) -> None:
+        source, parents = value  # Dynamo fills the source in later.
+        with subclasses_disabled(), torch.set_grad_enabled(bool(parents)):
+            eager = _eager_logits(source, (traced.shape, traced.dtype, traced.device), parents)
+            become(traced, eager)
+
+
 class DeferredLogits(Tensor):
     """These are deferred logits as Dynamo can trace them: one NaN, expanded to the shape of the logits."""
 
     source: LogitsSource
+    leaving_the_graph = _OnLeavingTheGraph()
 
     @classmethod
     @compiled_if_dynamo_traces_subclasses
@@ -53,6 +72,11 @@ class DeferredLogits(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return _dispatch(func, tuple(args), kwargs or {})
+
+    @never_compiled
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        """Dynamo would crash on torch's own method."""
+        return Tensor.register_hook(self, hook)
 
     def pending_source(self) -> LogitsSource | None:
         """Return the source, as long as it is the whole truth about these logits."""
@@ -137,18 +161,30 @@ def defer_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, head_pass:
 
 
 def defer(source: LogitsSource) -> DeferredLogits:
+    _prepare_dynamo()
     formula = source.formula
+    with subclasses_disabled():
+        parents = [*formula.inputs, *trainable_tensors([formula])] if formula.requires_grad else []
     logits: DeferredLogits
     if torch.compiler.is_compiling():
         nan = torch.full((), float("nan"), dtype=formula.dtype, device=formula.device)
         logits = nan.expand(formula.shape).as_subclass(DeferredLogits)
         logits.source = source
+        logits.leaving_the_graph = source, parents  # type: ignore[assignment]
         return logits
+    return _eager_logits(source, (formula.shape, formula.dtype, formula.device), parents)
+
+
+@runs_while_tracing
+def _prepare_dynamo() -> None:
+    keep_autograd_functions_out_of_graphs(DeferredLogits)
+
+
+def _eager_logits(source: LogitsSource, kind: tuple[Any, ...], parents: list[Tensor]) -> "_EagerLogits":
     with subclasses_disabled():
-        parents = [*formula.inputs, *trainable_tensors([formula])] if formula.requires_grad else []
-        eager: _EagerLogits = _PlaceInGraph.apply(source, *parents)
-        eager.own_history = eager.grad_fn
-    return eager
+        logits: _EagerLogits = _PlaceInGraph.apply(source, kind, *parents)
+        logits.own_history = logits.grad_fn
+    return logits
 
 
 def _dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -216,24 +252,21 @@ class _PlaceInGraph(torch.autograd.Function):
     """Gives the tensor its true place in the autograd graph. Chunked losses bypass it."""
 
     @staticmethod
-    def forward(ctx: Any, source: LogitsSource, *parents: Tensor) -> Tensor:
+    def forward(ctx: Any, source: LogitsSource, kind: tuple[Any, ...], *parents: Tensor) -> Tensor:
         ctx.source, ctx.parent_count = source, len(parents)
         ctx.set_materialize_grads(False)
-        formula = source.formula
-        logits: _EagerLogits = tensor_without_storage(
-            _EagerLogits, formula.shape, formula.dtype, formula.device
-        )
+        logits: _EagerLogits = tensor_without_storage(_EagerLogits, *kind)
         logits.source = source
         return logits
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> Any:
         if upstream is None:
-            return (None,) * (1 + ctx.parent_count)
+            return (None,) * (2 + ctx.parent_count)
         if ctx.source.writes_known < len(ctx.source.writes):
             raise RuntimeError("A view of logits that backward needs was modified in place. Modify a clone.")
         formula = ctx.source.checked_formula()
-        return None, *formula_gradients(formula, upstream, ctx.source.head_pass.chunk_bytes)
+        return None, None, *formula_gradients(formula, upstream, ctx.source.head_pass.chunk_bytes)
 
 
 class _WithHistoryOf(torch.autograd.Function):

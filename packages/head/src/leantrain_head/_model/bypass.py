@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._common.joining import Mixin, join, leave
 from .._compat import is_in_backward, remove_forward_hooks, tree_leaves
-from .._joining import Mixin, join, leave
 from .._whole import FullLogitsWarning, chunked_losses
 from .projection import find_projections, is_deferring
 

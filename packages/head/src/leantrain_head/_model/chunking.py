@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from .. import _counting
 from .._checks import check_chunk_bytes
 from .._common.device import has_streams
+from .._common.joining import Mixin, accelerate_calls_the_class, join, leave
 from .._compat import runs_while_tracing
 from .._deferred.head_pass import HeadPass
-from .._joining import Mixin, accelerate_calls_the_class, join, leave
 from .bypass import stop_watching, watch_the_body
 from .projection import DeferringProjection, call_deferring, find_projections, is_deferring, join_projections
 
@@ -68,7 +68,8 @@ def run_pass(owner: Any, forward: Callable[..., Any], args: Any, kwargs: dict[st
     head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
     shift = chunking.shift if head_pass.is_hurried else None
     if shift is not None and isinstance(labels, Tensor) and labels.ndim and has_streams(labels.device):
-        head_pass.expectation = _counting.Expectation(labels, shift)
+        # unpad_model may have read the labels already. A stale copy would only make a wrong guess.
+        head_pass.expectation = _counting.Expectation(getattr(labels, "_leantrain_on_host", labels), shift)
     output = call_deferring(chunking.head_of(owner), head_pass, forward, args, kwargs)
     if for_loss:
         if not head_pass.accounted_for:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._chunked.formula import Formula, Node
 from .._chunked.layer_state import LayerAsItWas
+from .._common.joining import Mixin, join
 from .._compat import (
     compiled_if_dynamo_traces_subclasses,
     is_dtensor,
@@ -22,7 +23,6 @@ from .._deferred.checksum import Checksum
 from .._deferred.head_pass import HeadPass
 from .._deferred.source import LogitsSource
 from .._deferred.tensor import defer, defer_linear
-from .._joining import Mixin, join
 from .._tiling import byte_limit
 from .probe import why_not_row_wise
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._joining import accelerate_calls_the_class
+from .._common.joining import accelerate_calls_the_class
 from .._model.chunking import run_pass
 from .fused_call import FusedCall
 

@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 from .. import _compat
+from .._common.joining import Mixin, join, leave
 from .._compiled.annotation import Annotator
 from .._compiled.partition import choose_saved
 from .._compiled.surroundings import Surroundings, awaits_a_reader
 from .._eager.call_log import CallLog, first_tensor_shape
 from .._eager.tape import Tape
-from .._joining import Mixin, join, leave
 from .._offloading import courier
 from .._policy.module_paths import ModulePaths, traced_module_path
 from .._policy.policy import Policy, PolicyWarning

@@ -11,7 +11,7 @@ from torch import nn
 from .. import _compat
 from .._blocks.apply import Blocks, list_blocks, remove_policy
 from .._blocks.block import Attachment, PolicyBlock, attach, governor_of, warn
-from .._joining import Mixin, join, leave
+from .._common.joining import Mixin, join, leave
 from .._planning.planner import BudgetError
 from .._text import format_bytes
 from .._watching.ledger import Ledger

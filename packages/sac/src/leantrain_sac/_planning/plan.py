@@ -9,7 +9,7 @@ from torch import nn
 
 from .._blocks.apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
 from .._blocks.block import Attachment, Measured, attach
-from .._joining import is_mixin
+from .._common.joining import is_mixin
 from .._policy.policy import Policy
 from .._text import format_bytes, format_table
 from . import drawing, plan_file

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _compat
-from .._joining import Mixin, join, leave
+from .._common.joining import Mixin, join, leave
 from .loop import Stage
 from .ops import ResultKind, Tiled, stages_of, ticket_for
 from .probe import Call, Finding, examine

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._joining import is_mixin
+from .._common.joining import is_mixin
 from .loop import SkippingGemms, Stage, run_backward, run_forward
 from .trace import SHORT, Traced, Unfit, trace
 from .twins import tensor_at, twin_of

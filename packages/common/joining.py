@@ -1,7 +1,7 @@
 """Put a mixin in front of one module's class, in a way that stacks, copies, pickles and comes off again.
 
 A *joined class* has two bases: a *mixin*, and the class that the module had before. The packages that do
-this cannot import one another, so each has a copy of this file, and docs/architecture.md is their contract.
+this cannot import one another, and may be of different versions. docs/architecture.md is their contract.
 """
 
 import functools

@@ -1,0 +1,40 @@
+"""Find out in backward whether a loss has read the outputs at padding, before any optimizer can step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._common.device import current_stream, has_streams, record_event
+from .._compat import after_backward, tree_leaves
+from .layout import Layout
+
+
+def watch_for_reads(output: Any, layout: Layout, refuse: Callable[[], None], *, also_frozen: bool) -> None:
+    for tensor in dict.fromkeys(each for each in tree_leaves(output) if isinstance(each, Tensor)):
+        has_tokens = tensor.shape[:2] == layout.shape or tensor.shape[:1] == (layout.slots,)
+        if has_tokens and tensor.is_floating_point() and (tensor.requires_grad or also_frozen):
+            tensor.requires_grad_().register_hook(functools.partial(_inspect, layout, refuse))
+
+
+def _inspect(layout: Layout, refuse: Callable[[], None], gradient: Tensor | None) -> None:
+    if gradient is None:
+        return
+    is_read = torch.linalg.vector_norm(gradient.reshape(layout.slots, -1), torch.inf, 1) > 0
+    finding = is_read.index_fill_(0, layout.kept.to(gradient.device), False).any()
+    if not has_streams(gradient.device):
+        if finding:
+            refuse()
+        return
+    # The host waits for this only once it has queued the whole backward, so the device never idles.
+    finding = finding.to("cpu", non_blocking=True)
+    arrival = record_event(current_stream(gradient.device))
+
+    def check() -> None:
+        arrival.synchronize()
+        if finding:
+            refuse()
+
+    after_backward(check)

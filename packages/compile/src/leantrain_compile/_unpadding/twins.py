@@ -1,0 +1,146 @@
+"""Make a *twin* of a module for a trace: its own code and attributes, with fake tensors and without hooks.
+
+A twin notes each attribute that the code reads. As with Dynamo's guards, the trace then holds for any module
+of the same classes in which those attributes are equal.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._common.joining import is_mixin
+from .._compat import all_modules, child_names
+from .._forward import CompiledForward
+
+Read = tuple[int, tuple[str, ...]]  # a module's index, and the names that lead from it to an attribute
+# A module with this attribute has shown on numbers that it is tokenwise. The value describes its results.
+TESTED = "_tokenwise_results"
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, types.FunctionType)
+_UNWATCHED = frozenset({*vars(nn.Module()), "gradient_checkpointing", "forward"} - {"training"})
+
+
+class Inventory:
+    """Lists a module and all inside it, as they are at present."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.modules = all_modules(root)
+        self.structure = tuple([(code_of(each), child_names(each)) for each in self.modules])
+
+    def value_of(self, read: Read) -> Hashable:
+        index, (name, *further) = read
+        item = vars(self.modules[index]).get(name)
+        return _summary(getattr(item, further[0], None) if further else item)
+
+
+def code_of(module: nn.Module) -> tuple[type[nn.Module], Any, Hashable]:
+    """Return a module's own class, the function that is its `forward`, and its tested results if any."""
+    cls, state = _own_class(type(module)), vars(module)
+    forward = state.get("forward")
+    while forward is not None:
+        if isinstance(forward, CompiledForward):
+            forward = forward.replaced
+        elif "_old_forward" in state and forward is not state["_old_forward"] and _is_accelerates(forward):
+            forward = state["_old_forward"]
+        else:
+            break
+    function = getattr(forward, "__func__", None) if getattr(forward, "__self__", None) is module else None
+    # A kernel from the Hub computes what the class does, in code that cannot be traced.
+    if forward is None or function is type(module).forward or "_kernel_repo" in state:
+        function = cls.forward
+    return cls, function, state.get(TESTED)
+
+
+def _is_accelerates(forward: Any) -> bool:
+    return str(getattr(getattr(forward, "func", None), "__module__", None)).startswith("accelerate.")
+
+
+@functools.cache
+def _own_class(cls: type[nn.Module]) -> type[nn.Module]:
+    """Return the class without what our packages and FSDP2 have put in front of it."""
+
+    def is_added(base: type) -> bool:
+        return is_mixin(base) or base.__name__ == "FSDPModule"
+
+    return next(each for each in cls.__mro__ if not any(map(is_added, each.__mro__)))
+
+
+def _summary(item: Any) -> Hashable:
+    if isinstance(item, _PLAIN):
+        return item
+    if isinstance(item, dict):
+        item = list(item.items())
+    return tuple(map(_summary, item)) if isinstance(item, list | tuple) else type(item)
+
+
+class Twins:
+    """Makes the twins of an inventory. `stand_in` gives the `forward` of a module that is not to be traced."""
+
+    def __init__(
+        self, inventory: Inventory, stand_in: Callable[[nn.Module], Callable[..., Any] | None]
+    ) -> None:
+        self.reads: set[Read] = set()
+        twins = {module: object.__new__(_watching(code_of(module)[0])) for module in inventory.modules}
+        for index, module in enumerate(inventory.modules):
+            twin, note = twins[module], functools.partial(self._note, index)
+            state = {name: _copied(item, twins) for name, item in vars(module).items()}
+            if "config" in state:
+                state["config"] = _WatchedConfig(state["config"], note)
+            forward = stand_in(module) or types.MethodType(code_of(module)[1], twin)
+            vars(twin).update(state, forward=forward, gradient_checkpointing=False, _note_a_read=note)
+        self.modules: list[nn.Module] = list(twins.values())
+
+    def _note(self, index: int, *names: str) -> None:
+        self.reads.add((index, names))
+
+
+def is_quantised(module: nn.Module) -> bool:
+    """Tell whether a weight has state beside its values, which a twin would share and might change."""
+    weights = module.parameters(recurse=False)
+    return any(not each.is_floating_point() or hasattr(each, "quant_state") for each in weights)
+
+
+def _copied(item: Any, twins: dict[nn.Module, nn.Module]) -> Any:
+    if isinstance(item, nn.Module):
+        return twins.get(item, item)
+    if isinstance(item, Tensor):
+        fake = torch.empty(
+            item.shape, dtype=torch.float32 if item.is_floating_point() else item.dtype, device="cpu"
+        )
+        return nn.Parameter(fake, requires_grad=False) if isinstance(item, nn.Parameter) else fake
+    if isinstance(item, dict):
+        copy = item.copy()
+        copy.update({key: _copied(value, twins) for key, value in item.items()})
+        return copy
+    return type(item)(_copied(each, twins) for each in item) if type(item) in (list, set) else item
+
+
+@functools.cache
+def _watching(cls: type[nn.Module]) -> type[nn.Module]:
+    def get(twin: nn.Module, name: str) -> Any:
+        state = object.__getattribute__(twin, "__dict__")
+        is_data = name in state or not inspect.isroutine(getattr(cls, name, None))
+        if is_data and not name.startswith("__") and name not in _UNWATCHED:
+            state["_note_a_read"](name)
+        return object.__getattribute__(twin, name)
+
+    def call(twin: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return twin.forward(*args, **kwargs)
+
+    return type(
+        cls.__name__, (cls,), {"__getattribute__": get, "__call__": call, "__module__": cls.__module__}
+    )
+
+
+class _WatchedConfig:
+    def __init__(self, config: Any, note: Callable[..., None]) -> None:
+        self._config = config
+        self._note = note
+
+    def __getattr__(self, name: str) -> Any:
+        self._note("config", name)
+        return getattr(self._config, name)
