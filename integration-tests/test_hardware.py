@@ -116,6 +116,14 @@ def test_a_damaged_report_is_put_aside(hardware, tmp_path, damage):
     assert [file.read_text() for file in tmp_path.glob("report-*.json")] == [damaged]
 
 
+def test_a_report_of_format_1_opens_whole(parts, tmp_path):
+    stored = json.loads((ROOT / "integration-tests/released/ca9562f/report.json").read_text())
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    report = __import__("report").Report(tmp_path, stored["machine"])
+    assert report.outcomes == stored["parts"] != {}
+    assert json.loads((tmp_path / "report.json").read_text()) == stored
+
+
 def test_no_gpu_or_no_such_part(hardware, monkeypatch, capsys):
     before = hardware("fine")[1:]
     monkeypatch.setitem(MACHINES, "cuda", MACHINES["cpu"])

@@ -13,7 +13,7 @@ REQUIRED = {"torch", "typing_extensions"}
 # Extras, and the only files that may import them.
 OPTIONAL = {
     "triton": {"triton_tiles.py", "triton_gemm.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
-    "transformers": {"fused_call.py", "attention.py"},
+    "transformers": {"fused_call.py", "attention.py", "masks.py"},
     "matplotlib": {"drawing.py"},
     "safetensors": {"weights.py"},
 }

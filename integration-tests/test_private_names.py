@@ -13,12 +13,14 @@ NOT_TORCHS = {
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
     "_attn_implementation",  # transformers'
     "_gradient_checkpointing_func",  # transformers' and diffusers'
+    "_kernel_repo",  # of the library for kernels from the Hub
     "_fused_forward",  # TRL's
     "_old_forward",  # accelerate's
     *(
         "_compiled_forward",
         "_governor",
         "_is_unpadded",
+        "_leantrain_on_host",
         "_layout",
         "_ledger",
         "_leantrain_inert",

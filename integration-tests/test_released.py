@@ -1,4 +1,4 @@
-"""What programs call and what users stored with version 0.1.0 keep working. released/ has its files."""
+"""What programs call and what users stored with earlier releases keep working. released/ has its files."""
 
 import copy
 import inspect
@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import leantrain_gemm
-from leantrain_compile import compile_report, load_compile_cache, uncompile_model
+from head_reference import gemm_flops
+from leantrain_compile import compile_report, load_compile_cache, repad_model, uncompile_model, unpad_model
 from leantrain_fsdp import load_checkpoint
 from leantrain_gemm.__main__ import main
 from leantrain_head import linear_cross_entropy, unchunk_head
@@ -61,6 +62,29 @@ def test_a_pickled_model_trains_with_its_transforms_and_can_be_rid_of_them(name)
         assert len(compile_report(model).compiled_blocks) == 3
     remove_policy(uncompile_model(unchunk_head(model)).blocks)
     assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
+
+
+@pytest.mark.parametrize("first", [copy.deepcopy, unpad_model, lambda model: model])
+def test_a_pickled_model_without_padding_still_skips_it_and_can_be_rid_of_that(first):
+    def outputs(model):
+        output = model.train()(**batch)
+        return output.loss, torch.autograd.grad(output.loss, list(model.parameters()))
+
+    model, reference, batch = first(stored("ca9562f/lean")), stored("ca9562f/plain"), stored("ca9562f/batch")
+    for _ in range(2):
+        torch.testing.assert_close(outputs(model), outputs(reference))
+        assert gemm_flops(lambda: model.model(**batch)) < 0.8 * gemm_flops(lambda: reference.model(**batch))
+    for each in (model, stored("ca9562f/lean")):
+        remove_policy(unchunk_head(repad_model(each)).model.layers)
+        assert [type(part) for part in each.modules()] == [type(part) for part in reference.modules()]
+        torch.testing.assert_close(outputs(each), outputs(reference), rtol=0, atol=0)
+
+
+def test_a_plan_of_version_2():
+    found = Plan.load(FILES / "ca9562f/plan.json")
+    assert json.loads((FILES / "ca9562f/plan.json").read_text())["version"] == 2
+    assert any(entry.policy for entry in found.blocks)
+    found.apply(stored("ca9562f/plain").model.layers)
 
 
 def test_a_pickle_loads_before_any_package_is_imported():

@@ -5,6 +5,7 @@ Without `--thorough`, a few of each stand for the rest.
 
 import copy
 import functools
+import gc
 import zlib
 
 import peft
@@ -37,6 +38,7 @@ OPTIONS = {
     "WAVEFT": LAYERS | {"n_frequency": 50},
 }
 METHODS = {name.value: (name, OPTIONS.get(name.value)) for name in peft.PEFT_TYPE_TO_CONFIG_MAPPING}
+del METHODS["PVERA"]  # It draws noise, which like dropout differs in rows of other shapes.
 METHODS["DoRA"] = peft.PeftType.LORA, LAYERS | {"use_dora": True}
 METHODS["activated LoRA"] = (
     peft.PeftType.LORA,
@@ -57,7 +59,8 @@ def batch_with(mask):
     """The first token after padding has a label too, as trainers' collators leave it."""
     ids = torch.randint(3, 250, mask.shape, generator=torch.Generator().manual_seed(0))
     ids[:, 5] = 7
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    labels = ids.masked_fill(mask == 0, -100)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False}
 
 
 def outcome(model, batch, *, trains=True, embeds=False, noise=False):
@@ -120,18 +123,19 @@ def test_an_architecture(kind):
     except Exception:
         pytest.skip("it cannot be built small")
     try:
-        model = unpad_model(copy.deepcopy(reference))
+        model = unpad_model(without_dropout(build(kind)[0]))
     except ValueError as refusal:
         pytest.skip(str(refusal).partition(": ")[2][:80])
     for side, mask in MASKS.items():
         batch = batch_with(mask)
-        unlabelled = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        unlabelled = {name: batch[name] for name in batch if name != "labels"}
         cases = {
             "training": (batch, {}),
             "evaluation": (batch, {"trains": False}),
             "a loss of one's own": (unlabelled, {}),
             "logits_to_keep": (unlabelled | {"logits_to_keep": 30}, {}),
             "a cache": (batch | {"use_cache": True}, {}),
+            "the default cache": (batch | {"use_cache": None}, {}),
             "inputs_embeds": (batch, {"embeds": True}),
             "NEFTune": (batch, {"noise": True}),
         }
@@ -139,7 +143,9 @@ def test_an_architecture(kind):
             cases["an auxiliary loss"] = batch | {"output_router_logits": True}, {}
         for name, (given, options) in cases.items():
             assert_equal_to_padded(model, reference, given, (side, name), **options)
-    assert_saves_work(model, reference)
+    # FlopCounterMode fails on Reformer, and GIT's own loss without an image.
+    if kind not in ("reformer", "git"):
+        assert_saves_work(model, reference)
 
     method = sorted(METHODS)[zlib.crc32(kind.encode()) % len(METHODS)]
     try:
@@ -155,7 +161,7 @@ def test_an_architecture(kind):
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 @pytest.mark.parametrize("method", sorted(METHODS))
 @pytest.mark.repeat(
-    when=lambda method, kind, comes_first: comes_first or method not in ("DoRA", "PROMPT_TUNING")
+    when=lambda method, kind, comes_first: comes_first or method not in ("DoRA", "OSF", "PROMPT_TUNING")
 )
 def test_a_method_of_peft(method, kind, comes_first):
     plain = build(kind)[0]
@@ -168,6 +174,8 @@ def test_a_method_of_peft(method, kind, comes_first):
         model = unpad_model(adapted(plain, method)) if comes_first else adapted(unpad_model(plain), method)
     except ValueError as refusal:
         pytest.skip(str(refusal).partition(": ")[2][:80])
+    outcome(model, batch_with(RIGHT))
+    gc.collect()  # Nothing that is left of a trace may harm the model as it goes.
     for side, mask in MASKS.items():
         for trains in (True, False):
             assert_equal_to_padded(model, reference, batch_with(mask), side, trains=trains)

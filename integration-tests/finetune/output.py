@@ -1,7 +1,7 @@
 """Keep the output folder to one run's results, and replace them only by complete ones.
 
-While the folder holds a model, a run writes to `unfinished/` inside it. Once that run has saved its own model,
-the two change places by renames, which the next run completes if this one is killed among them.
+While the folder holds a model, a run writes to `unfinished/` inside it. Once that run has saved its own
+model, the two change places by renames, which the next run completes if this one is killed among them.
 """
 
 import shutil
@@ -88,7 +88,8 @@ def change_places(output: Path) -> None:
         progress = [
             path for path in _found(output, *_PROGRESS) if _CONTINUES not in names or path.name in names
         ]
-        # A model supersedes a model and adapters supersede adapters, and a run its own beginning. All else is kept.
+        # A model supersedes a model and adapters supersede adapters, and a run its own beginning. All else is
+        # kept.
         supersedes = (
             not _found(output, *(_MODEL if "adapter_config.json" in names else _ADAPTERS)) or _ADAPTS in names
         )

@@ -142,7 +142,7 @@ class Template:
         return options
 
     def _tools_in(self, messages: list[Message], tools: Any) -> Any:
-        """Look at the keys for tools that a message may have. A list that the template does not read moves."""
+        """Return the chat's tools, which may stand in a message, where the template may not look."""
         for number, message in enumerate(messages):
             for key in [
                 key for key in message if key != "tool_calls" and _OF_TOOLS.fullmatch(key) and message[key]

@@ -26,8 +26,9 @@ def lines_of(file: File, most: int | None = None) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: text.readline(most + 1), ""), 1):
             if _NO_TEXT.search(line):
                 raise DataError(
-                    f"{file.path}, line {number}: not UTF-8 text. Save the file as UTF-8. Unpack an archive, save a "
-                    f"spreadsheet as CSV, pass --format, or name a compressed file by its kind: {', '.join(COMPRESSIONS)}."
+                    f"{file.path}, line {number}: not UTF-8 text. Save the file as UTF-8. Unpack an archive, "
+                    "save a spreadsheet as CSV, pass --format, or name a compressed file by its kind: "
+                    f"{', '.join(COMPRESSIONS)}."
                 )
             if len(line) > most:
                 raise DataError(

@@ -90,8 +90,8 @@ def _refuse_records(file: File, known: Collection[str]) -> None:
     if is_json or is_a_table(lines, known):
         kind, format = ("JSON", "json") if is_json else ("a table", "csv")
         raise DataError(
-            f"{file.path} looks like {kind}, but its name says text. Pass --format {format} to read its rows, or "
-            "--format text to train on it as it is."
+            f"{file.path} looks like {kind}, but its name says text. Pass --format {format} to read its "
+            "rows, or --format text to train on it as it is."
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from compile_models import Block, Stack, assert_same_step, compiled_copy, features
-from leantrain_compile import compile_report, uncompile_model
+from leantrain_compile import CompileWarning, compile_report, uncompile_model
 
 each_backend = pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.repeat)]
@@ -47,6 +47,40 @@ class Drifting(Block):
 @each_backend
 def test_backward_does_not_read_a_buffer_that_forward_has_overwritten(backend):
     assert_same_step(compiled_copy(plain := Stack(Drifting, depth=2), backend=backend), plain, features())
+
+
+class WritingThroughData(Drifting):
+    def forward(self, hidden):
+        hidden = Block.forward(self, hidden * self.drift.clone())
+        self.write(self.drift)
+        return hidden + self.drift.data
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda drift: drift.data.mul_(2),
+        lambda drift: drift.data[:2].zero_(),
+        lambda drift: setattr(drift, "data", drift + 1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.* ran eagerly, because it writes through")
+def test_a_write_through_data_keeps_its_place(write, monkeypatch):
+    monkeypatch.setattr(WritingThroughData, "write", staticmethod(write), raising=False)
+    model = compiled_copy(plain := Stack(WritingThroughData, depth=2), backend="inductor")
+    assert_same_step(model, plain, features())
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_hook_for_all_modules_fires_while_it_is_registered():
+    model = compiled_copy(plain := Stack())
+    assert_same_step(model, plain, features())
+    doubling = nn.modules.module.register_module_forward_hook(lambda *call: 2 * call[2])
+    with doubling, pytest.warns(CompileWarning, match="is for all modules"):
+        assert_same_step(model, plain, features())
+    assert_same_step(model, plain, features())
+    assert compile_report(model).blocks["layers.0"].compiled == 2
 
 
 class DropPath(nn.Module):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._compile import _disable_dynamo
@@ -75,6 +75,9 @@ def resolve_backend(
             # Workaround (drop with torch 2.7): kernels for exactly one CPU thread overwrite where they should
             # add, as in `index_add`, https://github.com/pytorch/pytorch/pull/147961.
             options = {"cpp.dynamic_threads": True, **(options or {})}
+        if not torch_at_least("2.5") and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            # Workaround (drop with torch 2.5): AVX-512 kernels lose an embedding's gradient at some widths.
+            options = {"cpp.simdlen": 256, **(options or {})}
         return torch._TorchCompileInductorWrapper(mode, options, dynamic)
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
 
@@ -399,6 +402,22 @@ def reads_weights(graph: torch.fx.GraphModule, inputs: list[Any]) -> bool:
     return named or any(isinstance(value, torch.nn.Parameter) for value in inputs)
 
 
+def writes_through_data(graph: torch.fx.GraphModule) -> bool:
+    """Tell whether traced code assigns to a tensor's `.data`, or changes that in place."""
+    graphs = [part.graph for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+    for node in (node for each in graphs for node in each.nodes):
+        name = getattr(node.target, "__name__", None)
+        if name == "set_" or (name == "_get_data_attr" and node.meta["example_value"]._version):
+            return True
+    return False
+
+
+def leave_the_frame_eager() -> NoReturn:
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
@@ -476,7 +495,7 @@ def cpp_toolchain_warming() -> Iterator[None]:
 
 
 def remove_hooks(module: torch.nn.Module, kinds: type | tuple[type, ...]) -> None:
-    """Remove forward hooks by their type or their owner's, since a handle does not follow them into a pickle."""
+    """Remove forward hooks by their or their owner's type. A handle does not follow them into a pickle."""
     marks = module._forward_pre_hooks_with_kwargs, module._forward_hooks_always_called
     for table in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(table.items()):

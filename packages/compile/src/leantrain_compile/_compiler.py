@@ -18,12 +18,14 @@ from ._compat import (
     DynamoLog,
     cpp_toolchain_warming,
     eager_is_forced,
+    leave_the_frame_eager,
     make_transformers_traceable,
     optimize,
     reads_weights,
     resolve_backend,
     tracing_settings,
     uses_cuda_graphs,
+    writes_through_data,
 )
 from ._report import BlockRuns, Event, explain_graph_break, explain_recompile
 
@@ -80,6 +82,7 @@ class Compiler:
         # unroll them for each length, so further ones run eagerly.
         self._loops: set[types.CodeType] = set()
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
+        self._writes_through_data = False
         self.replays_cuda_graphs = shared and uses_cuda_graphs(self._backend)
         self._call: tuple[str, Any] = "", None  # the name and the module of the one that is running
         self._recompiles_by_policy: dict[tuple[str | None, ...], int] = {}
@@ -178,6 +181,8 @@ class Compiler:
     def _why_eager(self) -> str:
         if eager_is_forced():
             return "torch.compiler.set_stance asked for that, as a memory planner does while it measures."
+        if self._writes_through_data:
+            return "it writes through `.data`, which a graph would get wrong. Write in place under no_grad."
         if len(self.recompiles) + 1 >= self._most_graphs(len(self._recompiles_by_policy)):
             return (
                 f"it reached the limit on graphs: {self.recompiles[-1].cause}. {self.recompiles[-1].remedy}"
@@ -205,6 +210,11 @@ class Compiler:
                 self.graph_breaks.append(Event(name, *explanation, location, reason))
 
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        # Workaround (no fix up to torch 2.16): inductor does not see such a write, and may move reads past
+        # it.
+        if writes_through_data(graph):
+            self._writes_through_data = True
+            leave_the_frame_eager()
         weighted = reads_weights(graph, inputs)
         swaps = self.options.cpu_attention and self.options.backend == "inductor"
         compiled = (with_attention(self._backend, inputs) if swaps else self._backend)(graph, inputs)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ._compat import is_in_func_transform, is_view, remove_hooks, with_copies_of_tensors, write_count
 from ._compiler import Compiler
+from ._hooks import foreign_hook
 from ._kv_cache import holds_cache
 from ._output_capture import OutputCapture
 from ._report import BlockRuns
@@ -81,6 +82,10 @@ class CompiledForward:
         if holds_cache(args, kwargs):
             generating = self.compiler.cache_was_requested and not torch.is_grad_enabled()
             self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=generating)
+            return self._run_eagerly(args, kwargs)
+        if hook := foreign_hook([]):
+            reason = f"the hook {hook} is for all modules, and a graph would not notice it come or go."
+            self.compiler.ran_eagerly(self.name, self.runs, reason, expected=False)
             return self._run_eagerly(args, kwargs)
         stand_in = _stand_in(args[0], module) if self.compiler.shared and args else None
         if stand_in is None:

@@ -276,7 +276,7 @@ class FlatUnit:
         call_before(self._handle, "_reset_flat_param_grad_info_if_needed", prepare)
 
     def on_gradients(self, callback: Callable[[list[bool]], None]) -> None:
-        """Tell `callback`, in each backward, which of the unit's own parameters got a gradient on this rank."""
+        """Tell `callback`, in each backward, which pieces of the flat parameter this rank has used."""
         original = self._handle._get_unflat_views
 
         def views_of(*args: Any) -> Any:

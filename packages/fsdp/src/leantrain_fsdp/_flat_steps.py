@@ -27,8 +27,8 @@ def is_in_pieces(optimizer: Optimizer, flat: Tensor) -> bool:
 def step_in_pieces(optimizer: Optimizer, flat: Tensor, used: list[bool]) -> None:
     if not type(optimizer).__module__.startswith("torch.optim."):
         raise RuntimeError(
-            f"No rank has used some of a block's parameters, and {type(optimizer).__name__} would still move them, "
-            "since it sees the block as one tensor. Pass use_orig_params=True to shard()."
+            f"No rank has used some of a block's parameters, and {type(optimizer).__name__} would still move "
+            "them, since it sees the block as one tensor. Pass use_orig_params=True to shard()."
         )
     assert flat.grad is not None
     places, state = _compat.places_in_the_shard(flat), optimizer.state[flat]

@@ -212,6 +212,14 @@ def test_zeroing_some_of_the_held_back_gradients(mode):
     assert_same_gradients(model, plain)
 
 
+@on_ranks()
+def test_flat_pieces_are_refused_to_an_optimizer_that_needs_whole_weights():
+    model, reference = pair("fsdp1")
+    with pytest.raises(RuntimeError, match="Adafactor takes statistics of whole weights"):
+        torch.optim.Adafactor(model.parameters()).step(lambda: local_loss(model, batch()).backward())
+    assert_same_weights(model, reference, 0)
+
+
 def zero_by_hand(model, way):
     for gradient in [each.grad for each in model.parameters() if each.grad is not None]:
         (gradient.data if way == "data" else gradient.detach()).zero_()

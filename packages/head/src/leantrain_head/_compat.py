@@ -82,8 +82,8 @@ def tensor_without_storage(cls: type[Tensor], shape: Any, dtype: torch.dtype, de
 @functools.cache
 def keep_autograd_functions_out_of_graphs(kind: type[Tensor]) -> None:
     """Have Dynamo break the graph at an autograd function that gets a tensor of this class."""
-    # Workaround (no fix up to torch 2.16): Dynamo goes by the tensor's own `requires_grad` and not by what its
-    # class says, and would then differentiate the function's forward in place of running its backward.
+    # Workaround (no fix up to torch 2.16): Dynamo goes by the tensor's own `requires_grad` and not by what
+    # its class says, and would then differentiate the function's forward in place of running its backward.
     from torch._dynamo.exc import Unsupported
     from torch._dynamo.variables.misc import AutogradFunctionVariable
 

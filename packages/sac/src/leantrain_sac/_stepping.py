@@ -3,8 +3,8 @@
 A *spent* gradient stands in its place until ``optimizer.step()``, and raises on any use that would have
 changed the step. The first step only *parks* its gradients on the host, so that such a loop harms no weight.
 
-A weight's step *waits* while anything may still need its old values: an alias that backward has saved, or code
-that the first step has shown to read it before ``optimizer.step()``.
+A weight's step *waits* while anything may still need its old values: an alias that backward has saved, or
+code that the first step has shown to read it before ``optimizer.step()``.
 """
 
 import functools
@@ -28,8 +28,9 @@ from ._weak import weakly
 
 _REMEDY = "or leave out step_in_backward."
 _ACCUMULATION = (
-    "A weight got a second gradient before optimizer.step(), but step_in_backward cannot accumulate gradients "
-    f"or skip a step. Take one backward for each step and no reentrant checkpoint of shared weights, {_REMEDY}"
+    "A weight got a second gradient before optimizer.step(), but step_in_backward cannot accumulate "
+    "gradients or skip a step. Take one backward for each step and no reentrant checkpoint of shared "
+    f"weights, {_REMEDY}"
 )
 _CLIPPING = (
     "step_in_backward cannot clip by the global norm, which is known only after the last gradient. Turn "
@@ -94,24 +95,16 @@ class _Spent(Tensor):
 
 
 _METADATA = (
-    "size",
-    "dim",
-    "ndimension",
-    "numel",
-    "nelement",
-    "element_size",
-    "stride",
-    "get_device",
-    "__len__",
-)
-_METADATA += (
-    "is_floating_point",
-    "is_complex",
-    "is_contiguous",
-    "__hash__",
-    "__set__",
-    "__delete__",
-    "requires_grad_",
+    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "stride", "get_device", "__len__"),
+    *(
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+        "requires_grad_",
+        "__hash__",
+        "__set__",
+        "__delete__",
+    ),
 )
 _PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real")
 
@@ -129,11 +122,11 @@ def _with_reads_noticed(kind: type[Tensor]) -> type[Tensor]:
         with _compat.subclasses_disabled():
             return function(*args, **(kwargs or {}))
 
-    return type(kind.__name__, (kind,), {"__torch_function__": classmethod(notice), "_plain_class": kind})
+    return type(kind.__name__, (kind,), {"__torch_function__": classmethod(notice), "plain_class": kind})
 
 
 def _stop_noticing(parameter: Tensor) -> None:
-    parameter.__class__ = getattr(type(parameter), "_plain_class", type(parameter))
+    parameter.__class__ = getattr(type(parameter), "plain_class", type(parameter))
 
 
 class SteppingInBackward:
@@ -220,8 +213,9 @@ class SteppingInBackward:
         self._read_late.add(parameter)
         if parameter not in self._waiting:
             raise RuntimeError(
-                "A weight was read after step_in_backward had stepped it, and before optimizer.step(), which the "
-                f"first step did not do. Take one backward for each step and read weights after that, {_REMEDY}"
+                "A weight was read after step_in_backward had stepped it, and before optimizer.step(), "
+                "which the first step did not do. Take one backward for each step and read weights after "
+                f"that, {_REMEDY}"
             )
 
     def _before_the_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:

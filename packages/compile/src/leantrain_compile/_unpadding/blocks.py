@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._common.joining import Mixin, join, leave
-from .._compat import after_backward, hooks_of, is_in_backward, map_tensors, never_traced
+from .._compat import after_backward, is_in_backward, map_tensors, never_traced
 from .batch import Batch, Recordings
 from .layout import Indices
 from .masks import DeferredMask
@@ -19,11 +19,11 @@ from .signature import Kind, Signature, Tokens, describe_call, leaves_of, map_le
 from .trace import mixing_in
 from .twins import TESTED, Inventory, code_of
 
-# These tell flash attention where examples end. "sdpa" ignores them, and they would make Dynamo compile again.
+# These tell flash attention where examples end. "sdpa" ignores them, and they would make Dynamo compile
+# again.
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 # Gathering costs a part about as much as this share of its tokens does.
 _LEAST_SKIPPED = 1 / 8
-_HARMLESS_HOOKS = ("torch.", "transformers.utils.output_capturing")
 _Finish = Callable[[Any], Any]
 
 
@@ -56,16 +56,6 @@ class Route:
                 return f"{path} now {mixing.reason}"
             _join_a_part(part, call)  # An adapter may have taken its place.
         return None
-
-
-def foreign_hook(modules: list[nn.Module]) -> str | None:
-    """Name a hook on these modules, or on all, that may read a shape, a position or the padding."""
-    for hook in hooks_of(modules):
-        function = getattr(hook, "func", hook)
-        is_ours = hasattr(getattr(function, "__self__", function), "_leantrain_inert")
-        if not is_ours and not str(getattr(function, "__module__", "")).startswith(_HARMLESS_HOOKS):
-            return str(getattr(function, "__qualname__", type(function).__name__))
-    return None
 
 
 def modules_outside(
@@ -153,7 +143,8 @@ def _call_a_part(
     def widen(tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
             return None
-        # Padding gets a real token's values. With zeros, a later division could make NaN, which masks let through.
+        # Padding gets a real token's values. With zeros, a later division could make NaN, which masks let
+        # through.
         is_row = tensor.shape[0] == 1
         sources = indices.sources.to(tensor.device)
         tokens = (tensor.squeeze(0) if is_row else tensor).index_select(0, sources.flatten())

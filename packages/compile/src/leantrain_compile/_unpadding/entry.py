@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import all_modules, never_traced, unwrapped
+from .._hooks import foreign_hook
 from . import attention, masks
 from .batch import Batch
-from .blocks import foreign_hook, running
+from .blocks import running
 from .kernels import choose_attention_kernels
 from .layout import Layout
 from .masks import deferring
@@ -86,6 +87,7 @@ class Unpad:
     has_exact_leads: bool = True
     may_have_holes: bool = True
     is_probing: bool = False
+    has_skipped: bool = False  # in any batch
     was_read: bool = False  # A loss has read the padding.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -122,6 +124,7 @@ class Unpad:
         running.batch = deferring.batch = None
         if batch is not None:
             batch.end()
+            self.has_skipped |= batch.has_skipped
             if batch.has_skipped and batch.layout.places is not None and torch.is_grad_enabled():
                 watch_for_reads(output, batch.layout, self._refuse_a_read, also_frozen=backbone.training)
 

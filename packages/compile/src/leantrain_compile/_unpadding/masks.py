@@ -67,7 +67,7 @@ class DeferredMask(Tensor):
         return self._made
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = map_tensors(
             lambda each: each._values() if isinstance(each, cls) else each, (args, kwargs)
         )

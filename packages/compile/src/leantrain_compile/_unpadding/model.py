@@ -18,12 +18,12 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def unpad_model(model: _Model) -> _Model:
     """Make a causal language model of transformers skip the work for padding. Works in place.
 
-    The model keeps its padded batch. Inside, whatever provably treats each token alone runs on the real tokens.
-    Outputs keep their shape, and mean nothing at padding. A batch whose result would change runs padded, with a
-    warning. A batch that is end to end already is told apart by its `position_ids`.
+    The model keeps its padded batch. Inside, whatever provably treats each token alone runs on the real
+    tokens. Outputs keep their shape, and mean nothing at padding. A batch whose result would change runs
+    padded, with a warning. A batch that is end to end already is told apart by its `position_ids`.
 
     Raises:
-        ValueError: if a probe finds that padding counts in this model, or nothing to skip. It stays as it was.
+        ValueError: if padding counts in this model, or nothing can skip it. The model stays as it was.
     """
     if any(_is_up_to_date(module) for module in model.modules()):
         return model
@@ -95,7 +95,7 @@ def repad_model(model: _Model) -> _Model:
 
 
 class HookOfAnOldPickle:
-    """Stands for the hooks in a model that was pickled before blocks had routes, and migrates it when called."""
+    """Stands for the hooks of a model that an earlier release pickled, and migrates it when called."""
 
     def __call__(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         labels = notes.labels

@@ -56,11 +56,13 @@ class Probe:
         return hooks
 
     def find_the_limits(self, hook: Unpad) -> None:
-        """Tell the hook, which the model now has, what padding may be skipped. Raise ValueError if none may."""
+        """Tell the model's new hook what padding may be skipped. Raise ValueError if none may."""
         hook.is_probing = True
         try:
             if not self._is_exact(_RIGHT, _mask_of(_RIGHT))[0]:
                 raise ValueError("its padding reaches real tokens, even on the right")
+            if not hook.has_skipped:
+                raise ValueError("its attention_mask does not reach it as one number for each token")
             real = _mask_of(_LEFT)
             hook.may_start_late, hook.has_exact_leads = self._is_exact(_LEFT, real, ~real & real.roll(-1, 1))
             hook.may_have_holes = self._is_exact(_HOLES, _mask_of(_HOLES))[0]

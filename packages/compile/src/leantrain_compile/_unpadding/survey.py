@@ -79,7 +79,7 @@ class Survey:
             self._mixing[module] = self._judge(module, call, args, results)
 
     def _judge(self, module: nn.Module, call: Signature, args: Any, results: Any) -> Mixing | None:
-        """Numbers decide only where no trace can: for experts, and for a single layer with a kernel of its own."""
+        """Numbers decide only where no trace can: for experts, and for a layer with its own kernel."""
         mixing, described = _mixing_in_either_mode(module, call), describe(results, self._shape)
         is_a_layer = next(module.children(), None) is None
         if mixing is None or not (mixing.routes or (mixing.is_opaque and is_a_layer)):

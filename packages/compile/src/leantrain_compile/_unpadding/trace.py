@@ -21,34 +21,15 @@ from .signature import Kind, Signature, Tokens, map_leaves
 from .twins import TESTED, Inventory, Read, Twins, code_of, is_quantised
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# Operators are named without their trailing underscore.
+# Operators are named without the underscores at either end.
 _TAKE_A_SHAPE = {"view", "reshape", "unflatten", "expand", "broadcast_to", "empty", "zeros", "ones"}
 _TAKE_A_SHAPE |= {"new_empty", "new_zeros", "new_ones"}
-_ELEMENTWISE = {
-    "clone",
-    "_to_copy",
-    "copy",
-    "fill",
-    "zero",
-    "masked_fill",
-    "native_dropout",
-    "bernoulli",
-    "uniform",
-}
-_ELEMENTWISE |= {
-    "normal",
-    "gelu",
-    "silu",
-    "mish",
-    "softplus",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-    "elu",
-    "stack",
-}
+# These act on each element alone, although torch does not tag them so.
+_ELEMENTWISE = {"clone", "to_copy", "copy", "fill", "zero", "masked_fill", "stack"}
+_ELEMENTWISE |= {"native_dropout", "bernoulli", "uniform", "normal"}
+_ELEMENTWISE |= {"gelu", "silu", "mish", "softplus", "hardswish", "hardtanh", "leaky_relu", "elu"}
 # These would lose a token's entry if they acted along its dimension.
-_OVER_FEATURES = {"mm", "addmm", "bmm", "baddbmm", "mv", "native_layer_norm", "_fused_rms_norm"}
+_OVER_FEATURES = {"mm", "addmm", "bmm", "baddbmm", "mv", "native_layer_norm", "fused_rms_norm"}
 _LOOK_UP = {"embedding", "index", "index_select"}
 _ROUTE = {"topk", "argmax", "max", "sort"}
 _MOST_TRACES = 4096
@@ -166,7 +147,7 @@ class _Trace(_compat.TorchDispatchMode):
                 self.stop("keeps something of each call")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        name, kwargs = op.overloadpacket.__name__.strip("_"), kwargs or {}
         inputs = [each for each in _tensors_in((args, kwargs)) if _token_dims(each)]
         if inputs and op.namespace != "prim":
             self._check_the_operator(op, name, inputs, _compat.arguments_by_name(op, args, kwargs))
@@ -245,7 +226,7 @@ class _Other:
 
 
 def _is_view(op: Any) -> bool:
-    return bool(op.is_view) or op.name() == "aten::_unsafe_view"
+    return bool(op.is_view) or op.name().endswith("unsafe_view")
 
 
 def _is_symbol(item: Any) -> bool:

@@ -8,7 +8,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,15 +31,15 @@ class Inventory:
         self.modules = all_modules(root)
         self.structure = tuple([(code_of(each), child_names(each)) for each in self.modules])
 
-    def value_of(self, read: Read) -> Hashable:
+    def value_of(self, read: Read) -> Any:
         index, (name, *further) = read
         item = vars(self.modules[index]).get(name)
         return _summary(getattr(item, further[0], None) if further else item)
 
 
-def code_of(module: nn.Module) -> tuple[type[nn.Module], Any, Hashable]:
+def code_of(module: nn.Module) -> tuple[Any, Any, Hashable]:
     """Return a module's own class, the function that is its `forward`, and its tested results if any."""
-    cls, state = _own_class(type(module)), vars(module)
+    cls, state = _own_class(cast(Any, type(module))), vars(module)
     forward = state.get("forward")
     while forward is not None:
         if isinstance(forward, CompiledForward):
@@ -60,7 +60,7 @@ def _is_accelerates(forward: Any) -> bool:
 
 
 @functools.cache
-def _own_class(cls: type[nn.Module]) -> type[nn.Module]:
+def _own_class(cls: Any) -> Any:
     """Return the class without what our packages and FSDP2 have put in front of it."""
 
     def is_added(base: type) -> bool:
@@ -69,7 +69,7 @@ def _own_class(cls: type[nn.Module]) -> type[nn.Module]:
     return next(each for each in cls.__mro__ if not any(map(is_added, each.__mro__)))
 
 
-def _summary(item: Any) -> Hashable:
+def _summary(item: Any) -> Any:
     if isinstance(item, _PLAIN):
         return item
     if isinstance(item, dict):
@@ -78,7 +78,7 @@ def _summary(item: Any) -> Hashable:
 
 
 class Twins:
-    """Makes the twins of an inventory. `stand_in` gives the `forward` of a module that is not to be traced."""
+    """Makes the twins of an inventory. `stand_in` may give a module another `forward`."""
 
     def __init__(
         self, inventory: Inventory, stand_in: Callable[[nn.Module], Callable[..., Any] | None]
@@ -120,7 +120,7 @@ def _copied(item: Any, twins: dict[nn.Module, nn.Module]) -> Any:
 
 
 @functools.cache
-def _watching(cls: type[nn.Module]) -> type[nn.Module]:
+def _watching(cls: Any) -> type[nn.Module]:
     def get(twin: nn.Module, name: str) -> Any:
         state = object.__getattribute__(twin, "__dict__")
         is_data = name in state or not inspect.isroutine(getattr(cls, name, None))
@@ -131,9 +131,9 @@ def _watching(cls: type[nn.Module]) -> type[nn.Module]:
     def call(twin: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return twin.forward(*args, **kwargs)
 
-    return type(
-        cls.__name__, (cls,), {"__getattribute__": get, "__call__": call, "__module__": cls.__module__}
-    )
+    # A finalizer would act on what the twin shares with its module, such as the handles of hooks.
+    methods = {"__getattribute__": get, "__call__": call, "__del__": lambda _: None}
+    return type(cls.__name__, (cls,), methods | {"__module__": cls.__module__})
 
 
 class _WatchedConfig:

@@ -6,6 +6,7 @@ rank's part, or under `no_sync` the whole.
 
 import functools
 import itertools
+import re
 import weakref
 from typing import Any
 
@@ -19,6 +20,8 @@ from .._flat_steps import is_in_pieces, step_in_pieces
 from .._layout import Layout
 from .hooked import UNCOMPILABLE, bases_of, reduce_dtype_of
 from .ledger import Ledger, hide_the_gradient, retire, retire_state_of
+
+_NEEDS_WHOLE_WEIGHTS = re.compile("Adafactor|LBFGS|Muon|Shampoo|LAMB|Lamb|LARS")
 
 
 class Fsdp1Sharder:
@@ -105,6 +108,18 @@ class _Fsdp1Ledger(Ledger):
         for unit in self._units:
             unit.free_whole_weights()
 
+    def settle(self, stepping: set[int], optimizer: Optimizer) -> None:
+        self._refuse_statistics_of_whole_weights(stepping, optimizer)
+        super().settle(stepping, optimizer)
+
+    def _refuse_statistics_of_whole_weights(self, stepping: set[int], optimizer: Optimizer) -> None:
+        name = type(optimizer).__name__
+        if _NEEDS_WHOLE_WEIGHTS.search(name) and not stepping.isdisjoint(map(id, self.parameters)):
+            raise RuntimeError(
+                f'{name} takes statistics of whole weights, and under "fsdp1" it would see only flat pieces. '
+                "Use an optimizer that treats each element alone, such as AdamW."
+            )
+
     def _review(self, unit: FlatUnit) -> None:
         """Zero the flat gradient where a parameter's was set to None. FSDP1 does only in some states."""
         cleared = [each.grad is None and each not in self._fresh for each in unit.parameters]
@@ -137,6 +152,7 @@ class _FlatLedger(_Fsdp1Ledger):
 
     @torch.no_grad()
     def settle(self, stepping: set[int], optimizer: Optimizer) -> None:
+        self._refuse_statistics_of_whole_weights(stepping, optimizer)
         flats = [each for each in self.parameters if id(each) in stepping and each.grad is not None]
         self.refuse_if_held_back(flats)
         self.reshard()

@@ -48,8 +48,8 @@ _PROPERTIES_WITH_VALUES = (".T", ".mT", ".H", ".mH", ".data", ".real", ".__cuda_
 class _OnLeavingTheGraph:
     """Turns traced logits into eager ones as their graph returns them.
 
-    The NaN has no place in autograd and no true values, so an autograd function or C++ must never get it. Dynamo
-    only records an assignment to a tensor's attribute, and carries it out once the graph has run.
+    The NaN has no place in autograd and no true values, so an autograd function or C++ must never get it.
+    Dynamo only records an assignment to a tensor's attribute, and carries it out once the graph has run.
     """
 
     @never_compiled
@@ -170,7 +170,7 @@ def defer(source: LogitsSource) -> DeferredLogits:
         nan = torch.full((), float("nan"), dtype=formula.dtype, device=formula.device)
         logits = nan.expand(formula.shape).as_subclass(DeferredLogits)
         logits.source = source
-        logits.leaving_the_graph = source, parents  # type: ignore[assignment]
+        logits.leaving_the_graph = source, parents
         return logits
     return _eager_logits(source, (formula.shape, formula.dtype, formula.device), parents)
 

@@ -12,6 +12,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 class ModulePaths(ExitStack):
     """Follows which module of a block is running, by global hooks that leave no trace on the modules."""
 
+    _leantrain_inert = True
+
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self._block, self._running = block, [""]

@@ -83,6 +83,8 @@ def _check_the_modules(part: nn.Module) -> None:
     for module in part.modules():
         if torch.nn.utils.parametrize.is_parametrized(module):
             raise Unfit("has a parametrization, which each tile would compute again")
+        if hasattr(module, "__del__"):
+            raise Unfit("has a finalizer, which would act on the part when a copy of it goes")
         if module is not part and (_compat.has_hooks(module) or "forward" in vars(module)):
             raise Unfit("has hooks inside, which would see tiles")
         if any(
