@@ -6,11 +6,13 @@ Dynamo is imported inside the functions: importing it is slow, and patches parts
 import copy
 import ctypes
 import functools
+import itertools
 import logging
 import math
+import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.util import find_spec
@@ -373,7 +375,9 @@ def forcing_eager() -> Any:
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, change, tree)
+    return (
+        change(tree) if isinstance(tree, torch.Tensor) else _pytree.tree_map_only(torch.Tensor, change, tree)
+    )
 
 
 tree_leaves = _pytree.tree_leaves
@@ -429,9 +433,9 @@ def inductor_has_a_backend(device_type: str) -> bool:
     return common.get_scheduling_for_device(device_type) is not None
 
 
-def has_kernel(operator: Any, device: torch.device) -> bool:
+def has_kernel(op: Any, device: torch.device) -> bool:
     key = torch._C._dispatch_key_for_device(device.type)
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
 def traces_faithfully(run: Callable[[], object]) -> bool:
@@ -504,27 +508,22 @@ def remove_hooks(module: torch.nn.Module, kinds: type | tuple[type, ...]) -> Non
                     each.pop(key, None)
 
 
-def hooks_of(modules: list[torch.nn.Module]) -> list[Any]:
-    """Return the hooks, forward and backward, that run for any of these modules."""
+def hooks_of(states: Iterable[dict[str, Any]]) -> list[Any]:
+    """Return the hooks, forward and backward, that run for any of the modules that have these `vars`."""
     shared = torch.nn.modules.module
     tables: list[Any] = [shared._global_forward_pre_hooks, shared._global_forward_hooks]
     tables += shared._global_backward_pre_hooks, shared._global_backward_hooks
-    for each in modules:
-        tables += each._forward_pre_hooks, each._forward_hooks, each._backward_pre_hooks, each._backward_hooks
+    own = operator.itemgetter(
+        "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    )
+    tables += itertools.chain.from_iterable(map(own, states))
     hooks = [hook for table in filter(None, tables) for hook in table.values()]
     return [hook.hook if isinstance(hook, shared._WrappedHook) else hook for hook in hooks]
 
 
-def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
-    """Return what `root.modules()` yields, in another order and ten times as fast."""
-    found = [root]
-    for module in found:
-        found += [child for child in module._modules.values() if child is not None]
-    return found
-
-
-def child_names(module: torch.nn.Module) -> tuple[str, ...]:
-    return tuple(module._modules)
+def child_tables(states: list[dict[str, Any]]) -> Iterator[dict[str, torch.nn.Module]]:
+    """Yield the children by name, for the `vars` of each module."""
+    return map(operator.itemgetter("_modules"), states)
 
 
 def unwrapped(module: Any) -> Any:
@@ -547,8 +546,8 @@ def tensor_without_values(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, 
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
-def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = operator._schema.arguments
+def arguments_by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = op._schema.arguments
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
     return {each.name: given.get(each.name, each.default_value) for each in schema}
 

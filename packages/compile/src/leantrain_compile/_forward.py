@@ -83,7 +83,7 @@ class CompiledForward:
             generating = self.compiler.cache_was_requested and not torch.is_grad_enabled()
             self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=generating)
             return self._run_eagerly(args, kwargs)
-        if hook := foreign_hook([]):
+        if hook := foreign_hook():
             reason = f"the hook {hook} is for all modules, and a graph would not notice it come or go."
             self.compiler.ran_eagerly(self.name, self.runs, reason, expected=False)
             return self._run_eagerly(args, kwargs)

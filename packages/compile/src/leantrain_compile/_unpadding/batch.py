@@ -10,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._compat import is_in_func_transform, write_count
 from .attention import Examples
+from .inventory import Inventories
 from .layout import Layout
 
 
@@ -21,10 +22,17 @@ class Batch:
     """
 
     def __init__(
-        self, layout: Layout, mask: Tensor | None, *, keeps_outputs: bool = False, is_probe: bool = False
+        self,
+        layout: Layout,
+        mask: Tensor | None,
+        inventories: Inventories,
+        *,
+        keeps_outputs: bool = False,
+        is_probe: bool = False,
     ) -> None:
         self.layout = layout
         self.mask = mask
+        self.inventories = inventories
         self.is_probe = is_probe
         self.has_gradients = torch.is_grad_enabled()
         self.has_skipped = False

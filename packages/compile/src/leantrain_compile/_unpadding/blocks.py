@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from .._common.joining import Mixin, join, leave
 from .._compat import after_backward, is_in_backward, map_tensors, never_traced
 from .batch import Batch, Recordings
+from .inventory import TESTED, Inventories, code_of
 from .layout import Indices
 from .masks import DeferredMask
 from .signature import Kind, Signature, Tokens, describe_call, leaves_of, map_leaves
 from .trace import mixing_in
-from .twins import TESTED, Inventory, code_of
 
 # These tell flash attention where examples end. "sdpa" ignores them, and they would make Dynamo compile
 # again.
@@ -43,16 +43,17 @@ class Route:
     parts: dict[str, Signature]  # by path
     others: list[tuple[str, type]]  # the modules outside the parts
 
-    def change_in(self, block: nn.Module) -> str | None:
+    def change_in(self, block: nn.Module, inventories: Inventories) -> str | None:
         """Say what has changed in the block since, so that its padding may matter now."""
+        inventory = inventories.current(block)
         if self.whole is not None:
-            mixing = mixing_in(Inventory(block), self.whole)
+            mixing = mixing_in(inventory, self.whole)
             return mixing and f"a {type(block).__name__} now {mixing.reason}"
         if modules_outside(block, self.parts) != self.others:
             return f"a {type(block).__name__} has other modules than before"
         for path, call in self.parts.items():
             part = block.get_submodule(path)
-            if mixing := mixing_in(Inventory(part), call):
+            if mixing := mixing_in(inventories.current(part), call):
                 return f"{path} now {mixing.reason}"
             _join_a_part(part, call)  # An adapter may have taken its place.
         return None
@@ -163,7 +164,7 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     if route.whole is not None and masks:
         batch, others = masks[0].batch, {name: each for name, each in kwargs.items() if name not in _BOUNDS}
         call = describe_call(args, others, batch.layout.shape)
-        if Kind.MASK in leaves_of(call) and mixing_in(Inventory(block), call) is None:
+        if Kind.MASK in leaves_of(call) and mixing_in(batch.inventories[block], call) is None:
             return _before_a_whole_block(batch, call, args, others)
     if route.whole is not None and running.batch is not None:
         name = type(block).__name__

@@ -1,18 +1,20 @@
 """Decide, as a batch enters the backbone, whether its padding can be skipped without changing any result."""
 
+import itertools
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import all_modules, never_traced, unwrapped
+from .._compat import never_traced, unwrapped
 from .._hooks import foreign_hook
 from . import attention, masks
 from .batch import Batch
 from .blocks import running
+from .inventory import Inventories
 from .kernels import choose_attention_kernels
 from .layout import Layout
 from .masks import deferring
@@ -83,6 +85,7 @@ class Unpad:
     blocks: list[Any]
     stacks: list[nn.ModuleList]  # which hold the blocks
     later_modules: list[nn.Module]  # those outside the blocks that get their outputs, such as the last norm
+    inventories: Inventories = field(default_factory=Inventories)
     may_start_late: bool = True  # Padding on the left does not reach real tokens.
     has_exact_leads: bool = True
     may_have_holes: bool = True
@@ -157,14 +160,14 @@ class Unpad:
             return _MAY_MEET if layout.is_packed else None
         if not self.is_probing:
             reason = self._why_padding_matters(layout, labels, trains)
-            if reason := reason or self._hook_in_the_way() or self.change_in_the_model():
+            if reason := reason or self.change_in_the_model() or self._hook_in_the_way():
                 return reason
         if mask is None:  # Else transformers would read the positions from the device once more.
             mask = torch.ones(shape, dtype=torch.int64, device=inputs.device)
         keeps_outputs = bool(
             given.get("output_hidden_states", getattr(config, "output_hidden_states", False))
         )
-        return Batch(layout, mask, keeps_outputs=keeps_outputs, is_probe=self.is_probing)
+        return Batch(layout, mask, self.inventories, keeps_outputs=keeps_outputs, is_probe=self.is_probing)
 
     def _layout_of(
         self, given: dict[str, Any], labels: dict[str, Tensor], shape: tuple[int, int], device: torch.device
@@ -204,16 +207,17 @@ class Unpad:
         return None
 
     def _hook_in_the_way(self) -> str | None:
-        hook = foreign_hook(
-            [*self.later_modules, *(each for block in self.blocks for each in all_modules(block))]
-        )
+        inside = [self.inventories[block].states for block in self.blocks]
+        hook = foreign_hook(itertools.chain(map(vars, self.later_modules), *inside))
         return hook and f"the hook {hook} may read its shape or its padding. Remove the hook when you train"
 
     def change_in_the_model(self) -> str | None:
         """Say what has changed since the probe, so that padding may matter now."""
         if not {unwrapped(each) for stack in self.stacks for each in stack} <= set(self.blocks):
             return "the model has other blocks than before. Call unpad_model again"
-        change = next(filter(None, (block._route.change_in(block) for block in self.blocks)), None)
+        change = next(
+            filter(None, (block._route.change_in(block, self.inventories) for block in self.blocks)), None
+        )
         return change and f"{change}. Call unpad_model again"
 
 

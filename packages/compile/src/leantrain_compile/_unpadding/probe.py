@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._compat import forcing_eager
 from .batch import Batch
 from .entry import Unpad
+from .inventory import Inventories
 from .layout import Layout
 from .masks import deferring
 from .survey import Survey, distance, tolerances_for
@@ -36,10 +37,15 @@ class Probe:
         self._expected = {rows: self._hidden(self._ids, rows) for rows in (_RIGHT, _LEFT, _HOLES)}
 
         self.survey, real = Survey(blocks, shape), _mask_of(_RIGHT)
-        deferring.batch = Batch(Layout.of_mask(real, self._device, with_leads=False), real, is_probe=True)
+        deferring.batch = Batch(
+            Layout.of_mask(real, self._device, with_leads=False), real, Inventories(), is_probe=True
+        )
         try:
-            with self.survey.watching(), self._noting_later_modules(blocks):
+            with self.survey.watching(inside=False), self._noting_later_modules(blocks):
                 self._hidden(self._ids, _RIGHT)
+            if not self.survey.has_only_whole_blocks:
+                with self.survey.watching(inside=True):
+                    self._hidden(self._ids, _RIGHT)
         finally:
             deferring.batch = None
 

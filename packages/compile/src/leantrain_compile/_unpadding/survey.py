@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from .._compat import tree_leaves
 from .blocks import Route, modules_outside
+from .inventory import TESTED, Inventory
 from .signature import Kind, Signature, Tokens, describe, describe_call, leaves_of, map_leaves
 from .trace import Mixing, mixing_in
-from .twins import TESTED, Inventory
 
 _REPEATS = 1000  # of one token, which would exceed the capacity of its experts
 _CAPACITY = Mixing(
@@ -31,9 +31,15 @@ class Survey:
         self._is_testing = False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, *, inside: bool) -> Iterator[None]:
+        """Watch the blocks alone, or also the modules `inside` those that are not tokenwise as they are."""
+        unsettled = [block for block in self._blocks if not self._is_tokenwise(block)]
+        self._calls.clear()
         with ExitStack() as hooks:
-            for module in {module for block in self._blocks for module in block.modules()}:
+            for module in {
+                *self._blocks,
+                *(each for block in unsettled for each in block.modules() if inside),
+            }:
                 hooks.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
             yield
@@ -41,6 +47,10 @@ class Survey:
     @property
     def has_begun(self) -> bool:
         return bool(self._calls)
+
+    @property
+    def has_only_whole_blocks(self) -> bool:
+        return all(map(self._is_tokenwise, self._blocks))
 
     def route_of(self, block: nn.Module) -> Route:
         """Raises ValueError if a module lets the rows of a batch meet."""

@@ -9,7 +9,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .attention import TracedMask
+from .inventory import TESTED, Inventory, Read, code_of
 from .signature import Kind, Signature, Tokens, map_leaves
-from .twins import TESTED, Inventory, Read, Twins, code_of, is_quantised
+from .twins import Twins, is_quantised
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Operators are named without the underscores at either end.
@@ -53,18 +54,25 @@ _traces: dict[Hashable, list[tuple[dict[Read, Hashable], Mixing | None]]] = {}
 
 def mixing_in(inventory: Inventory, call: Signature) -> Mixing | None:
     """Return None if the inventory's first module is tokenwise when it is called so."""
+    known = inventory.findings.get(call)
+    if known is None or not known[1]():
+        guards, mixing = _trace_for(inventory, call)
+        known = inventory.findings[call] = mixing, inventory.watch(guards)
+    return cast(Mixing | None, known[0])
+
+
+def _trace_for(inventory: Inventory, call: Signature) -> tuple[dict[Read, Any], Mixing | None]:
     if len(_traces) > _MOST_TRACES:
         _traces.clear()
     earlier = _traces.setdefault((inventory.structure, call), [])
     for guards, mixing in earlier:
-        if all([inventory.value_of(read) == value for read, value in guards.items()]):
-            return mixing
+        if all(inventory.value_of(read) == value for read, value in guards.items()):
+            return guards, mixing
     with _compat.with_symbolic_sizes() as symbols, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trace = _Trace(symbols)
-        mixing, reads = trace.run(inventory, call)
+        mixing, reads = _Trace(symbols).run(inventory, call)
     earlier.append(({read: inventory.value_of(read) for read in reads}, mixing))
-    return mixing
+    return earlier[-1]
 
 
 class _Trace(_compat.TorchDispatchMode):

@@ -7,74 +7,15 @@ of the same classes in which those attributes are equal.
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._common.joining import is_mixin
-from .._compat import all_modules, child_names
-from .._forward import CompiledForward
+from .inventory import Inventory, Read, code_of
 
-Read = tuple[int, tuple[str, ...]]  # a module's index, and the names that lead from it to an attribute
-# A module with this attribute has shown on numbers that it is tokenwise. The value describes its results.
-TESTED = "_tokenwise_results"
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, types.FunctionType)
 _UNWATCHED = frozenset({*vars(nn.Module()), "gradient_checkpointing", "forward"} - {"training"})
-
-
-class Inventory:
-    """Lists a module and all inside it, as they are at present."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.modules = all_modules(root)
-        self.structure = tuple([(code_of(each), child_names(each)) for each in self.modules])
-
-    def value_of(self, read: Read) -> Any:
-        index, (name, *further) = read
-        item = vars(self.modules[index]).get(name)
-        return _summary(getattr(item, further[0], None) if further else item)
-
-
-def code_of(module: nn.Module) -> tuple[Any, Any, Hashable]:
-    """Return a module's own class, the function that is its `forward`, and its tested results if any."""
-    cls, state = _own_class(cast(Any, type(module))), vars(module)
-    forward = state.get("forward")
-    while forward is not None:
-        if isinstance(forward, CompiledForward):
-            forward = forward.replaced
-        elif "_old_forward" in state and forward is not state["_old_forward"] and _is_accelerates(forward):
-            forward = state["_old_forward"]
-        else:
-            break
-    function = getattr(forward, "__func__", None) if getattr(forward, "__self__", None) is module else None
-    # A kernel from the Hub computes what the class does, in code that cannot be traced.
-    if forward is None or function is type(module).forward or "_kernel_repo" in state:
-        function = cls.forward
-    return cls, function, state.get(TESTED)
-
-
-def _is_accelerates(forward: Any) -> bool:
-    return str(getattr(getattr(forward, "func", None), "__module__", None)).startswith("accelerate.")
-
-
-@functools.cache
-def _own_class(cls: Any) -> Any:
-    """Return the class without what our packages and FSDP2 have put in front of it."""
-
-    def is_added(base: type) -> bool:
-        return is_mixin(base) or base.__name__ == "FSDPModule"
-
-    return next(each for each in cls.__mro__ if not any(map(is_added, each.__mro__)))
-
-
-def _summary(item: Any) -> Any:
-    if isinstance(item, _PLAIN):
-        return item
-    if isinstance(item, dict):
-        item = list(item.items())
-    return tuple(map(_summary, item)) if isinstance(item, list | tuple) else type(item)
 
 
 class Twins:
