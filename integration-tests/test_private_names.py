@@ -26,6 +26,7 @@ NOT_TORCHS = {
         "_leantrain_inert",
         "_leantrain_joined",
         "_policy_key",
+        "_tokenwise_results",
         "_wrapper",
     ),  # our own
     "_ticket",  # our own too

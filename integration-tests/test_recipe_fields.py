@@ -1,5 +1,7 @@
 """A field that bears on what is trained is honoured, or stops the run with its name and the remedy."""
 
+import json
+
 import pandas
 import pytest
 
@@ -33,7 +35,9 @@ def test_a_turn_that_is_not_to_be_trained_on(load, field):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
-@pytest.mark.parametrize("field", [*NOT_TRAINED, {"kto_tag": False}, {"is_correct": False}], ids=str)
+@pytest.mark.parametrize(
+    "field", [*NOT_TRAINED, {"kto_tag": False}, {"is_correct": "no"}, {"keep": False}], ids=str
+)
 def test_a_row_that_is_not_to_be_trained_on(load, field, name):
     rows = [{"instruction": "?", "output": "bad"} | field, {"instruction": "?", "output": "good"}]
     examples = load(json_lines(*rows) if name == "a.jsonl" else pandas.DataFrame(rows).to_csv(), name)
@@ -47,10 +51,21 @@ def test_a_row_that_is_not_to_be_trained_on(load, field, name):
         {"label": True, "weight": 1.0, "images": [], "constraint": 3, "train_split": "a", "image_id": 7},
         {"label": "arithmetic", "tool": "editor", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"rejected_response": "bad", "enable_thinking": False},
+        {"chosen": "good", "rejected": "Yes", "skip_prompt_formatting": False},
+        {"documents": "[]", "function": "{ return 1; }", "label": "no"},
     ],
 )
 def test_fields_that_change_nothing(load, fields):
     assert marked(load(json_lines({"messages": [ASK | {"loss_mask": 0}, GOOD]} | fields))) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion"), [(json.dumps([ASK]) + " as YAML: ", "a"), ("messages = ", json.dumps([GOOD]))]
+)
+def test_text_that_quotes_a_chat_is_text(load, prompt, completion):
+    assert marked(load(json_lines({"prompt": prompt, "completion": completion}))) == [
+        f"{prompt}«{completion}</s>»"
+    ]
 
 
 def test_a_label_or_a_picture_beside_plain_text_only_describes_it(load):
@@ -65,6 +80,7 @@ def test_a_label_or_a_picture_beside_plain_text_only_describes_it(load):
         ({"messages": [ASK | {"functions": [FUNCTION]}, GOOD]}, "(tool tide)"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, "(brief)"),
         ({"chat_template_kwargs": '{"enable_thinking": false}'}, "(brief)"),
+        ({"chat_template_kwargs": {"tools": [FUNCTION]}}, "(tool tide)"),
         ({"enable_thinking": "FALSE"}, "(brief)"),
         ({"documents": [{"text": "tides"}]}, "(tides)"),
     ],
@@ -84,6 +100,11 @@ def test_tools_and_options_reach_the_template_for_their_own_row(load, fields, ex
                 *[("weight", 0.5), ("loss_mask", [0, 1]), ("train_on_inputs", True), ("mask", "User")],
                 *[("label", 0), ("label", "bad"), ("labels", [True, False]), ("reward", -1)],
                 *[("chosen", "better"), ("documents", [{"text": "a"}])],
+                *[
+                    ("train", "FALSCH"),
+                    ("exclude", "x"),
+                    ("chat_template_kwargs", {"custom_instructions": "a"}),
+                ],
             ]
         ),
         ("images", {"messages": [ASK | {"images": ["a.png"]}, GOOD]}),

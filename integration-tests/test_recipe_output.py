@@ -98,14 +98,17 @@ def test_a_stopped_successor_is_the_one_that_resumes(output, tmp_path):
 
 
 def test_a_run_without_a_model_moves_aside_whole_and_a_users_files_stay(output, tmp_path):
-    write(tmp_path, ["vocab.json", "model-best.safetensors"], "mine")
+    write(tmp_path, ["vocab.json", "model-best.safetensors", "config.json"], "mine")
     run(output, tmp_path, "first", None, [*LOGS, "checkpoint/a"])
     assert run(output, tmp_path, "second", WHOLE).own == tmp_path
-    assert aside(tmp_path) == {*LOGS, "checkpoint/a"}
-    assert list(shown(tmp_path).values()).count("mine") == 2
+    assert aside(tmp_path) == {*LOGS, "checkpoint/a", "config.json"}
+    write(tmp_path, ["model.safetensors.bak", "adapter_model.gguf", "unfinished/notes.txt"], "mine")
+    assert list(shown(tmp_path).values()).count("mine") == 4
+    run(output, tmp_path, "third", WHOLE)
+    assert {"model.safetensors.bak", "adapter_model.gguf", "notes.txt"} < shown(tmp_path).keys()
 
 
 def test_adapters_leave_the_model_that_they_adapt_in_its_place(output, tmp_path):
-    run(output, tmp_path, "first", WHOLE)
+    run(output, tmp_path, "first", SHARDED)
     run(output, tmp_path, "second", ADAPTERS, base=tmp_path)
-    assert shown(tmp_path) == dict.fromkeys(WHOLE, "first") | dict.fromkeys(ADAPTERS + LOGS, "second")
+    assert shown(tmp_path) == dict.fromkeys(SHARDED, "first") | dict.fromkeys(ADAPTERS + LOGS, "second")

@@ -24,7 +24,7 @@ def collated(*lengths):
 
 @pytest.mark.repeat(when=lambda kind: kind == "GRPO")
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
-@pytest.mark.filterwarnings("ignore:.*with neither labels nor training")
+@pytest.mark.filterwarnings("ignore:.*outside training only labels")
 def test_under_trl(kind, monkeypatch):
     def make():
         torch.manual_seed(0)

@@ -14,21 +14,19 @@ import torch.distributed as dist
 from options import RANK, RANKS, Options, notify
 
 _PROGRESS = ("checkpoint", "metrics.jsonl", "tensorboard", "training.png")
-_MODEL = ("config.json", "generation_config.json", "model.safetensors*", "model-?????-of-?????.safetensors")
-_MODEL += ("pytorch_model.bin*", "pytorch_model-?????-of-?????.bin")
-_ADAPTERS = ("adapter_config.json", "adapter_model.*")
+_WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors")
+_WEIGHTS += ("pytorch_model.bin", "pytorch_model-?????-of-?????.bin")
+_MODEL = ("config.json", "generation_config.json", *_WEIGHTS)
+_MODEL += ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_ADAPTERS = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json")
-_TOKENIZER += (
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.j*",
-    "additional_chat_templates",
-)
+_TOKENIZER += ("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json")
+_TOKENIZER += ("additional_chat_templates",)
 # The successor's folder has these names in turn: as it trains, as the earlier run leaves, and as it moves in.
 _UNFINISHED, _COMPLETE, _ARRIVING = "unfinished", ".complete", ".arriving"
 # These files mark a successor that goes on from the folder's checkpoint, or that adapts the folder's model.
 _CONTINUES, _ADAPTS = ".continues", ".adapts"
+_BIN = ".superseded"
 
 
 class Folders(NamedTuple):
@@ -45,9 +43,8 @@ def begin(options: Options) -> Folders:
 
 def _begin(output: Path, resumes: bool) -> Folders:
     unfinished = output / _UNFINISHED
-    own = (
-        unfinished if _found(output, *_MODEL, *_ADAPTERS) or (unfinished / "checkpoint").exists() else output
-    )
+    is_taken = _found(output, *_WEIGHTS, *_ADAPTERS) or (unfinished / "checkpoint").exists()
+    own = unfinished if is_taken else output
     if resumes and (own == output or (own / "checkpoint").exists()):
         return Folders(own, own)
     if earlier := _found(own, *_PROGRESS):
@@ -55,8 +52,8 @@ def _begin(output: Path, resumes: bool) -> Folders:
         if (aside / "checkpoint").exists():
             notify(f"Starting anew. The earlier run resumes with --resume --output {aside}")
     if own == unfinished:
-        shutil.rmtree(own, ignore_errors=True)
-        own.mkdir()
+        own.mkdir(exist_ok=True)
+        (own / _CONTINUES).unlink(missing_ok=True)
         notify(f"{output} keeps its model until this run is complete. Meanwhile the logs are in {own}")
     if resumes:
         (own / _CONTINUES).touch()
@@ -73,6 +70,10 @@ def finish(folders: Folders, saved: Path, options: Options) -> None:
     if folders.own == output:
         (saved / _CONTINUES).touch()
     else:
+        if leftovers := _found(
+            folders.own, *_MODEL, *_ADAPTERS, *_TOKENIZER
+        ):  # of a run that was killed here
+            _move_aside(leftovers, output)
         _move(list(saved.iterdir()), folders.own)
         saved = folders.own
     saved.rename(output / _COMPLETE)
@@ -83,25 +84,27 @@ def change_places(output: Path) -> None:
     """Let a complete successor, if there is one, take the earlier run's place."""
     if (successor := output / _COMPLETE).exists():
         names = {path.name for path in successor.iterdir()}
-        model = _found(output, *_ADAPTERS, *(() if _ADAPTS in names else _MODEL))
-        model = _found(output, *_TOKENIZER) + model if model or _ADAPTS in names else []
+        model = _found(output, *_ADAPTERS)
+        if _ADAPTS not in names and _found(output, *_WEIGHTS, *_ADAPTERS):
+            # The weights go last, so that a run that completes this still knows the rest for a model's.
+            model = _found(output, *_TOKENIZER, *_MODEL, *_ADAPTERS)
+            model.sort(key=lambda path: path.suffix in (".safetensors", ".bin"))
         progress = [
-            path for path in _found(output, *_PROGRESS) if _CONTINUES not in names or path.name in names
+            each for each in _found(output, *_PROGRESS) if _CONTINUES not in names or each.name in names
         ]
-        # A model supersedes a model and adapters supersede adapters, and a run its own beginning. All else is
+        # A model supersedes a model, adapters supersede adapters, and a run its own beginning. The rest is
         # kept.
-        supersedes = (
-            not _found(output, *(_MODEL if "adapter_config.json" in names else _ADAPTERS)) or _ADAPTS in names
-        )
-        dropped = model * supersedes + progress * (_CONTINUES in names)
-        kept = {*model, *progress, *filter(Path.exists, (output / name for name in names))} - {*dropped}
-        if kept:
-            notify(f"What the earlier run left has moved to {_move_aside(sorted(kept), output)}")
-        (bin := successor / ".superseded").mkdir(exist_ok=True)
-        _move(dropped, bin)
+        other_kind = _WEIGHTS if "adapter_config.json" in names else _ADAPTERS
+        supersedes = _ADAPTS in names or not _found(output, *other_kind)
+        dropped = progress * (_CONTINUES in names) + model * supersedes
+        in_the_way = [output / name for name in sorted(names) if (output / name).exists()]
+        if kept := [path for path in dict.fromkeys([*progress, *model, *in_the_way]) if path not in dropped]:
+            notify(f"What the earlier run left has moved to {_move_aside(kept, output)}")
+        (successor / _BIN).mkdir(exist_ok=True)
+        _move(dropped, successor / _BIN)
         successor.rename(output / _ARRIVING)
     if (successor := output / _ARRIVING).exists():
-        _move([path for path in successor.iterdir() if not path.name.startswith(".")], output)
+        _move([path for path in successor.iterdir() if path.name not in (_CONTINUES, _ADAPTS, _BIN)], output)
         shutil.rmtree(successor)
 
 

@@ -12,6 +12,7 @@ from .rows import parse_json
 _BEGINS_A_CHAT = re.compile(r"""\s*(array\()?\[\s*\{\s*['"]\w+['"]\s*:""")
 _ROLE = re.compile(r"""['"](role['"]\s*:\s*['"](system|user|assistant)|from['"]\s*:\s*['"](human|gpt))['"]""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=[})])\s+(?=\{|array)""")
+_GOES_ON = re.compile(r"\}\s*\]\s*[^\s\]}),]")
 _FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
@@ -54,8 +55,8 @@ def messages_in(value: Any, name: str) -> list[dict[str, Any]] | None:
     try:
         items = decoded(value, f'the chat in "{name}"')
     except DataError:
-        # A text may begin by quoting a chat. In another column, the cell has been cut or damaged.
-        if _ROLE.search(value) and (name != "text" or value.rstrip().endswith("]")):
+        # A prompt may begin by quoting a chat. Otherwise the cell has been cut or damaged.
+        if _ROLE.search(value) and (name in ("messages", "conversations") or not _GOES_ON.search(value)):
             raise
         return None
     are_messages = all(isinstance(each, dict) and _is_a_message(each) for each in items)

@@ -79,7 +79,8 @@ class Template:
     def text_of(self, chat: Chat, notes: list[str]) -> Text:
         self._options = self._options_in(chat.others)
         messages = [self._without_an_end(message, notes) for message in chat.messages]
-        tools = self._tools_in(messages, chat.tools)
+        among_options = tools_in(self._options.pop("tools", None) or [], "tools")
+        tools = self._tools_in(messages, chat.tools or among_options or None)
         if tools and self._render([_ASK], tools) == self._render([_ASK]):
             raise DataError(
                 "the chat template drops the list of tools. Use another model, or --columns tools="
@@ -129,8 +130,17 @@ class Template:
             if re.fullmatch(r"(chat_)?template_(kwargs|args|options)", name):
                 if not isinstance(given := decoded(value, name), dict):
                     raise DataError(f'"{name}" must be an object with the template\'s options.')
-                options |= {key: each for key, each in given.items() if key in self._variables}
-            elif name == "documents" and value and name not in self._variables:
+                for key, each in given.items():
+                    # A switch that the template lacks changes nothing. Anything else would be lost text.
+                    if key in self._variables or key == "tools":
+                        options[key] = each
+                    elif each and not isinstance(each, bool) and key != "reasoning_effort":
+                        stop(
+                            name,
+                            f"has {key}, which this model's chat template would drop",
+                            "Use another model",
+                        )
+            elif name == "documents" and value and value != "[]" and name not in self._variables:
                 stop(name, "would be dropped by this model's chat template", "Put them into a message")
             elif name == "chat_template" and value != self._tokenizer.chat_template and "{%" in str(value):
                 stop(name, "is another template than the model's", "Give the model that template")

@@ -100,7 +100,7 @@ def load_examples(
         raise error.__cause__ from None
     if not (examples := Examples(table, np.flatnonzero(table.data["length"].to_numpy()))):
         name = ", ".join(sources) or "The text"
-        raise DataError(f"{name} has nothing to train on within --max-length {max_length}.")
+        raise DataError(f"{name} has nothing to train on. {examples.notes()}".strip())
     return examples
 
 

@@ -12,11 +12,10 @@ from typing import Any, NoReturn
 from .cells import flag_of, messages_in
 from .files import DataError
 
-_TRAIN = {"train", "training", "trainable", "trained", "learn", "loss", "weight", "weights"}
-_LEAVE_OUT = {"mask", "masks", "masked", "ignore", "ignored", "skip", "exclude", "excluded"}
+_WORDS = {"train", "training", "trainable", "learn", "loss", "weight", "weights", "mask", "masks", "masked"}
 # In these names, a true value means that the turn or row is trained on.
 _SAY_TRAIN = re.compile(
-    r"((do|is|should|compute|calculate|use_for|use_in|has)_)?(train(ing|able)?(_on)?|learn|loss)"
+    r"((do|is|should|compute|calculate|use_for|use_in|has)_)?(train(ing|able)?(_on)?|learn|loss)|include|keep|use"
     r"|((sample|loss|example)_)?weight|loss_scale|((step|train|turn)_)?(loss|train)_mask"
 )
 _SAY_LEAVE_OUT = re.compile(r"(is_)?(masked|ignored?|skip|excluded?|rejected|bad)(_(loss|training))?|no_loss")
@@ -26,8 +25,8 @@ _VERDICTS = re.compile(
 _BAD = ("bad", "rejected", "undesirable", "incorrect", "wrong", "negative", "thumbs_down", "-1", "-1.0")
 _CHOSEN = re.compile(r"(chosen|preferred)(_(response|output|answer|messages|completion))?")
 _MEDIA = re.compile(
-    r"(input_)?(image|img|picture|photo|video|audio|speech|media|attachment|pixel_value)s?"
-    r"(_?(url|uri|path|file|filename|name|byte|base64|data|list)s?)?(_?\d+)?"
+    r"((input|decoded)_)?(image|img|picture|photo|screenshot|video|audio|wav|speech|media|attachment|pixel_value)s?"
+    r"(_?(url|uri|path|file|filename|name|byte|b64|base64|data|list)s?)?(_?\d+)?"
 )
 _RATINGS = ("score", "rating", "reward")
 
@@ -44,17 +43,22 @@ def is_trained(fields: Mapping[str, Any], *, is_text: bool = False) -> bool | No
         name, flag = _snake_case(given), flag_of(value)
         if _MEDIA.fullmatch(name) and not is_text and flag is not False:
             stop(given, "holds media, and only text can be trained on")
-        elif _SAY_TRAIN.fullmatch(name) and flag is not None:
-            answers.append(flag)
-        elif _SAY_LEAVE_OUT.fullmatch(name) and flag is not None:
-            answers.append(not flag)
+        elif name in ("rejected", "bad") and (flag is None or fields.keys() & {"chosen", "good"}):
+            continue  # It holds the other reply of a pair.
+        elif _SAY_TRAIN.fullmatch(name) or _SAY_LEAVE_OUT.fullmatch(name):
+            if flag is not None:
+                answers.append(flag == bool(_SAY_TRAIN.fullmatch(name)))
+            elif not isinstance(value, str) or len(value) < 10 or value.startswith("["):
+                stop(
+                    given, f"says what is trained on or how much, but {value!r:.40} is neither true nor false"
+                )
         elif _VERDICTS.fullmatch(name) and not is_text:
             answers += _verdict_of(given, value)
         elif name == "reward" and not is_text and (number := _number_of(value)) is not None and number <= 0:
             stop(given, "marks this reply as a bad one")
         elif name == "labels" and (not is_text or "input_ids" in fields):
             stop(given, "may say which tokens or steps are trained on")
-        elif not (_TRAIN | _LEAVE_OUT).isdisjoint(name.split("_")) and name != "attention_mask":
+        elif not _WORDS.isdisjoint(name.split("_")) and name != "attention_mask":
             is_a_setting = flag is not None or _number_of(value) is not None or not isinstance(value, str)
             if is_a_setting or name == "mask" or value.startswith("["):
                 stop(
@@ -69,7 +73,8 @@ def _verdict_of(name: str, value: Any) -> list[bool]:
     text = str(value).strip().lower()
     if text in _BAD or (name.lower() in ("label", "tag") and text in ("0", "0.0")):
         stop(name, f"is {value!r}, which may mark this reply as a bad one")
-    return [False] if flag_of(value) is False and text != "no" else []
+    # As a label, "no" may be the right answer.
+    return [False] if flag_of(value) is False and (text == "false" or name.lower() != "label") else []
 
 
 def check_the_preferences(row: Mapping[str, Any], trained: Any, notes: list[str]) -> None:

@@ -1,12 +1,14 @@
 """Recognise a row's layout by its columns, and make a text or a chat of it."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .cells import decoded, listed, messages_in
 from .fields import check_the_preferences, is_trained, stop
 from .files import DataError
+from .lines import Row
 from .rows import parse_json
 
 # In the order in which they are preferred, each with the further columns that it reads.
@@ -20,6 +22,7 @@ _LAYOUTS = {
 COLUMNS = (*(name for layout in _LAYOUTS for name in layout), "input", "system", "tools")
 _TOOLS = ("functions", "function", "tool", "available_tools", "available_functions", "tool_definitions")
 _TOOLS += ("function_definitions", "tool_schemas", "tool_list", "function_list", "tools_json", "apis")
+_BESIDE_THE_LAYOUT = ("system", "system_prompt", "system_message", "input", "history")
 _SYNONYMS = {"conversations": ("conversation",), "input": ("context",), "output": ("response",)}
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool", "function_call": "assistant"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
@@ -49,24 +52,25 @@ def known_names(columns: Mapping[str, str]) -> set[str]:
 
 
 def recognise(
-    row: Any, columns: Mapping[str, str], ignored: Collection[str], has_template: bool, notes: list[str]
+    given: Row, columns: Mapping[str, str], ignored: Collection[str], has_template: bool, notes: list[str]
 ) -> Text | Chat:
     """`columns` gives the row's names for some of ours. `notes` gets what the user should hear of."""
-    if not isinstance(row, dict):
+    if not isinstance(row := given.fields, dict):
         raise DataError(f"expected an object with named fields, got {type(row).__name__}.")
     row = _without(row, ignored)
     fields = _fields(row, columns, notes)
-    for name in fields.keys() & {"messages", "conversations", "prompt", "completion"}:
-        fields[name] = _with_messages(name, fields[name], ignored)
+    for name in filter(fields.get, ("messages", "conversations", "prompt", "completion")):
+        if name != "completion" or given.is_all_text or isinstance(fields.get("prompt"), list):
+            fields[name] = _with_messages(name, fields[name], ignored)
     layouts = [layout for layout in _LAYOUTS if any(map(columns.get, layout))] or list(_LAYOUTS)
     # One whose values have the wrong type is taken last, for its error.
     present = [layout for layout in layouts if fields.keys() >= set(layout)]
     layout = max(present, key=lambda each: all(_suits(name, fields[name]) for name in each), default=None)
     if layout is None:
         expected = "; ".join(" and ".join(f'"{columns.get(n, n)}"' for n in each) for each in layouts)
-        given = [f'"{name[:40]}"' + " (empty)" * (value is None) for name, value in list(row.items())[:12]]
+        names = [f'"{name[:40]}"' + " (empty)" * (value is None) for name, value in list(row.items())[:12]]
         raise DataError(
-            f"it has {', '.join(given) or 'no fields'}, and needs one of: {expected}. Fill in what is "
+            f"it has {', '.join(names) or 'no fields'}, and needs one of: {expected}. Fill in what is "
             "missing, delete any rows above a header, or name your columns, as in --columns "
             "instruction=question output=answer."
         )
@@ -91,9 +95,10 @@ def recognise(
     if not (is_text or has_a_place_for_tools) and listed(fields.get("tools") or [], "tools"):
         name = next(name for name, value in row.items() if value is fields["tools"])
         stop(name, "has tools, for which only a chat template has a place", "Give the row as messages")
-    telling = COLUMNS if is_text and not columns else ("system", "input", "history", *REASONING)
+    telling = COLUMNS if is_text and not columns else (*_BESIDE_THE_LAYOUT, *REASONING)
     for name in filter(fields.get, telling):
-        if name not in read and (name, layout[0]) != ("history", "instruction"):
+        is_named = name in map(str.lower, columns.values())
+        if name not in read and not is_named and (name, layout[0]) != ("history", "instruction"):
             notes.append(
                 f'have a "{name}" that is not used, since they are read by their "{layout[0]}". See --columns'
             )
@@ -150,7 +155,7 @@ def _fields(row: dict[str, Any], columns: Mapping[str, str], notes: list[str]) -
 
 
 def _holds_objects(value: Any) -> bool:
-    return bool(value) and str(value).lstrip("[ \n").startswith("{")
+    return re.match(r"""[\['"\s]*\{\s*\\?['"]""", str(value)) is not None
 
 
 def _suits(name: str, value: Any) -> bool:

@@ -16,6 +16,7 @@ class Row(NamedTuple):
     place: str
     fields: Any
     goes_on: bool = False  # it is a piece of a long text, and not the last
+    is_all_text: bool = False  # Its format has no other way to hold a list.
 
 
 def lines_of(file: File, most: int | None = None) -> Iterator[str]:

@@ -37,9 +37,8 @@ def rows_of_a_table(file: File, known: Collection[str]) -> Iterator[Row]:
                 f"--format csv. If not: {_QUOTING}"
             )
         else:
-            yield Row(
-                place, {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
-            )
+            fields = {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
+            yield Row(place, fields, is_all_text=True)
 
 
 def _separator_of(first_line: str, named: str, known: Collection[str]) -> str:

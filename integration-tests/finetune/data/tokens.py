@@ -82,7 +82,7 @@ class Encoder:
     def _pieces(self, rows: Iterable[Row]) -> Iterator[_Piece]:
         for row in rows:
             try:
-                text = self._text_of(row.fields, notes := [])
+                text = self._text_of(row, notes := [])
             except DataError as error:
                 raise DataError(f"{row.place}: {error}") from None
             except RecursionError:
@@ -94,10 +94,8 @@ class Encoder:
             for number, part in enumerate(parts, 1):
                 yield _Piece(text._replace(text=part), notes, row.goes_on or number < len(parts))
 
-    def _text_of(self, fields: Any, notes: list[str]) -> Text:
-        text = recognise(
-            fields, self._columns, self._ignored, self._tokenizer.chat_template is not None, notes
-        )
+    def _text_of(self, row: Row, notes: list[str]) -> Text:
+        text = recognise(row, self._columns, self._ignored, self._tokenizer.chat_template is not None, notes)
         text = self._template.text_of(text, notes) if isinstance(text, Chat) else text
         if not text.text.isascii() and re.search("[\ud800-\udfff]", text.text):
             raise DataError("holds half of a surrogate pair, as from a cut emoji. Remove that escape.")

@@ -139,7 +139,7 @@ def test_so_is_the_default_cache_of_an_evaluation_without_labels():
 
 
 def test_hidden_states_and_attentions_are_still_returned():
-    reference = causal_lm(attn_implementation="eager")
+    reference = causal_lm(attention="eager")
     batch = {**tokens(), "output_hidden_states": True, "output_attentions": True}
     model = compiled_copy(reference, backend="eager", strict=True)
     actual, expected = model(**batch), reference(**batch)

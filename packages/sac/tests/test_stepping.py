@@ -185,6 +185,12 @@ def detached_under_a_policy(first, last, x):
     return last(apply_policy([block], Policy())[0](first(x)))
 
 
+def through_data(first, last, x):
+    """An alias comes and goes meanwhile, and must not hide the one that backward has."""
+    vars(last)["kept"] = None if hasattr(last, "kept") else last.state_dict()
+    return last((first(x) @ last.weight.data).tanh())
+
+
 def twice(first, last, x):
     return last(first(last(x).tanh()))
 
@@ -211,6 +217,7 @@ def read_after_backward(first, last, x):
         detached,
         detached_in_a_checkpoint,
         detached_under_a_policy,
+        through_data,
         twice,
         in_an_earlier_backward,
         read_after_backward,

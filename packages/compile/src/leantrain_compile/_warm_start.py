@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ._capabilities import require_capability
+from ._common.atomic_write import write_atomically
 from ._compiler import CompileWarning
-from ._drafts import write_atomically
 
 _FORMAT, _VERSION = "leantrain-compile-cache", 1
 _MAX_HEADER_BYTES, _MAX_FILE_BYTES = 4096, 2**31

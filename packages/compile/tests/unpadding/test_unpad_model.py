@@ -126,8 +126,6 @@ def test_what_depends_on_the_padded_shape_still_gets_it(kind, options, rows):
         ("llama", {}, lambda: (b := ragged()) | {"labels": b["input_ids"]}, "predicted from padding"),
         ("llama", {}, lambda: with_first_labels(batch_of("1100111", "11")), "predicted from padding"),
         ("llama", {}, lambda: ragged() | {"use_cache": True}, "asks for a cache"),
-        ("llama", {}, lambda: ragged() | {"is_causal": False}, "because of its mask"),
-        ("mistral", {"sliding_window": 4}, lambda: batch_of("1100111", "11"), "because of its mask"),
         ("mamba", {}, lambda: batch_of("0000111", "1111111"), "padding reaches the tokens that follow"),
     ],
 )
@@ -159,6 +157,29 @@ def test_the_hidden_states_that_a_model_returns_have_their_gradients():
     batch = ragged() | {"output_hidden_states": True}
     outputs = [each.train()(**batch) for each in pair()]
     torch.testing.assert_close(*(torch.autograd.grad(out.loss, out.hidden_states) for out in outputs))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "more"), [("llama", {}, {"is_causal": False}), ("mistral", {"sliding_window": 4}, {})]
+)
+def test_under_a_mask_that_we_cannot_serve_the_parts_skip_padding(kind, options, more):
+    (model, reference), batch = pair(kind, **options), batch_of("1100111111", "11") | more
+    for each in (batch, ragged(), batch):
+        assert_same_step(model, reference, each)
+        assert gemm_flops(lambda b=each: model(**b)) < 0.85 * gemm_flops(lambda b=each: reference(**b))
+
+
+def test_decoding_by_hand_has_its_cache_or_says_how_to_get_it():
+    def decode(model):
+        ids, positions = torch.arange(3, 10, device=DEVICE)[None], torch.arange(7, device=DEVICE)[None]
+        cache = model(ids[:, :6], position_ids=positions[:, :6]).past_key_values
+        return model(ids[:, 6:], position_ids=positions[:, 6:], past_key_values=cache).logits
+
+    model, reference = pair()
+    with torch.no_grad():
+        torch.testing.assert_close(decode(model.eval()), decode(reference))
+    with pytest.raises(ValueError, match="Pass use_cache=True there"):
+        decode(model.train())
 
 
 def test_it_never_rests_in_silence():

@@ -230,12 +230,13 @@ def places_in_the_shard(flat: Any) -> list[slice]:
     return [slice(start, start + size) for start, size in spans]
 
 
-def names_in(flat: Any, model: torch.nn.Module) -> list[str]:
-    """Return the names that a flat parameter's pieces have in the model's state dict."""
+def pieces_of(flat: Any, model: torch.nn.Module) -> dict[str, torch.Size]:
+    """Return the shapes of a flat parameter's pieces, under their names in the model's state dict."""
     from torch.distributed.fsdp._common_utils import clean_tensor_name
 
     paths = {module: path for path, module in model.named_modules()}
-    return [clean_tensor_name(f"{paths[each.module]}.{each.param_name}") for each in flat._param_infos]
+    names = [clean_tensor_name(f"{paths[each.module]}.{each.param_name}") for each in flat._param_infos]
+    return dict(zip(names, flat._shapes, strict=True))
 
 
 def backward_number() -> int:

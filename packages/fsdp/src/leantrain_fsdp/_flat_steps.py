@@ -73,7 +73,7 @@ def _copied(counters: State, device: torch.device | None = None) -> State:
 def add_own_counters(model: nn.Module, optimizer: Optimizer, states: dict[str, State]) -> None:
     """Correct an optimizer's state by parameter name, in which FSDP1 has repeated each unit's counters."""
     for flat, counters in _counters.get(optimizer, {}).items():
-        for name, own in zip(_compat.names_in(flat, model), counters, strict=True):
+        for name, own in zip(_compat.pieces_of(flat, model), counters, strict=True):
             if own is None:
                 states.pop(name, None)
             elif name in states:
@@ -86,12 +86,19 @@ def take_own_counters(model: nn.Module, optimizer: Optimizer, states: dict[str, 
     for flat in [
         each for group in optimizer.param_groups for each in group["params"] if _compat.is_flat(each)
     ]:
-        names = _compat.names_in(flat, model)
-        found = [states.get(name) or None for name in names]
+        shapes = _compat.pieces_of(flat, model)
+        found = [states.get(name) or None for name in shapes]
         counters = [each and {k: v for k, v in each.items() if not _is_per_element(v)} for each in found]
         if any(each != counters[0] for each in counters):
-            first = next(each for each in counters if each is not None)
-            states.update({name: states[name] | first for name in names if states.get(name)})
+            first = next(each for each in found if each is not None)
+            for name, shape in shapes.items():
+                own = states.get(name) or {}
+                states[name] = {
+                    key: own.get(key, torch.zeros(shape, dtype=value.dtype))
+                    if _is_per_element(value)
+                    else value
+                    for key, value in first.items()
+                }
             # Fused optimizers count on the device.
             is_fused = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
             moved = [each and _copied(each, flat.device if is_fused else None) for each in counters]

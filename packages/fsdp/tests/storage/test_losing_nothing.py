@@ -178,6 +178,7 @@ def test_fsdp1_resumes_beside_a_parameter_that_was_never_used(use_orig_params, t
     runs, options = [], {"loss": lambda model: local_loss(model, batch())}
     for _ in range(2):
         (plain := Model()).blocks[0].unused = nn.Linear(2, 2)
+        plain.blocks[1].first = nn.Parameter(torch.ones(3))  # FSDP1 goes by a unit's first parameter.
         model, reference = pair("fsdp1", plain, use_orig_params=use_orig_params)
         runs.append((model, optim.AdamW(model.parameters())))
     train(*runs[0], **options)

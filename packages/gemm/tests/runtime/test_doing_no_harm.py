@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from gemm_fakes import THEIRS, choices, restart, right, stored
-from leantrain_gemm import GemmWarning, _drafts, read_tunableop, tuning
+from leantrain_gemm import GemmWarning, read_tunableop, tuning
 from leantrain_gemm._cli.commands import main
+from leantrain_gemm._common.atomic_write import write_atomically
 from leantrain_gemm._formats import rows
 from leantrain_gemm._runtime import routing, switch
 from leantrain_gemm._tuning import tuner
@@ -138,7 +139,7 @@ def test_a_write_clears_the_drafts_of_killed_writers_and_no_other_file():
     others = [Path(".a[1].csv.bak"), Path(f".b.csv.{'0' * 32}")]
     for path in (*others, Path(f".a[1].csv.{'0' * 32}")):
         path.touch()
-    _drafts.write_atomically("a[1].csv", b"new")
+    write_atomically("a[1].csv", b"new")
     assert {*Path().iterdir()} == {*others, Path("a[1].csv")}
 
 
@@ -146,7 +147,7 @@ def test_writers_that_clear_each_others_drafts_all_succeed():
     done = []
 
     def write(number):
-        done.extend(_drafts.write_atomically("shared", bytes([number]) * 99) for _ in range(30))
+        done.extend(write_atomically("shared", bytes([number]) * 99) for _ in range(30))
 
     threads = [threading.Thread(target=write, args=(number,)) for number in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]

@@ -341,9 +341,9 @@ def compiled_call_of(module: torch.nn.Module) -> Callable[..., Any]:
     return vars(module).get("_compiled_call_impl") or module.forward
 
 
-def aliases_of(tensor: Tensor) -> int:
-    """Return a count that rises by one with each other tensor on this one's memory."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Count the tensors that share this memory. The storage's Python object holds one more reference."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def subclasses_disabled() -> Any:

@@ -13,6 +13,7 @@ import math
 import os
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -139,7 +140,7 @@ class SteppingInBackward:
         self._is_first_step = True
         self._waiting: dict[Tensor, Tensor] = {}  # the gradients that have not been applied
         self._read_late: set[Tensor] = set()
-        self._usual_aliases: dict[Tensor, int] = {}  # of each weight, between steps
+        self._sharers: Counter[object] = Counter()  # the number of weights on each storage
         self._aliased: list[Tensor] = []  # the weights that wait only for an alias to go
         self._spent: dict[Tensor, int] = {}  # with the write counts that their steps left
         self._options: list[Any] = []
@@ -165,7 +166,7 @@ class SteppingInBackward:
                     self._hooks.append(
                         parameter.register_post_accumulate_grad_hook(weakly(self._on_a_gradient))
                     )
-        self._usual_aliases = {parameter: _compat.aliases_of(parameter) for parameter in self._groups}
+        self._sharers = Counter(parameter.untyped_storage() for parameter in self._groups)
 
     def _on_a_gradient(self, parameter: Tensor) -> None:
         optimizer, gradient = self._optimizer(), parameter.grad
@@ -196,7 +197,7 @@ class SteppingInBackward:
     def _step_what_is_free(self, optimizer: torch.optim.Optimizer) -> None:
         candidates, self._aliased = self._aliased, []
         for parameter in candidates:
-            if _compat.aliases_of(parameter) > self._usual_aliases[parameter]:
+            if _compat.tensors_on(storage := parameter.untyped_storage()) > self._sharers[storage]:
                 self._aliased.append(parameter)
                 continue
             if not self._is_first_step:
@@ -246,10 +247,11 @@ class SteppingInBackward:
             raise RuntimeError(
                 f"A gradient was replaced or cleared before optimizer.step(). Leave it, {_REMEDY}"
             )
-        if self._is_first_step and self._read_late:
+        if self._is_first_step and (late := {*self._read_late, *self._aliased}):
             warnings.warn(
-                f"{len(self._read_late)} of {len(self._groups)} weights are read between their gradient and "
-                "optimizer.step(), so step_in_backward keeps their gradients until then.",
+                f"{len(late)} of {len(self._groups)} weights are read between their gradient and "
+                "optimizer.step(), "
+                "or have an alias, as in a state_dict. step_in_backward keeps their gradients until then.",
                 PolicyWarning,
                 stacklevel=2,
             )

@@ -1,5 +1,6 @@
 """Run a block, or the tokenwise parts of one, on the kept tokens."""
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -41,7 +42,8 @@ class Route:
 
     whole: Signature | None
     parts: dict[str, Signature]  # by path
-    others: list[tuple[str, type]]  # the modules outside the parts
+    others: list[tuple[str, type]]  # the modules outside the parts, of a block that is not whole
+    uses_parts: bool = False  # A whole block does so only once a mask has come that we cannot serve.
 
     def change_in(self, block: nn.Module, inventories: Inventories) -> str | None:
         """Say what has changed in the block since, so that its padding may matter now."""
@@ -104,8 +106,19 @@ class Unpadded(Mixin):
 def attach(block: nn.Module, route: Route) -> None:
     join(block, Unpadded)
     vars(block)["_route"] = route
-    for path, call in route.parts.items():
-        _join_a_part(block.get_submodule(path), call)
+    if route.whole is None:
+        route.uses_parts = True
+        for path, call in route.parts.items():
+            _join_a_part(block.get_submodule(path), call)
+
+
+def _fall_back_to_the_parts(block: Any, inventories: Inventories) -> None:
+    """The block mixes tokens only in attention, and there the model's own mask hides the padding."""
+    block._route.uses_parts = True
+    for path, call in block._route.parts.items():
+        with contextlib.suppress(AttributeError):  # An adapter may have moved it.
+            if mixing_in(inventories.current(part := block.get_submodule(path)), call) is None:
+                _join_a_part(part, call)
 
 
 def detach(module: nn.Module) -> None:
@@ -166,17 +179,20 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
         call = describe_call(args, others, batch.layout.shape)
         if Kind.MASK in leaves_of(call) and mixing_in(batch.inventories[block], call) is None:
             return _before_a_whole_block(batch, call, args, others)
-    if route.whole is not None and running.batch is not None:
-        name = type(block).__name__
-        warnings.warn(
-            f"unpad_model left a {name} padded, because of its mask or other arguments.", stacklevel=2
-        )
+    parts_batch = running.batch
+    if route.whole is not None and parts_batch is not None:
+        if masks and masks[0].is_untouched and Kind.MASK not in leaves_of(call):
+            _fall_back_to_the_parts(block, parts_batch.inventories)
+        else:
+            parts_batch = None
+            problem = "because of its mask or other arguments"
+            warnings.warn(f"unpad_model left a {type(block).__name__} padded, {problem}.", stacklevel=2)
     if masks:
         args = tuple([_as_requested(each) for each in args])
         kwargs = {name: _as_requested(each) for name, each in kwargs.items()}
-    if not route.parts or (running.batch is None and is_in_backward()):
+    if not route.uses_parts or (running.batch is None and is_in_backward()):
         return args, kwargs, _as_they_are
-    return args, kwargs, _before_the_parts(running.batch)
+    return args, kwargs, _before_the_parts(parts_batch)
 
 
 def _as_requested(item: Any) -> Any:

@@ -1,9 +1,9 @@
 """Decide, as a batch enters the backbone, whether its padding can be skipped without changing any result."""
 
+import dataclasses
 import itertools
 import threading
 import warnings
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class _Notes(threading.local):
 
     def __init__(self) -> None:
         self.labels: dict[str, Tensor] = {}
+        self.drops_a_cache = False  # and has no labels, so that its caller may want that
         self.copies: list[tuple[Tensor, Tensor]] = []  # tensors, each with its copy on the host
 
 
@@ -53,10 +54,20 @@ class NoteLabels:
 
 def _makes_a_needless_cache(backbone: Any, given: dict[str, Any]) -> bool:
     """Tell whether a call for a loss would get a cache only because that is the model's default."""
-    is_one_row = "attention_mask" not in given and "position_ids" in given
-    is_for_a_loss = bool(notes.labels) or (backbone.training and torch.is_grad_enabled()) or is_one_row
     asks = any(name in given for name in ("use_cache", *_CACHES))
-    return is_for_a_loss and not asks and getattr(backbone.config.get_text_config(), "use_cache", False)
+    if asks or not getattr(backbone.config.get_text_config(), "use_cache", False):
+        return False
+    if notes.labels or (backbone.training and torch.is_grad_enabled()):
+        return True
+    # With a cache, transformers would not keep the examples of one row apart.
+    positions = given.get("position_ids")
+    if "attention_mask" in given or not isinstance(positions, Tensor) or positions.ndim != 2:
+        return False
+    return bool((_on_the_host(positions)[0].diff() != 1).any())
+
+
+class _NoCache:
+    """Stands in an output for the cache that was not made, so that passing it on is no silent mistake."""
 
 
 def _source_of_the_layout(given: dict[str, Any]) -> Tensor | None:
@@ -77,7 +88,7 @@ def _on_the_host(*tensors: Tensor) -> list[Tensor]:
     return [copies.get(id(tensor), tensor) for tensor in tensors]
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Unpad:
     """Holds the backbone's two hooks, and what the probe has found of the model."""
 
@@ -85,7 +96,7 @@ class Unpad:
     blocks: list[Any]
     stacks: list[nn.ModuleList]  # which hold the blocks
     later_modules: list[nn.Module]  # those outside the blocks that get their outputs, such as the last norm
-    inventories: Inventories = field(default_factory=Inventories)
+    inventories: Inventories = dataclasses.field(default_factory=Inventories)
     may_start_late: bool = True  # Padding on the left does not reach real tokens.
     has_exact_leads: bool = True
     may_have_holes: bool = True
@@ -102,8 +113,14 @@ class Unpad:
         given = dict(zip(self.positional, args, strict=False)) | kwargs
         given = {name: each for name, each in given.items() if each is not None}
         changes: dict[str, Any] = {}
-        if _makes_a_needless_cache(backbone, given):
+        if any(isinstance(given.get(name), _NoCache) for name in _CACHES):
+            raise ValueError(
+                "unpad_model made no cache in the call that this is from. Pass use_cache=True there."
+            )
+        notes.drops_a_cache = _makes_a_needless_cache(backbone, given)
+        if notes.drops_a_cache:
             given["use_cache"] = changes["use_cache"] = False
+            notes.drops_a_cache = not notes.labels
         try:
             batch = self._batch_for(backbone, given)
         finally:
@@ -125,6 +142,9 @@ class Unpad:
     def exit(self, backbone: nn.Module, args: Any, output: Any) -> None:
         batch = running.batch
         running.batch = deferring.batch = None
+        if notes.drops_a_cache and dataclasses.is_dataclass(output):
+            for name in {field.name for field in dataclasses.fields(output)}.intersection(_CACHES):
+                vars(output)[name] = _NoCache()
         if batch is not None:
             batch.end()
             self.has_skipped |= batch.has_skipped
@@ -201,7 +221,7 @@ class Unpad:
                 return f"it has labels that are predicted from padding. {_PAD_ON_THE_RIGHT}"
         # Without labels, only backward can show what the loss reads.
         if not labels and not trains:
-            return "with neither labels nor training, nothing shows whether its padding is read. Pass labels"
+            return "outside training only labels show which outputs are read. Pass labels for its tokens"
         if not labels and (layout.has_holes or (layout.starts_late and not layout.leads)):
             return "a loss may predict a token from the padding before it. Pass labels, or pad on the right"
         return None

@@ -35,11 +35,11 @@ _extended: list[Callable[..., Any]] = []
 
 
 class DeferredMask(Tensor):
-    """Has the shape of a causal mask, and builds the values for the first operator that needs them."""
+    """Has the shape of the batch's mask, and builds the values for the first operator that needs them."""
 
     __torch_function__ = plain_torch_function
     batch: "Batch"
-    window: int
+    window: int | None  # 0 for a plain causal mask, and None for a kind that we cannot serve
     _build: Callable[..., Any]
     _made: Tensor | None
 
@@ -57,7 +57,10 @@ class DeferredMask(Tensor):
 
     def _values(self) -> Tensor:
         if vars(self).get("_made") is None:
-            layout, mask = self.batch.layout, self._build(allow_is_causal_skip=False)
+            layout, mask = (
+                self.batch.layout,
+                self._build(allow_is_causal_skip=False, allow_is_bidirectional_skip=False),
+            )
             if layout.is_packed:
                 places = torch.arange(layout.slots, dtype=torch.int32, device=layout.device)
                 example = torch.bucketize(places, layout.bounds_on_the_device, right=True).view(layout.shape)
@@ -98,14 +101,13 @@ def _deferred(batch: "Batch", sdpa_mask: Callable[..., Any], request: dict[str, 
     rows, length = batch.layout.shape
     queries = request["q_length"] if "q_length" in request else len(request["cache_position"])
     is_of_the_batch = (request["batch_size"], queries, request["kv_length"]) == (rows, length, length)
-    window = _window_of(request["mask_function"])
-    if not is_of_the_batch or window is None or not _has_our_padding(batch, request["attention_mask"]):
+    if not is_of_the_batch or not _has_our_padding(batch, request["attention_mask"]):
         return sdpa_mask(**request)
     mask: DeferredMask = tensor_without_values(
         DeferredMask, (rows, 1, length, length), torch.bool, batch.layout.device
     )
     mask.batch = batch
-    mask.window = window
+    mask.window = _window_of(request["mask_function"])
     mask._build = functools.partial(sdpa_mask, **request)
     return mask
 

@@ -36,8 +36,10 @@ def describe(item: Any, shape: tuple[int, int]) -> Signature:
         return tuple([describe(each, shape) for each in item])
     if isinstance(item, DeferredMask):
         # A window counts padding too, which the row has left out.
-        is_served = item.is_untouched and not (item.batch.layout.has_holes and 0 < item.window < shape[1])
-        return Kind.MASK if is_served else Kind.OTHER
+        is_served = item.window is not None and not (
+            item.batch.layout.has_holes and 0 < item.window < shape[1]
+        )
+        return Kind.MASK if is_served and item.is_untouched else Kind.OTHER
     if isinstance(item, Tensor):
         # Precision has no bearing on what mixes, and sharding or autocast may change it.
         dtype = torch.float32 if item.is_floating_point() else item.dtype

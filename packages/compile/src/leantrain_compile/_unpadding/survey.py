@@ -28,18 +28,21 @@ class Survey:
         self._calls: dict[nn.Module, Signature] = {}
         self._mixing: dict[nn.Module, Mixing | None] = {}
         self._tested: dict[Any, bool] = {}
+        self._judged: set[nn.Module] = set()
         self._is_testing = False
 
     @contextmanager
     def watching(self, *, inside: bool) -> Iterator[None]:
-        """Watch the blocks alone, or also the modules `inside` those that are not tokenwise as they are."""
-        unsettled = [block for block in self._blocks if not self._is_tokenwise(block)]
+        """Judge the blocks alone, or also the modules `inside` those that are not tokenwise as they are."""
+        self._judged = {
+            each
+            for block in self._blocks
+            if inside and not self._is_tokenwise(block)
+            for each in block.modules()
+        }
         self._calls.clear()
         with ExitStack() as hooks:
-            for module in {
-                *self._blocks,
-                *(each for block in unsettled for each in block.modules() if inside),
-            }:
+            for module in {each for block in self._blocks for each in block.modules()}:
                 hooks.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self._after, with_kwargs=True, prepend=True))
             yield
@@ -55,7 +58,7 @@ class Survey:
     def route_of(self, block: nn.Module) -> Route:
         """Raises ValueError if a module lets the rows of a batch meet."""
         if self._is_tokenwise(block):
-            return Route(self._calls[block], {}, [])
+            return Route(self._calls[block], dict(self._parts_of_a_whole(block)), [])
         parts = dict(self._parts_in(block))
         return Route(None, parts, modules_outside(block, parts))
 
@@ -71,6 +74,14 @@ class Survey:
             else:
                 yield from self._parts_in(child, f"{prefix}{name}.")
 
+    def _parts_of_a_whole(self, module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Signature]]:
+        """Yield the candidates for a batch whose mask we cannot serve. They are traced when one comes."""
+        for name, child in module.named_children():
+            if (call := self._calls.get(child)) is not None and _takes_tokens_alone(call):
+                yield prefix + name, call
+            else:
+                yield from self._parts_of_a_whole(child, f"{prefix}{name}.")
+
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not self._is_testing:
             call = describe_call(args, kwargs, self._shape)
@@ -85,7 +96,7 @@ class Survey:
         if module in self._blocks:
             if Kind.MASK in leaves_of(call):
                 self._mixing[module] = _mixing_in_either_mode(module, call)
-        elif call is not None and _takes_tokens_alone(call):
+        elif module in self._judged and call is not None and _takes_tokens_alone(call):
             self._mixing[module] = self._judge(module, call, args, results)
 
     def _judge(self, module: nn.Module, call: Signature, args: Any, results: Any) -> Mixing | None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .._drafts import write_atomically
+from .._common.atomic_write import write_atomically
 from .._settings import MIB
 
 MOST_BYTES = 64 * MIB

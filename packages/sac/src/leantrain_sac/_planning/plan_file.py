@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._blocks.block import Measured
-from .._drafts import write_atomically
+from .._common.atomic_write import write_atomically
 from .._policy.policy import LEVELS, Policy
 from .._policy.rules import Rule
 

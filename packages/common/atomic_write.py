@@ -1,4 +1,4 @@
-"""Replace a file atomically. Each package that writes single files has a copy of this module."""
+"""Replace a file atomically."""
 
 import glob
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> os.stat_result:
-    """Write through a *draft*, clear the drafts of killed writers, and return the new file's status."""
+    """Write through a draft, clear the drafts of killed writers, and return the new file's status."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     while (status := _try_to_write(target, content)) is None:
