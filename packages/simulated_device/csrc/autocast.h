@@ -24,9 +24,8 @@ void cast_and_call(const c10::OperatorHandle& op, Stack* stack) {
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (policy != CastPolicy::fp32_set_opt_dtype) {
-      values[i] = map_tensors(values[i], [&](const Tensor& tensor) {
-        return at::autocast::cached_cast(dtype, tensor, kType);
-      });
+      values[i] = map_tensors(
+          values[i], [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kType); });
     } else if (arguments[i].name() == "dtype" && values[i].isNone() &&
                at::autocast::is_eligible(values[0].toTensor(), kType)) {
       values[i] = c10::kFloat;
@@ -53,6 +52,8 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
   register_casts<CastPolicy::promote>(library, {AT_FORALL_PROMOTE(NAME_OF)});
 }
 
-TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) { library.fallback(torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
 
 }  // namespace sim

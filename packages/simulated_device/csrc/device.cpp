@@ -21,10 +21,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Device getDevice() const override { return {kType, current_device}; }
   void setDevice(Device device) const override { current_device = index_of(device); }
   void uncheckedSetDevice(Device device) const noexcept override { setDevice(device); }
-  Device exchangeDevice(Device device) const override { return {kType, std::exchange(current_device, index_of(device))}; }
+  Device exchangeDevice(Device device) const override {
+    return {kType, std::exchange(current_device, index_of(device))};
+  }
 
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
-  Stream getStream(Device device) const override { return stream_on(device, current_stream_ids[index_of(device)]); }
+  Stream getStream(Device device) const override {
+    return stream_on(device, current_stream_ids[index_of(device)]);
+  }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
 
   Stream getNewStream(Device device, int) const override {
@@ -42,7 +46,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     *event = new Event{clocks[number_of(stream)], std::chrono::steady_clock::now()};
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
 
   void block(void* event, const Stream& stream) const override {
     Lock lock(mutex);
@@ -58,7 +64,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex device) const override {
     Lock lock(mutex);
     Clock all;
-    for (int id = 0; id < kStreamsPerDevice; ++id) all.merge(clocks[number_of(stream_on({kType, device}, id))]);
+    for (int id = 0; id < kStreamsPerDevice; ++id)
+      all.merge(clocks[number_of(stream_on({kType, device}, id))]);
     host_waits_for(all);
   }
 
@@ -72,7 +79,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const Stream& stream) const override { return is_over(clocks[number_of(stream)]); }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    TORCH_CHECK(queryEvent(start) && queryEvent(end), "Both events must be completed before calculating elapsed time.");
+    TORCH_CHECK(queryEvent(start) && queryEvent(end),
+                "Both events must be completed before calculating elapsed time.");
     auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
@@ -89,7 +97,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   c10::DeviceIndex deviceCount() const override { return kDevices; }
   c10::DeviceIndex getCurrentDevice() const override { return current_device; }
   void setCurrentDevice(c10::DeviceIndex device) const override { exchangeDevice(device); }
-  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex device) const override { return exchangeDevice(device); }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex device) const override {
+    return exchangeDevice(device);
+  }
 
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
     return std::exchange(current_device, index_of({kType, device}));
@@ -142,6 +152,14 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(at::cpu::_fused_sdp_choice);
 }
 
+// The copy resolves a lazy conjugate or negation itself. torch's fallback would copy to do so, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+TORCH_LIBRARY_IMPL(aten, Negative, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
 TORCH_LIBRARY(sim, library) {
   library.def("expose(Tensor tensor) -> Tensor", torch::dispatch(c10::DispatchKey::PrivateUse1, expose));
 }
@@ -165,6 +183,7 @@ void sim_before_a_kernel(c10::TensorImpl* tensor, bool writes) {
 }
 
 void sim_set_default_generator(int device, c10::GeneratorImpl* generator) {
-  sim::default_generators[device] = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+  sim::default_generators[device] =
+      at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
 }
 }

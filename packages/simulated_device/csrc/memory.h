@@ -126,8 +126,8 @@ class DeviceMemory {
 
   Block* take_from_the_cache(Block& wanted) {
     auto found = cache_.lower_bound(&wanted);
-    bool fits = found != cache_.end() && (*found)->stream == wanted.stream &&
-                (*found)->is_small == wanted.is_small;
+    bool fits =
+        found != cache_.end() && (*found)->stream == wanted.stream && (*found)->is_small == wanted.is_small;
     return fits ? cache_.extract(found).value() : nullptr;
   }
 

@@ -20,7 +20,8 @@ using torch::jit::Stack;
 
 inline Tensor with_layout_of(const Tensor& like, Storage storage) {
   auto key = storage.device_type() == kType ? c10::DispatchKey::PrivateUse1 : c10::DispatchKey::CPU;
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
+  auto tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   tensor._set_conj(like.is_conj());
   tensor._set_neg(like.is_neg());
@@ -159,7 +160,8 @@ class Call {
   bool reads_on_the_host() const {
     // Indexing has turned its masks into indices by now, which was a read of its own.
     if (schema_.name() == "aten::index") return false;
-    return has_a_mask_ || op_.hasTag(at::Tag::data_dependent_output) || op_.hasTag(at::Tag::dynamic_output_shape);
+    return has_a_mask_ || op_.hasTag(at::Tag::data_dependent_output) ||
+           op_.hasTag(at::Tag::dynamic_output_shape);
   }
 
   void run_the_kernel() {
@@ -187,8 +189,8 @@ class Call {
       // As on CUDA, indices and single numbers may stay on the CPU.
       if (tensor.is_cpu() && (is_index || (tensor.dim() == 0 && !is_written))) return tensor;
       TORCH_CHECK(tensor.is_privateuseone() && tensor.device() == device_.value_or(tensor.device()),
-                  "Expected all tensors to be on the same device, but `", argument.name(), "` of ", schema_.name(),
-                  " is on ", tensor.device(), ".");
+                  "Expected all tensors to be on the same device, but `", argument.name(), "` of ",
+                  schema_.name(), " is on ", tensor.device(), ".");
       device_ = tensor.device();
       has_a_mask_ |= is_index && tensor.scalar_type() == c10::kBool;
       operands_.push_back({tensor, with_layout_of(tensor, to_host(tensor.storage())), is_written});
@@ -230,7 +232,8 @@ class Call {
     if (!storage.is_alias_of(ours.storage())) ours.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
     if (ours.sizes() != theirs.sizes() || ours.strides() != theirs.strides() ||
         ours.storage_offset() != theirs.storage_offset())
-      ours.unsafeGetTensorImpl()->set_sizes_and_strides(theirs.sizes(), theirs.strides(), theirs.storage_offset());
+      ours.unsafeGetTensorImpl()->set_sizes_and_strides(theirs.sizes(), theirs.strides(),
+                                                        theirs.storage_offset());
   }
 };
 
@@ -256,8 +259,8 @@ inline Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blo
   counters.reads += to_host;
   auto pinned = PinnedAllocator::buffer_with(on_host.storage().data());
   if (non_blocking && pinned) {
-    launch_copy(current_stream(on_device.device().index()), block_of(on_device.storage().data_ptr())->uses, to_host,
-                host_view(target), host_view(source), pinned);
+    launch_copy(current_stream(on_device.device().index()), block_of(on_device.storage().data_ptr())->uses,
+                to_host, host_view(target), host_view(source), pinned);
     return target;
   }
   Work work = launch_on(on_device.device());
@@ -275,22 +278,28 @@ inline Tensor expose(const Tensor& tensor) {
 }
 
 inline Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
-                    std::optional<c10::Device> device, std::optional<bool>, std::optional<c10::MemoryFormat> format) {
+                    std::optional<c10::Device> device, std::optional<bool>,
+                    std::optional<c10::MemoryFormat> format) {
   c10::OptionalDeviceGuard guard(device);
   return at::detail::empty_generic(size, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                    c10::dtype_or_default(dtype), format);
 }
 
-inline Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<c10::ScalarType> dtype,
-                            std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>) {
+inline Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                            std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
+                            std::optional<c10::Device> device, std::optional<bool>) {
   c10::OptionalDeviceGuard guard(device);
-  return at::detail::empty_strided_generic(size, stride, &allocator, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+  return at::detail::empty_strided_generic(size, stride, &allocator,
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                            c10::dtype_or_default(dtype));
 }
 
-// As with CUDA, `parameter.data = parameter.to(device)` is allowed, so a model keeps its parameters as it moves.
+// As with CUDA, `parameter.data = parameter.to(device)` is allowed, so a model keeps its parameters as it
+// moves.
 inline bool may_take_the_data(const Tensor& tensor, const Tensor& other) {
-  auto is_dense = [](const Tensor& t) { return t.layout() == c10::kStrided && (t.is_cpu() || t.is_privateuseone()); };
+  auto is_dense = [](const Tensor& t) {
+    return t.layout() == c10::kStrided && (t.is_cpu() || t.is_privateuseone());
+  };
   return is_dense(tensor) && is_dense(other);
 }
 

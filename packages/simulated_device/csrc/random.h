@@ -34,7 +34,8 @@ struct Generator final : c10::GeneratorImpl {
 // Python makes these, since it has to show them as `torch.sim.default_generators`.
 inline auto& default_generators = *new std::array<at::Generator, kDevices>;
 
-// Lends a device's random state to the CPU's default generator. Some kernels, such as dropout's, take no other.
+// Lends a device's random state to the CPU's default generator. Some kernels, such as dropout's, take no
+// other.
 class DrawingFrom {
  public:
   explicit DrawingFrom(const at::Generator& generator) : generator_(generator) {
