@@ -39,6 +39,9 @@ OUTSIDE_COMPAT = {"_versions.py": {"_dynamo_marked_constant"}}
 
 # `_compat` does without these, before the first version that has them or from the first that does not.
 ARRIVED = {
+    "_get_data_attr": "2.5",
+    "torch._C._autograd._get_data_attr": "2.5",
+    "torch._inductor.codegen.common.init_backend_registration": "2.5",
     "torch._C._autograd._get_current_graph_task_keep_graph": "2.5",
     "torch._functorch.partitioners.CheckpointPolicy": "2.5",
     "torch._dynamo.eval_frame._maybe_set_eval_frame": "2.5",

@@ -36,7 +36,9 @@ def test_a_turn_that_is_not_to_be_trained_on(load, field):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
 @pytest.mark.parametrize(
-    "field", [*NOT_TRAINED, {"kto_tag": False}, {"is_correct": "no"}, {"keep": False}], ids=str
+    "field",
+    [*NOT_TRAINED, {"kto_tag": False}, {"is_correct": "no"}, {"keep": False}, {"weight": "0E+00"}],
+    ids=str,
 )
 def test_a_row_that_is_not_to_be_trained_on(load, field, name):
     rows = [{"instruction": "?", "output": "bad"} | field, {"instruction": "?", "output": "good"}]

@@ -13,7 +13,7 @@ _BEGINS_A_CHAT = re.compile(r"""\s*(array\()?\[\s*\{\s*['"]\w+['"]\s*:""")
 _ROLE = re.compile(r"""['"](role['"]\s*:\s*['"](system|user|assistant)|from['"]\s*:\s*['"](human|gpt))['"]""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=[})])\s+(?=\{|array)""")
 _GOES_ON = re.compile(r"\}\s*\]\s*[^\s\]}),]")
-_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def decoded(value: Any, name: str) -> Any:
@@ -72,6 +72,8 @@ def _is_a_message(item: dict[str, Any]) -> bool:
 
 def flag_of(value: Any) -> bool | None:
     """Read yes or no, also as a spreadsheet spells it. Return None for anything else."""
-    if isinstance(value, str | bool | int | float):
-        return _FLAGS.get(str(value).strip().lower())
-    return None
+    if not isinstance(value, str | bool | int | float):
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        return {0.0: False, 1.0: True}.get(float(value))
+    return _FLAGS.get(str(value).strip().lower())

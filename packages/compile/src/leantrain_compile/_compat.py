@@ -408,10 +408,12 @@ def reads_weights(graph: torch.fx.GraphModule, inputs: list[Any]) -> bool:
 
 def writes_through_data(graph: torch.fx.GraphModule) -> bool:
     """Tell whether traced code assigns to a tensor's `.data`, or changes that in place."""
+    # Dynamo traces a read of `.data` as `detach` in torch 2.4, and an assignment as `set_` before 2.16.
+    read = "_get_data_attr" if hasattr(torch._C._autograd, "_get_data_attr") else "detach"
     graphs = [part.graph for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
     for node in (node for each in graphs for node in each.nodes):
-        name = getattr(node.target, "__name__", None)
-        if name == "set_" or (name == "_get_data_attr" and node.meta["example_value"]._version):
+        name = str(getattr(node.target, "__name__", node.target)).removesuffix(".default")
+        if name in ("set_", "shallow_copy_data_") or (name == read and node.meta["example_value"]._version):
             return True
     return False
 

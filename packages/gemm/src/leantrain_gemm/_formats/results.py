@@ -137,6 +137,7 @@ def _parse_row(cells: dict[str, str]) -> Result:
         return cells.get(column, "")
 
     def whole(column: str) -> int:
+        # A spreadsheet rounds what it shows with an exponent, so that form is refused.
         if not (digits := text(column).removesuffix(".0")).isdigit():
             raise ValueError(f"{column} must be a whole number, got {text(column)!r}")
         return int(digits)
