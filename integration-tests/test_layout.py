@@ -69,12 +69,6 @@ def test_tests_mirror_the_folders(package):
     assert {f"_{file.parent.name}" for file in tests.glob("*/test_*.py")} == folders - {"_common"}
 
 
-@pytest.mark.parametrize(("name", "count"), [("_snapshot", 2)])
-def test_the_packages_copies_of_a_module_are_the_same(name, count):
-    copies = [file.read_text() for file in ROOT.glob(f"packages/*/src/*/{name}.py")]
-    assert (len(copies), len(set(copies))) == (count, 1)
-
-
 @each_package
 def test_only_that_code_changes_the_class_of_a_module(package):
     changing = [file.name for file in modules_of(package) if "module.__class__ =" in file.read_text()]

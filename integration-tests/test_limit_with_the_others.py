@@ -10,7 +10,17 @@ from fsdp_models import FSDP1, FSDP2, TRACED
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import shard
 from leantrain_head import chunk_head
-from leantrain_sac import PolicyWarning, limit_memory, memory_report
+from leantrain_sac import (
+    Plan,
+    Policy,
+    PolicyWarning,
+    apply_policy,
+    limit_memory,
+    measure_peak,
+    memory_report,
+    plan,
+    remove_policy,
+)
 from limited_runs import budget_between, ids_of, llama, own_loss, own_model, train
 from processes import on_ranks
 
@@ -31,6 +41,43 @@ def test_a_chunked_head():
     outcome = train(make, SHAPES, budget, loss=with_labels)
     assert 0.9 * budget < max(outcome.peaks) <= budget
     assert outcome.losses == losses
+
+
+@pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
+@pytest.mark.repeat(when=lambda head_first: head_first)
+@pytest.mark.parametrize("head_first", [True, False])
+def test_a_chunked_head_takes_smaller_chunks_where_the_budget_needs_that(head_first):
+    def make(chunk_bytes=None):
+        model, blocks = llama(vocab_size=4001)
+        return chunk_head(model, chunk_bytes=chunk_bytes), blocks
+
+    options = {"shapes": 3 * [(4, 128)], "loss": with_labels, "optimizer": torch.optim.SGD}
+    peaks, losses = train(lambda: make(2**19), budget="floor", **options)[:2]
+    budget = max(peaks) * 11 // 10
+    assert max(train(make, budget="floor", **options).peaks) > 1.2 * budget
+    later = {} if head_first else {"wrap": chunk_head}
+    outcome = train(make if head_first else lambda: llama(vocab_size=4001), budget=budget, **options, **later)
+    assert max(outcome.peaks) <= budget
+    assert outcome.losses == pytest.approx(losses, rel=1e-5)
+    with torch.no_grad():
+        with_labels(outcome.model.eval(), (4, 128))
+
+
+def test_so_it_does_under_a_plan_from_a_file(tmp_path):
+    def step():
+        model.zero_grad()
+        with_labels(model, (4, 128)).backward()
+
+    model, blocks = llama(vocab_size=4001)
+    chunk_head(model)
+    budget = measure_peak(lambda: apply_policy(blocks, Policy()) and step()) * 2 // 3
+    plan(model.zero_grad() or model, blocks, step, budget).save(tmp_path / "plan.json")
+    found = Plan.load(tmp_path / "plan.json")
+    assert found.chunk_bytes < 2**21
+    found.apply(blocks)
+    assert measure_peak(step) <= budget
+    remove_policy(blocks)
+    assert measure_peak(step) > budget
 
 
 @pytest.mark.version_sensitive

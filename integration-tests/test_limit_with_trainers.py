@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report
-from leantrain_sac._planning.memory import MemoryMeter
+from leantrain_sac._memory.peak import PeakMeter
 from limited_runs import CLASSES, budget_between, ids_of, llama, other_tensors, own_loss, train
 from processes import on_ranks
 from small_llama import quantised, tokenizer_of
@@ -36,7 +36,7 @@ def transformers_trainer(model, folder):
         folder,
         gradient_accumulation_steps=2,
         per_device_eval_batch_size=1,
-        gradient_checkpointing=hasattr(model, "_governor"),
+        gradient_checkpointing=hasattr(model, "_budget_controller"),
         **options,
     )
     transformers.Trainer(model, args, train_dataset=rows(), eval_dataset=rows([50, 128])).train()
@@ -54,7 +54,7 @@ def resumed_trainer(model, folder):
 
 def sft_trainer(model, folder):
     trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
-    plain = {} if hasattr(model, "_governor") else {"activation_checkpointing": False}
+    plain = {} if hasattr(model, "_budget_controller") else {"activation_checkpointing": False}
     args = arguments(folder, trl.SFTConfig, **plain)
     assert args.activation_checkpointing == (not plain)
     data = datasets.Dataset.from_list([{"input_ids": row["input_ids"]} for row in rows()])
@@ -90,12 +90,12 @@ def accelerate_loop(model, folder):
 def run(make, trainer, transform=lambda *_: None):
     """The peak of the whole run, and the model at its end."""
     others = other_tensors()
-    with MemoryMeter(torch.device("cpu")).running() as meter:
+    with PeakMeter(torch.device("cpu")).running() as meter:
         torch.manual_seed(0)
         model, blocks = make()
         transform(model, blocks, others)
         trainer(model)
-    return meter.peaks[0], model
+    return meter.intervals[0].peak, model
 
 
 def assert_fits_and_trains_alike(make, trainer):
@@ -142,7 +142,7 @@ def test_the_fsdp_and_the_checkpoints_that_accelerate_applies_for_a_trainer(vers
         plugin = accelerate.FullyShardedDataParallelPlugin(
             fsdp_version=version,
             auto_wrap_policy="transformer_based_wrap",
-            activation_checkpointing=hasattr(model, "_governor"),
+            activation_checkpointing=hasattr(model, "_budget_controller"),
             cpu_ram_efficient_loading=False,
             sync_module_states=False,
         )
@@ -188,7 +188,7 @@ def diffusion_transformer():
 
 def image_loop(model):
     optimizer = torch.optim.AdamW(model.train().parameters())
-    if hasattr(model, "_governor") and hasattr(model, "enable_gradient_checkpointing"):
+    if hasattr(model, "_budget_controller") and hasattr(model, "enable_gradient_checkpointing"):
         model.enable_gradient_checkpointing()
     for count in (8, 8, 2, 8, 8, 2, 8):
         classes = torch.arange(count) % 2

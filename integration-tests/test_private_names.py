@@ -18,7 +18,7 @@ NOT_TORCHS = {
     "_old_forward",  # accelerate's
     *(
         "_compiled_forward",
-        "_governor",
+        "_budget_controller",
         "_is_unpadded",
         "_leantrain_on_host",
         "_layout",

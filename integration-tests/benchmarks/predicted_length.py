@@ -1,6 +1,6 @@
 """Predict the longest sequence on which an 8B Llama trains with LoRA in 80 GB, from a run without values.
 
-The whole step runs on meta tensors, with the real tape, tiles and courier. What a GPU's kernels allocate
+The whole step runs on meta tensors, with the real tape, tiles and offloader. What a GPU's kernels allocate
 inside themselves is added: for attention by FlashAttention's source, and for the head by a trace of its own.
 """
 
@@ -15,7 +15,7 @@ import transformers
 from leantrain_compile import find_blocks
 from leantrain_head import chunk_head
 from leantrain_sac import Policy, apply_policy
-from leantrain_sac._offloading import courier, link
+from leantrain_sac._offloading import copy_stream, offloader
 from setups import LLAMA_8B
 
 sys.path.append(str(Path(__file__).parents[2] / "packages/head/benchmarks"))
@@ -83,15 +83,15 @@ def peak_and_host(model: torch.nn.Module, tokens: int) -> tuple[int, int]:
     ids = torch.empty(1, tokens, dtype=torch.int64, device=META)
     model.zero_grad()
     with (
-        mock.patch.dict(link.links, {META: NoLink()}),
-        mock.patch.object(courier, "couriers", {}) as couriers,
-        mock.patch.object(courier, "host_memory", return_value=(2**50, 0)),
+        mock.patch.dict(copy_stream.copy_streams, {META: NoLink()}),
+        mock.patch.object(offloader, "offloaders", {}) as offloaders,
+        mock.patch.object(offloader, "host_memory", return_value=(2**50, 0)),
         Peak() as meter,
     ):
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     return lasting_bytes(model) + meter.peak, sum(
-        len(each.spare) for each in couriers.values()
-    ) * courier.SLAB_BYTES
+        len(each.spare) for each in offloaders.values()
+    ) * offloader.SLAB_BYTES
 
 
 def main() -> None:

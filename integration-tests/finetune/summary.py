@@ -38,14 +38,10 @@ def summarize(model: torch.nn.Module, speedups: Speedups, folder: Path, options:
 
         budget = (report := memory_report(model)).budget / 2**20
         lines["tensors"] = (
-            f"{report.peak / 2**20:,.1f} MiB in watched steps, of a budget of {budget:,.1f} MiB"
+            f"a peak of {report.peak / 2**20:,.1f} MiB, of a budget of {budget:,.1f} MiB; without "
+            f"recomputation about {report.plain_peak / 2**20:,.1f} MiB"
         )
-        calls = [
-            (row.passes * row.plain, row.passes * row.cheap, row.passes * row.recomputed)
-            for row in report.rows
-        ]
-        kept, cheap, whole = map(sum, zip(*calls, strict=True))
-        lines["recomputed"] = f"{whole} of {kept + cheap + whole} calls of blocks, and a part of {cheap}"
+        lines["recomputed"] = f"{report.recomputed_share:.0%} of what checkpointing every block would"
     if options.compile is not False:
         lines["graphs"] = "none, as compiling would not have paid; --compile insists"
     if speedups.is_compiled:

@@ -50,6 +50,12 @@ def name_of(device: torch.device) -> str:
     return str(getattr(module_of(device.type), "get_device_name", lambda _: device.type)(device))
 
 
+def shares_the_hosts_memory(device: torch.device) -> bool:
+    """Tell whether an accelerator is an integrated one, for which a copy to the host frees nothing."""
+    properties = getattr(module_of(device.type), "get_device_properties", lambda _: None)(device)
+    return device.type == "mps" or bool(getattr(properties, "is_integrated", False))
+
+
 def with_index(device: torch.device) -> torch.device:
     """Return the device that a name such as "cuda" stands for at present."""
     if device.index is not None or not is_accelerator(device):

@@ -21,10 +21,10 @@ from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from leantrain_sac import BudgetError, Plan, measure_peak, plan, remove_policy
-from leantrain_sac._planning.audit import Auditor
-from leantrain_sac._planning.profile import profile_step
-from leantrain_sac._planning.step_model import StepModel
+from leantrain_sac import BudgetError, Plan, Policy, measure_peak, plan, remove_policy
+from leantrain_sac._budget.cost_model import CostModel
+from leantrain_sac._planning.peak_check import PeakCheck
+from leantrain_sac._planning.planner import _Runner
 from subjects import DEVICE, ON_GPU, SUBJECTS, Subject, llama
 
 SHARES = (0.7, 0.5, 0.35, 0.2)
@@ -200,11 +200,12 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
 def solving() -> None:
     with DEVICE:
         subject = llama(layers=120)
-    profile = profile_step(subject.blocks, subject.step, DEVICE)
+    runner = _Runner(subject.model, subject.blocks, subject.step, subject.model.zero_grad, None)
+    profile = runner.log((*[Policy()] * 120, None))
     for share in SHARES:
         start = time.perf_counter()
-        model = StepModel(profile, 120, compiled=False)
-        model.solve(int(share * model.peak((None,) * 120)))
+        model = CostModel(profile, runner.facts, by_block=True)
+        model.solve(int(share * model.peak(model.uniformly(None))))
         print(f"Solving for 120 blocks at {share}: {time.perf_counter() - start:.2f} s")
 
 
@@ -226,8 +227,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     print(hardware())
-    # A run audits its steps 1, 2, 4, 8 and so on. Here a plan is applied anew for each step that is timed.
-    Auditor.run = lambda _, block, call, args, kwargs: call(*args, **kwargs)
+    # A run checks its steps 1, 2, 4, 8 and so on. Here a plan is applied anew for each step that is timed.
+    PeakCheck.run = lambda _, block, call, inputs: call()
     # Without this, torch's checkpoint around a transformers layer is a graph break, and runs eagerly.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     torch._dynamo.config.recompile_limit = 64  # one process tries the policies of all budgets

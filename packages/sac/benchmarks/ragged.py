@@ -119,12 +119,29 @@ def within_a_budget(lengths: list[int]) -> None:
         print(f"| {name} | {peak / budget:.3f} | {flops / plain_flops - 1:.1%} | {speed:.3f} |")
 
 
+def growing_with_room(lengths: list[int]) -> None:
+    """Each batch is the largest so far, and the time is the whole run's, from its first step."""
+    lengths = sorted(lengths)[::2]
+    Run(lambda model: None).step(max(lengths))  # The first run in a process pays for imports.
+    ratios = []
+    for _ in range(5):
+        plain, limited = side_by_side(
+            {"plain": Run(lambda model: None), "limited": Run(limit_memory)}, lengths
+        ).values()
+        ratios.append(sum(limited) / sum(plain))
+    flops = [peak_and_flops(prepare, lengths)[1] for prepare in (lambda model: None, limit_memory)]
+    print(
+        f"\nWith room, {len(lengths)} growing batches take {flops[1] / flops[0]:.3f} of plain's FLOPs, and "
+        f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f}) of its time."
+    )
+
+
 def with_room(lengths: list[int]) -> None:
-    runs = {"plain": Run(lambda model: None), "limited": Run(lambda m: limit_memory(m, m.model.layers))}
+    runs = {"plain": Run(lambda model: None), "limited": Run(limit_memory)}
     side_by_side(runs, 3 * [max(lengths)])
     plain, limited = side_by_side(runs, lengths).values()
     low, median, high = statistics.quantiles([a / b for a, b in zip(limited, plain, strict=True)])
-    print(f"\nWhere plain fits, a settled step takes {median:.3f} ({low:.3f} to {high:.3f}) of its time.")
+    print(f"Where plain fits, a settled step takes {median:.3f} ({low:.3f} to {high:.3f}) of its time.")
 
 
 def on_the_host() -> None:
@@ -163,6 +180,7 @@ def main() -> None:
     draw = random.Random(0)
     lengths = [draw.randint(LONGEST // 8, LONGEST) for _ in range(parser.parse_args().steps)]
     within_a_budget([*lengths[:-5], 3 * max(lengths), *lengths[-5:]])
+    growing_with_room(lengths)
     with_room(lengths)
     on_the_host()
 

@@ -4,13 +4,15 @@ import gc
 from typing import NamedTuple
 
 import peft
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
 from devices import DEVICE, IS_SIMULATED
 from leantrain_sac import Policy, apply_policy, limit_memory, memory_report
-from leantrain_sac._planning.memory import MemoryMeter
+from leantrain_sac._memory.objects import torch_objects
+from leantrain_sac._memory.peak import PeakMeter
 from sac_models import stack
 
 # These runs are far too small for a real GPU's allocator.
@@ -21,7 +23,7 @@ RAGGED = [(2, length) for length in (60, 64, 20, 64, 33, 50, 64, 20, 190, 64, 45
 
 def llama(layers=4, **overrides):
     sizes = {"hidden_size": 32, "intermediate_size": 112, "num_attention_heads": 4, "vocab_size": CLASSES}
-    config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes | overrides)
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **sizes | {"use_cache": False} | overrides)
     model = transformers.LlamaForCausalLM(config).to(HERE)
     return model, model.model.layers
 
@@ -79,7 +81,7 @@ def other_tensors():
     gc.collect()
     if IS_SIMULATED:
         return torch.accelerator.memory_allocated()
-    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [item for item in torch_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [t.grad for t in tensors if isinstance(t, torch.nn.Parameter) and type(t.grad) is torch.Tensor]
     real = [
         t for t in tensors if t.is_cpu and torch._C._has_storage(t) and not torch._is_functional_tensor(t)
@@ -106,7 +108,7 @@ def train(
 ):
     """`budget` is bytes beside the other tensors, "floor" for every block recomputed, or None."""
     others, losses = other_tensors(), []
-    with MemoryMeter(HERE).running() as meter:
+    with PeakMeter(HERE).running() as meter:
         torch.manual_seed(0)
         model, blocks = make()
         if budget == "floor":
@@ -124,11 +126,12 @@ def train(
             if (index + 1) % accumulate == 0:
                 stepper.step()
                 stepper.zero_grad()
-    peaks = meter.peaks[1:]
+    steps = meter.intervals[1:]
+    peaks = [step.peak for step in steps]
     if torch.distributed.is_initialized() and not IS_SIMULATED:
         # The profiler misses what gloo's threads free. In truth each step but the first starts at one level.
-        steady = min(meter.levels[1:])
-        peaks = [peak - max(0, level - steady) for peak, level in zip(peaks, meter.levels, strict=True)]
+        steady = min(step.start for step in steps[1:])
+        peaks = [step.peak - max(0, step.start - steady) for step in steps]
     return Outcome(peaks, losses, model)
 
 
@@ -164,5 +167,10 @@ def assert_fits_and_is_exact(make, shapes, share, **options):
     budget, losses = budget_between(share, make, shapes, **options)
     outcome = train(make, shapes, budget, **options)
     assert max(outcome.peaks) <= budget, memory_report(outcome.model)
-    assert outcome.losses == losses
-    return memory_report(outcome.model)
+    report = memory_report(outcome.model)
+    # Tiles sum a weight's gradient in another order. All else is exact to the bit.
+    tolerance = 2e-3 if options.get("loss") is with_autocast else 1e-5
+    assert outcome.losses == (
+        pytest.approx(losses, rel=tolerance) if any(row.tiled for row in report.rows) else losses
+    )
+    return report

@@ -23,6 +23,7 @@ from torch._compile import _disable_dynamo
 from torch.utils import _python_dispatch, _pytree
 
 from ._common.device import available_accelerator
+from ._common.patching import replaced
 from ._versions import torch_at_least
 
 # Before, a graph belongs to one instance of a module, unless an experimental switch is on.
@@ -286,8 +287,6 @@ def _overwritten_inputs_read_once() -> Any:
     """Have the partitioner save what forward computes from a buffer that it then overwrites."""
     # Workaround (no fix up to torch 2.16): backward would compute that again from the new values,
     # https://github.com/pytorch/pytorch/pull/197039.
-    from unittest.mock import patch
-
     from torch._functorch import partitioners
 
     original, levels = partitioners.has_recomputable_ops, getattr(partitioners, "CheckpointPolicy", None)
@@ -303,13 +302,11 @@ def _overwritten_inputs_read_once() -> Any:
                 node.meta.setdefault("recompute", levels.MUST_SAVE)
         return original(joint)
 
-    return patch.object(partitioners, "has_recomputable_ops", mark_and_look)
+    return replaced(partitioners, "has_recomputable_ops", mark_and_look)
 
 
 def _backward_traced_outside_autocast() -> Any:
     """Trace backward as torch recommends running it. By default an fp32 region's would be autocast."""
-    from unittest.mock import patch
-
     from torch._functorch import config
 
     if hasattr(config, "backward_pass_autocast"):
@@ -324,7 +321,7 @@ def _backward_traced_outside_autocast() -> Any:
                 stack.enter_context(torch.autocast(device, enabled=False))
             return original(*args, **kwargs)
 
-    return patch.object(torch.autograd, "_engine_run_backward", run_backward)
+    return replaced(torch.autograd, "_engine_run_backward", run_backward)
 
 
 def _is_under_checkpoint(side_effects: Any) -> bool:

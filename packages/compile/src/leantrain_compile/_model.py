@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from ._blocks import Blocks, find_blocks, structure
+from ._blocks import Blocks, find_blocks
+from ._common.blocks import structure
 from ._compat import SHARES_GRAPHS_BETWEEN_MODULES, remove_hooks
 from ._compiler import Compiler, Options
 from ._forward import CompiledForward, CompiledFunction

@@ -21,6 +21,8 @@ from torch._compile import _disable_dynamo
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ._common.patching import replaced
+
 __all__ = ["TorchDispatchMode"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -28,12 +30,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def too_old_for(feature: str, version: str) -> RuntimeError:
     return RuntimeError(f'{feature} needs torch {version}, found {torch.__version__}. Use mode="fsdp1".')
-
-
-def patched(owner: Any, name: str, value: Any) -> Any:
-    from unittest.mock import patch
-
-    return patch.object(owner, name, value)
 
 
 # Tensors and autograd
@@ -474,7 +470,7 @@ def around_each_compilation(wrap: Callable[[GraphModule, Callable[[], Any]], Any
     def call_user_compiler(self: Any, graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
         return wrap(graph, lambda: original(self, graph, *args, **kwargs))
 
-    return patched(OutputGraph, "call_user_compiler", call_user_compiler)
+    return replaced(OutputGraph, "call_user_compiler", call_user_compiler)
 
 
 @contextmanager
@@ -490,8 +486,8 @@ def before_each_checkpoint(callback: Callable[[], None]) -> Iterator[None]:
         return start
 
     with (
-        patched(_CheckpointFrame, "__init__", announced(_CheckpointFrame.__init__)),
-        patched(CheckpointFunction, "forward", staticmethod(announced(CheckpointFunction.forward))),
+        replaced(_CheckpointFrame, "__init__", announced(_CheckpointFrame.__init__)),
+        replaced(CheckpointFunction, "forward", staticmethod(announced(CheckpointFunction.forward))),
     ):
         yield
 
@@ -504,7 +500,7 @@ def around_each_backward(context: Callable[[], Any]) -> Any:
         with context() if torch._guards.TracingContext.try_get() is None else nullcontext():
             return original(*args, **kwargs)
 
-    return patched(torch.autograd, "_engine_run_backward", run_backward)
+    return replaced(torch.autograd, "_engine_run_backward", run_backward)
 
 
 @contextmanager
@@ -568,7 +564,7 @@ def without_trial_steps() -> Any:
     # and a relative step ignores, https://github.com/pytorch/pytorch/issues/164929.
     from torch.distributed.checkpoint import state_dict
 
-    return patched(state_dict, "_init_optim_state", lambda optimizer: None)
+    return replaced(state_dict, "_init_optim_state", lambda optimizer: None)
 
 
 EXTRA_STATE = "_extra_state"  # how the names of what `get_extra_state` returns end

@@ -3,15 +3,16 @@
 from . import _released
 from ._blocks.apply import apply_policy, remove_policy
 from ._blocks.report import policy_report
+from ._budget.errors import BudgetError
 from ._compiled.partition import partition
-from ._limiting.model import limit_memory, memory_report
+from ._limiting.api import limit_memory, memory_report
 from ._limiting.report import MemoryReport
-from ._planning.memory import measure_peak
+from ._memory.peak import measure_peak
 from ._planning.plan import BlockPlan, Plan
-from ._planning.planner import BudgetError, plan
+from ._planning.planner import plan
+from ._policy import Policy, PolicyWarning
 from ._policy.decisions import PolicyReport
-from ._policy.policy import Policy, PolicyWarning
-from ._policy.rules import OpCall, Rule
+from ._rules import OpCall, Rule
 from ._stepping import step_in_backward
 
 __all__ = [

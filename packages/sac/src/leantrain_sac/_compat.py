@@ -6,8 +6,9 @@ The compiler is imported inside the functions: importing it is slow, and patches
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -22,6 +23,8 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ._common.patching import replaced
+
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -31,6 +34,9 @@ def _torch_levels() -> Any:
     from torch.utils import checkpoint  # slow to import on older releases
 
     return getattr(checkpoint, "CheckpointPolicy", None)  # from 2.5
+
+
+UNPACKING_KEEPS_HOOKS = torch.__version__ >= "2.5"
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -56,21 +62,44 @@ class ObservingMode(TorchDispatchMode):
         return True
 
 
-@contextmanager
-def beneath_all_modes(mode: ObservingMode) -> Iterator[None]:
-    """Keep a mode at the bottom of this thread's stack, whichever others come and go meanwhile."""
+MODES_LET_COMPILED_CODE_RUN = hasattr(TorchDispatchMode, "ignore_compile_internals")
 
-    def restack(*bottom: ObservingMode) -> None:
-        others = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-        for each in (*bottom, *(other for other in reversed(others) if other is not mode)):
-            _python_dispatch._push_mode(each)
 
-    with nullcontext() if hasattr(TorchDispatchMode, "ignore_compile_internals") else compilation_suspended():
-        restack(mode)
-        try:
-            yield
-        finally:
-            restack()
+def push_beneath_all_modes(mode: ObservingMode) -> None:
+    """Put a mode at the bottom of this thread's stack, where others can come and go above it."""
+    _set_modes([mode, *_python_dispatch._get_current_dispatch_mode_stack()])
+
+
+def remove_mode(mode: ObservingMode) -> None:
+    _set_modes([other for other in _python_dispatch._get_current_dispatch_mode_stack() if other is not mode])
+
+
+def _set_modes(modes: list[TorchDispatchMode]) -> None:
+    for _ in range(torch._C._len_torch_dispatch_stack()):
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+class modes_restored_on_error:
+    """Takes the dispatch modes off the stack that an interrupted body has left there."""
+
+    def __enter__(self) -> None:
+        self._depth = torch._C._len_torch_dispatch_stack()
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is not None:
+            for mode in reversed(_python_dispatch._get_current_dispatch_mode_stack()[self._depth :]):
+                TorchDispatchMode.__exit__(mode, None, None, None)
+
+
+def remove_global_hooks_of(owner: object) -> None:
+    """Remove the hooks for all modules that are methods of `owner`, even if their handles have been lost."""
+    shared = torch.nn.modules.module
+    for table in (shared._global_forward_pre_hooks, shared._global_forward_hooks):
+        for key in [key for key, hook in table.items() if getattr(hook, "__self__", table) is owner]:
+            del table[key]
+            shared._global_forward_hooks_always_called.pop(key, None)
 
 
 def is_active(mode: ObservingMode) -> bool:
@@ -102,6 +131,11 @@ _TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "fsdp", FUNCTI
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
+def current_backward() -> int:
+    """Return the number of the backward pass that is running on this thread, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -115,36 +149,74 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def after_each_backward(callback: Callable[[bool], None]) -> Any:
-    """Return a context in which `callback` learns, on the caller's thread, whether a backward succeeded."""
-    from unittest.mock import patch
+_backward_callbacks: list[Callable[[bool], None]] = []
 
-    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
-        if is_in_backward() or is_tracing() or not _is_observed.get():
-            return original(*args, **kwargs)
+def call_after_each_backward(callback: Callable[[bool], None]) -> None:
+    """Let `callback` learn, on the caller's thread, whether each backward pass has succeeded."""
+    _backward_callbacks.append(callback)
+    if not isinstance(torch.autograd._engine_run_backward, _ReportingBackward):  # type: ignore[attr-defined]
+        torch.autograd._engine_run_backward = _ReportingBackward(torch.autograd._engine_run_backward)  # type: ignore[attr-defined]
+
+
+def stop_calling_after_backward(callback: Callable[[bool], None] | None) -> None:
+    _backward_callbacks[:] = [other for other in _backward_callbacks if other is not callback]
+    installed = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    if not _backward_callbacks and isinstance(installed, _ReportingBackward):
+        torch.autograd._engine_run_backward = installed.original  # type: ignore[attr-defined]
+
+
+class _ReportingBackward:
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() or not _is_observed.get():
+            return self.original(*args, **kwargs)
         try:
-            result = original(*args, **kwargs)
+            result = self.original(*args, **kwargs)
+            for callback in list(_backward_callbacks):
+                callback(True)
         except BaseException:
-            callback(False)
+            # This also reaches those that were still to be called, or were interrupted.
+            for callback in list(_backward_callbacks):
+                callback(False)
             raise
-        callback(True)
         return result
 
-    return patch.object(torch.autograd, "_engine_run_backward", run_backward)
+
+def is_in_a_checkpoint() -> bool:
+    """Tell whether torch's non-reentrant checkpoint takes the tensors that autograd saves at present."""
+    if (innermost := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)) is not None:
+        hooks = innermost(True)
+        return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    # Before torch 2.8 the hooks cannot be read, so the callers have to tell.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
 
 
-def compilation_suspended() -> Any:
-    """Return a context in which compiled functions run as plain Python."""
-    if hasattr(torch.compiler, "set_stance"):  # from 2.6
-        return torch.compiler.set_stance("force_eager")
-    from unittest.mock import patch
+def without_checkpoint_wrapper(module: torch.nn.Module) -> torch.nn.Module:
+    return (
+        module._modules.get("_checkpoint_wrapped_module") or module
+        if "checkpoint_fn" in vars(module)
+        else module
+    )
 
-    from torch._dynamo import eval_frame
 
-    switch = "_maybe_set_eval_frame" if hasattr(eval_frame, "_maybe_set_eval_frame") else "set_eval_frame"
-    return patch.object(eval_frame, switch, lambda callback: None)
+@contextmanager
+def compilation_suspended() -> Iterator[None]:
+    """Let compiled functions run as plain Python meanwhile."""
+    if hasattr(torch.compiler, "set_stance"):  # This exists from torch 2.6, and acts as soon as it is made.
+        context = torch.compiler.set_stance("force_eager")
+    else:
+        from torch._dynamo import eval_frame
+
+        switch = "_maybe_set_eval_frame" if hasattr(eval_frame, "_maybe_set_eval_frame") else "set_eval_frame"
+        context = replaced(eval_frame, switch, lambda callback: None)
+    with context:
+        yield
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

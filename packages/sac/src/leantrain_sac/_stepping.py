@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from . import _compat
-from ._policy.policy import PolicyWarning
+from ._policy import PolicyWarning
 from ._weak import weakly
 
 _REMEDY = "or leave out step_in_backward."

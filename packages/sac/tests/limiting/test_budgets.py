@@ -4,10 +4,17 @@ import pytest
 import torch
 
 from leantrain_sac import PolicyWarning, limit_memory
-from leantrain_sac._limiting import budget
+from leantrain_sac._limiting.budget import Budget, BudgetSpec
+from leantrain_sac._memory.persistent import PersistentMemory
 from sac_models import stack
 
 MIB, GIB = 2**20, 2**30
+
+
+def budget_of(text, device):
+    budget = Budget(BudgetSpec.parse(text), PersistentMemory(torch.device(device)))
+    budget.refresh()
+    return budget
 
 
 @pytest.mark.parametrize(
@@ -48,9 +55,9 @@ def test_control_groups_count(membership, groups, free, total, tmp_path, monkeyp
     monkeypatch.setattr("leantrain_sac._offloading.host._ROOT", tmp_path)
 
     def bytes_of(text):
-        return budget.BudgetSpec.parse(text).bytes_on(torch.device("cpu"), GIB)
+        return budget_of(text, "cpu").size
 
-    assert bytes_of("auto") == bytes_of("100%") == int(0.9 * (free + 1) * GIB)
+    assert bytes_of("auto") == bytes_of("100%") == int(0.9 * free * GIB)
     assert bytes_of(" 25 %") == total * GIB // 4
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert bytes_of("25%") == total * GIB // 8
@@ -64,7 +71,7 @@ def test_an_accelerator_keeps_room_for_what_its_allocator_reserves(allowed, usab
     torch.empty(10 * MIB, dtype=torch.uint8, device="sim:1")  # It stays in the cache, and so is not free.
 
     def bytes_of(text):
-        return budget.BudgetSpec.parse(text).bytes_on(torch.device("sim:1"), 0)
+        return budget_of(text, "sim:1").size
 
     assert bytes_of("auto") == bytes_of("100%") == usable * MIB
     assert bytes_of("25%") == bytes_of("20MiB") == 20 * MIB

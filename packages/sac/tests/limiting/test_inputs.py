@@ -71,7 +71,7 @@ def test_a_number_is_a_flag_until_it_proves_to_be_data():
     for step, keep in enumerate([*9 * [1], 0]):
         model(ids_of((2, 9)), logits_to_keep=keep, num_items_in_batch=1 + step).logits.sum().backward()
         model.zero_grad()
-    assert [(row.plain, row.passes) for row in memory_report(model).rows] == [(0, 6), (4, 4)]
+    assert memory_report(model).watched_steps == 6
 
 
 def test_an_evaluation_of_all_logits_is_checked_after_one_of_the_last():
@@ -152,7 +152,7 @@ def test_tensors_that_have_gone_do_not_count_against_a_batch(monkeypatch):
             torch.ones(budget // 8) if index == 0 else model.teacher if index < 3 else None
         )
 
-    monkeypatch.setattr("leantrain_sac._limiting.lookout.Lookout._has_drifted", lambda *_: False)
+    monkeypatch.setattr("leantrain_sac._limiting.drift.DriftCheck._has_drifted", lambda *_: False)
     shapes = [*5 * [(1, 9)], (4, 500)]
     budget, _ = budget_between(0.05, own_model, shapes)
     assert max(train(own_model, shapes, budget, before=drop_the_teacher).peaks) <= budget

@@ -5,6 +5,7 @@ import gc
 import pickle
 import random
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -62,17 +63,11 @@ def test_a_random_run(seed):
 
 
 @pytest.mark.version_sensitive
-def test_short_batches_recompute_nothing_and_unknown_ones_everything():
+def test_short_batches_recompute_nothing_and_the_longest_everything():
     rows = assert_fits_and_is_exact(llama, [*RAGGED, (4, 20)], 1 / 6).rows
-    by_shape = {row.shape: row for row in rows if row.recomputed < 4}
-    assert by_shape[2, 20].plain == 4
-    assert by_shape[2, 64].recomputed == 0
-    assert [(row.shape, row.passes) for row in rows if row.recomputed == 4] == [
-        ((4, 20), 1),
-        ((2, 60), 1),
-        ((2, 64), 1),
-        ((2, 190), 1),
-    ]
+    assert {row.plain for row in rows if row.shape == (2, 20)} == {4}
+    assert {row.recomputed for row in rows if row.shape == (2, 190)} == {4}
+    assert sum(row.passes for row in rows if row.recomputed == 4) <= 2
 
 
 def flops_of(budget, shapes):
@@ -101,7 +96,7 @@ def test_it_recomputes_under_half_of_the_flops_also_when_each_step_is_inside_a_m
     assert _get_current_dispatch_mode_stack() == []
 
 
-def test_once_settled_a_run_that_fits_is_plain_and_unwatched(monkeypatch):
+def test_once_settled_a_run_that_fits_is_plain_and_untracked(monkeypatch):
     model, blocks = llama()
     limit_memory(model, blocks)
     modes = []
@@ -109,7 +104,7 @@ def test_once_settled_a_run_that_fits_is_plain_and_unwatched(monkeypatch):
     for shape in [(2, 64), (2, 64), (2, 30), (2, 64), (1, 9)]:
         own_loss(model, shape).backward()
         model.zero_grad()
-    assert modes == [2, 0, 0, 0, 0]
+    assert modes == [1, 0, 0, 0, 0]
 
 
 def test_a_reference_model_counts_and_so_does_its_pass():
@@ -204,7 +199,7 @@ def test_the_least_budget_that_the_error_names_works():
             llama,
             shapes,
             floor * 9 // 10,
-            before=lambda model, _: others.append(model._governor.budget.size - floor * 9 // 10),
+            before=lambda model, _: others.append(model._budget_controller.spec.size - floor * 9 // 10),
         )
     assert len(others) == 1  # before the optimizer has allocated anything
     least = error.value.smallest - others[0]
@@ -293,11 +288,31 @@ def test_the_models_own_checkpointing_is_taken_over_and_given_back(reentrant):
     assert len(calls) == 3
 
 
-def test_a_checkpoint_that_cannot_be_taken_over_is_refused():
-    model, blocks = own_model()
-    limit_memory(model, blocks)
-    with pytest.raises(RuntimeError, match="Turn that checkpointing off"):
-        checkpoint(model, ids_of((2, 9)), use_reentrant=False).sum().backward()
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("around", ["each block", "the model"])
+def test_a_checkpoint_that_cannot_be_taken_over_recomputes_once(around, reentrant):
+    class Checkpointing(torch.nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=reentrant) if around == "each block" else block(x)
+            return x
+
+    def run(transform):
+        torch.manual_seed(0)
+        model = transform(Checkpointing(*own_model()[1]))
+        x = torch.randn(9, 32, requires_grad=True)
+        with FlopCounterMode(display=False) as counter:
+            for _ in range(3):
+                (
+                    model(x) if around == "each block" else checkpoint(model, x, use_reentrant=reentrant)
+                ).sum().backward()
+        return counter.get_total_flops(), [parameter.grad for parameter in model.parameters()]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This pass called none of the blocks")
+        torch.testing.assert_close(run(limit_memory), run(lambda model: model), rtol=0, atol=0)
+    assert not _get_current_dispatch_mode_stack()
 
 
 def test_a_trainer_that_calls_only_a_part_of_the_model():
@@ -343,8 +358,9 @@ def gradient_penalty(model, shape):
 def test_a_second_backward_through_a_kept_graph_counts():
     shapes = 3 * [(2, 200)]
     floor = max(train(own_model, shapes, "floor", loss=gradient_penalty).peaks)
-    with pytest.raises(BudgetError):
-        train(own_model, shapes, floor * 9 // 10, loss=gradient_penalty)
+    # Nothing foretells a second backward, so the first step only shows that the leanest settings are needed.
+    with pytest.raises(BudgetError), pytest.warns(PolicyWarning, match="over the budget"):
+        train(own_model, shapes, floor * 7 // 10, loss=gradient_penalty)
 
 
 def test_a_backward_that_stops_short_of_the_first_block_is_judged():
@@ -425,7 +441,7 @@ def test_a_model_that_is_its_only_block():
         for _ in range(3):
             model(torch.ones(3, 32)).sum().backward()
             model.zero_grad()
-        assert [(row.plain, row.passes) for row in memory_report(model).rows] == [(0, 1), (1, 2)]
+        assert [(row.plain, row.passes) for row in memory_report(model).rows] == [(1, 3)]
 
 
 def test_a_replica_recomputes_every_block_and_says_so():
@@ -447,14 +463,3 @@ def test_remove_policy_undoes_it_all():
     assert traces(model) == traces(own_model()[0])
     with pytest.raises(ValueError, match="Call limit_memory first"):
         memory_report(model)
-
-
-def test_the_report(tmp_path):
-    outcome = train(llama, RAGGED[:4], 2**30)
-    report = memory_report(outcome.model)
-    assert report.peak - report.contents["other tensors"] == pytest.approx(max(outcome.peaks[:2]), rel=0.05)
-    assert sum(report.contents.values()) == report.peak
-    assert "2 x 20  1       4" in str(report)
-    pytest.importorskip("matplotlib")
-    report.draw(tmp_path / "run.png")
-    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

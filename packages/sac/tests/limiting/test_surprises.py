@@ -6,13 +6,19 @@ import transformers
 
 from devices import IS_SIMULATED, allocator_capped_at
 from leantrain_sac import BudgetError, PolicyWarning, limit_memory, memory_report
-from leantrain_sac._watching import gauge
-from limited_runs import HERE, budget_between, ids_of, llama, own_loss, own_model, train
+from leantrain_sac._memory.heap import Heap
+from limited_runs import (
+    HERE,
+    budget_between,
+    ids_of,
+    llama,
+    own_loss,
+    own_model,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
-needs_a_gauge = pytest.mark.skipif(
-    not (IS_SIMULATED or gauge.HeapGauge().read().allocated), reason="needs glibc 2.33"
-)
+needs_a_gauge = pytest.mark.skipif(not (IS_SIMULATED or Heap().read().allocated), reason="needs glibc 2.33")
 LONG = 10 * [(8, 200)]
 
 
@@ -45,7 +51,7 @@ def test_tensors_that_appear_in_a_settled_run_count_before_its_next_step():
 
 @pytest.mark.any_device
 @needs_a_gauge
-@pytest.mark.parametrize("step", [1, 6], ids=["watched", "settled"])
+@pytest.mark.parametrize("step", [2, 6], ids=["profiled", "settled"])
 def test_a_step_that_goes_over_warns_with_its_peak_and_later_ones_correct(step):
     budget, _ = budget_between(0.8, own_model, LONG)
     with pytest.warns(PolicyWarning, match=r"A step took (about )?[\d.]+ MiB, over the budget") as caught:
@@ -66,14 +72,12 @@ def test_a_spike_between_steps_shows_in_an_allocators_peak():
         )
 
 
-def test_a_second_pass_that_is_far_longer_than_the_room_left_for_it_warns():
+def test_a_second_pass_that_is_far_longer_than_any_before_adapts():
     def loss(model, lengths):
         return own_loss(model, (2, lengths[0])) - own_loss(model, (2, lengths[1])) / 2
 
-    shapes = [*5 * [(200, 10)], (200, 400)]
-    budget, _ = budget_between(0.1, own_model, shapes, loss=loss)
-    with pytest.warns(PolicyWarning, match="over the budget"):
-        assert train(own_model, shapes, budget, loss=loss).peaks[-1] > budget
+    rows = assert_fits_and_is_exact(own_model, [*5 * [(120, 2)], (120, 127)], 0.4, loss=loss).rows
+    assert [row.recomputed >= 3 for row in rows if row.shape == (2, 127)] == [True]
 
 
 @pytest.mark.simulated

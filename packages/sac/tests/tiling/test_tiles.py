@@ -305,10 +305,18 @@ def test_copies_pickles_and_undoing():
     assert vars(model[0].mlp).keys() == vars(stack(1)[0].mlp).keys()
 
 
-def test_a_second_derivative_and_a_bad_number_are_refused():
-    model, x = apply_policy(stack(1), TILED), torch.randn(20, 16, requires_grad=True)
-    with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs 2.5")
+def test_a_second_derivative():
+    def gradients_of_a_penalty(model):
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
+
+    plain, x = stack(2).double(), torch.randn(20, 16, dtype=torch.float64, requires_grad=True)
+    tiled = apply_policy(copy.deepcopy(plain), TILED)
+    torch.testing.assert_close(gradients_of_a_penalty(tiled), gradients_of_a_penalty(plain))
+
+
+def test_a_bad_number_is_refused():
     with pytest.raises(ValueError, match="tiles must be"):
         Policy(tiles=True)
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
 from .. import _compat
+from .._common.patching import replaced
 from .step_report import TraceReport, trace_report
 
 
@@ -68,7 +69,7 @@ class _StorageCounter(_compat.TorchDispatchMode):
             self._count(storage)
             return storage
 
-        counting_resizes = _compat.patched(UntypedStorage, "resize_", resize_and_count)
+        counting_resizes = replaced(UntypedStorage, "resize_", resize_and_count)
         with torch.compiler.set_stance("force_eager"), counting_resizes, self:
             yield
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._common.snapshot import content_of, refill
 from .._compat import is_ordinary
-from .._snapshot import content_of, refill
 
 
 class LayerAsItWas:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._counting import Expectation
+from .._tiling import byte_limit
 from .._whole import warn_of_full_logits
 from .checksum import Checksum, WeightGuard
 
@@ -16,6 +17,7 @@ class HeadPass:
 
     def __init__(self, chunk_bytes: int | None, *, for_loss: bool, reported: list[str]) -> None:
         self.chunk_bytes = chunk_bytes
+        self.owner: nn.Module | None = None  # This is the model, until the head is called.
         self.for_loss = for_loss
         self.reported = reported  # shared with the other passes of this model
         self.expects_chunking = for_loss or torch.is_grad_enabled()
@@ -25,6 +27,14 @@ class HeadPass:
         self.is_hurried = for_loss and torch.is_grad_enabled() and not torch.compiler.is_compiling()
         self.expectation: Expectation | None = None
         self._guards: list[WeightGuard] = []
+
+    def keep_to_the_budget(self, device: torch.device) -> None:
+        """Take smaller chunks if leantrain-sac has asked for that, which it does while the blocks run."""
+        if self.owner is None or torch.compiler.is_compiling():
+            return
+        if self.expects_chunking and (asked := _chunk_bytes_asked_of(self.owner)) is not None:
+            self.chunk_bytes = min(asked, byte_limit(self.chunk_bytes, device))
+        self.owner = None
 
     def guard(self, weight: Tensor) -> Checksum:
         if not self.is_hurried or torch.compiler.is_compiling() or weight.numel() == 0:
@@ -58,3 +68,13 @@ class HeadPass:
             for hook in self.backward_hooks:
                 result.register_hook(hook)
         return result
+
+
+def _chunk_bytes_asked_of(module: nn.Module) -> int | None:
+    """Look for the attribute that docs/architecture.md describes. All blocks have it, so the ends will do."""
+    if (asked := vars(module).get("_leantrain_chunk_bytes")) is not None:
+        return int(asked)
+    children = list(module.children())
+    if isinstance(module, nn.ModuleList):
+        children = children[:1] + children[1:][-1:]
+    return next(filter(None, map(_chunk_bytes_asked_of, children)), None)

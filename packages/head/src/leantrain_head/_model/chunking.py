@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 # Workaround (drop with torch 2.6): the code that Dynamo writes for `forward` assumes a global named torch.
-import torch  # noqa: F401
+import torch
 from torch import Tensor, nn
 
 from .. import _counting
@@ -18,6 +18,7 @@ from .._common.device import has_streams
 from .._common.joining import Mixin, accelerate_calls_the_class, join, leave
 from .._compat import runs_while_tracing
 from .._deferred.head_pass import HeadPass
+from .._tiling import byte_limit
 from .bypass import stop_watching, watch_the_body
 from .projection import DeferringProjection, call_deferring, find_projections, is_deferring, join_projections
 
@@ -50,6 +51,10 @@ class ChunkedModel(Mixin):
             return super().forward(*args, **kwargs)
         return run_pass(self, super().forward, args, kwargs)
 
+    def _leantrain_usual_chunk_bytes(self, device: torch.device) -> int | None:
+        """Tell leantrain-sac what the head takes unless a budget says less; see docs/architecture.md."""
+        return None if self._chunking is None else byte_limit(self._chunking.chunk_bytes, device)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._chunking is not None:
@@ -70,6 +75,7 @@ def run_pass(owner: Any, forward: Callable[..., Any], args: Any, kwargs: dict[st
     if shift is not None and isinstance(labels, Tensor) and labels.ndim and has_streams(labels.device):
         # unpad_model may have read the labels already. A stale copy would only make a wrong guess.
         head_pass.expectation = _counting.Expectation(getattr(labels, "_leantrain_on_host", labels), shift)
+    head_pass.owner = owner
     output = call_deferring(chunking.head_of(owner), head_pass, forward, args, kwargs)
     if for_loss:
         if not head_pass.accounted_for:
@@ -82,6 +88,7 @@ def run_pass(owner: Any, forward: Callable[..., Any], args: Any, kwargs: dict[st
 
 def call_in_pass(owner: Any, head_pass: HeadPass, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     _join_head(owner)
+    head_pass.owner = owner
     return call_deferring(owner._chunking.head_of(owner), head_pass, forward, args, kwargs)
 
 

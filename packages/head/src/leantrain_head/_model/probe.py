@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from .._common.snapshot import Snapshot
 from .._compat import is_traced
 from .._precision import accumulation_dtype
-from .._snapshot import Snapshot
 
 
 def why_not_row_wise(

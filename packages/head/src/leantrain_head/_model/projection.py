@@ -41,6 +41,7 @@ class DeferringProjection(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._head_pass is None or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             return super().forward(*args, **kwargs)
+        self._head_pass.keep_to_the_budget(args[0].device)
         return _project(self, args[0], self._head_pass)
 
     def _whole_logits(self, hidden: Tensor) -> Any:

@@ -8,8 +8,9 @@ from typing import TypeVar
 from torch import nn
 
 from .. import _compat
-from .._policy.policy import Policy
-from .block import Attachment, attach, attachment_of, governor_of, warn
+from .._common.joining import accelerate_calls_the_class
+from .._policy import Policy
+from .block import Attachment, attach, attachment_of, controller_of, warn
 
 Blocks = nn.Module | Iterable[nn.Module]
 _Blocks = TypeVar("_Blocks", bound=Blocks)
@@ -35,10 +36,16 @@ def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
 
 
 def remove_policy(blocks: _Blocks) -> _Blocks:
-    """Undo `apply_policy`, `Plan.apply` or `limit_memory`. A limit comes off all of its blocks at once."""
+    """Undo `apply_policy`, `Plan.apply` or `limit_memory`.
+
+    A limit comes off all of its blocks at once. For that, the limited model may be passed in their place.
+    """
+    if isinstance(blocks, nn.Module) and (limit := controller_of(_compat.unwrapped(blocks))) is not None:
+        limit.release()
+        return blocks
     for block in list_blocks(blocks):
-        if (governor := governor_of(block)) is not None:
-            governor.release()
+        if (controller := controller_of(block)) is not None:
+            controller.release()
         attach(block, None)
     return blocks
 
@@ -59,7 +66,7 @@ def list_blocks(blocks: Blocks) -> list[nn.Module]:
         name, forward = type(block).__name__, vars(block).get("forward")
         if block in inner:
             raise ValueError(f"One block, a {name}, lies inside another. Pass only one of them.")
-        if not (attachment_of(block) or governor_of(block)) and (
+        if not (attachment_of(block) or controller_of(block) or accelerate_calls_the_class(block)) and (
             inspect.isroutine(forward) or isinstance(forward, functools.partial)
         ):
             raise ValueError(

@@ -7,24 +7,27 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _compat
 from .._common.joining import Mixin, join, leave
 from .._compiled.annotation import Annotator
+from .._compiled.block_hooks import CompiledBlockHooks, awaits_a_reader
 from .._compiled.partition import choose_saved
-from .._compiled.surroundings import Surroundings, awaits_a_reader
-from .._eager.call_log import CallLog, first_tensor_shape
+from .._eager.call_log import CallLog
+from .._eager.spares import SpareResults
 from .._eager.tape import Tape
-from .._offloading import courier
+from .._offloading import offloader
+from .._policy import Policy, PolicyWarning
 from .._policy.module_paths import ModulePaths, traced_module_path
-from .._policy.policy import Policy, PolicyWarning
+from .._policy.operators import shapes_of, tensors_in
 from .._policy.verdicts import IndexedPolicy, RuleMatcher
 from .._tiling.parts import findings_in, leave_candidates, set_tiles
 
@@ -32,7 +35,9 @@ from .._tiling.parts import findings_in, leave_candidates, set_tiles
 _keys: dict[tuple[Policy, bool], str] = {}
 _contexts: dict[str, Callable[[], Any]] = {}
 _key_numbers = itertools.count()
-STATE = ("_attachment", "_policy_key", "_planned_elements", "_measured", "_auditor")  # of a block
+# leantrain-head reads this attribute of a block; see docs/architecture.md.
+_CHUNK_BYTES = "_leantrain_chunk_bytes"
+STATE = ("_attachment", "_policy_key", "_planned_elements", "_measured", "_auditor", _CHUNK_BYTES)
 
 
 def in_a_graph(policy: Policy | None) -> Policy | None:
@@ -44,10 +49,17 @@ class Attachment:
     """Holds a block's policy, with what it has already been warned of."""
 
     def __init__(
-        self, policy: Policy, *, planned: bool = False, new_log: Callable[[], CallLog] | None = None
+        self,
+        policy: Policy,
+        *,
+        planned: bool = False,
+        new_log: Callable[[], CallLog] | None = None,
+        spares: SpareResults | None = None,
     ) -> None:
         self.policy, self.planned, self.indexed = policy, planned, IndexedPolicy(policy)
-        self.new_log, self.eager_calls = new_log, 0
+        self.new_log = new_log
+        self.spares = spares
+        self.eager_calls = 0
         self.owes_tiles = policy.tiles > 0 and not planned  # until a call has shown whether any part is fit
         self.acts_outside = policy.recompute_output or policy.offload
         policy = in_a_graph(policy) or policy
@@ -76,9 +88,9 @@ def attachment_of(block: nn.Module) -> Attachment | None:
     return vars(block).get("_attachment")
 
 
-def governor_of(module: nn.Module) -> Any:
+def controller_of(module: nn.Module) -> Any:
     """Return what chooses a policy for each call, with its methods `run_block` and `release`, or None."""
-    return vars(module).get("_governor")
+    return vars(module).get("_budget_controller")
 
 
 def follow(block: nn.Module, attachment: Attachment | None) -> None:
@@ -87,6 +99,15 @@ def follow(block: nn.Module, attachment: Attachment | None) -> None:
     if _tiles_of(state["_attachment"]) != _tiles_of(attachment):
         set_tiles(block, _tiles_of(attachment))
     state["_attachment"], state["_policy_key"] = attachment, attachment and attachment.key
+
+
+def limit_chunks(blocks: list[nn.Module], chunk_bytes: int | None) -> None:
+    """Tell a chunked head of the model around these blocks how much it may take, or with None lift that."""
+    for block in blocks:
+        if chunk_bytes is None:
+            vars(block).pop(_CHUNK_BYTES, None)
+        else:
+            vars(block)[_CHUNK_BYTES] = chunk_bytes
 
 
 def _tiles_of(attachment: Attachment | None) -> int:
@@ -105,7 +126,7 @@ def attach(
     `planned_elements` is the largest input for which a plan holds. With it the block stays joined, to warn.
     So does an `auditor`, whose method `run` stands around each call.
     """
-    if governor_of(block) is not None:
+    if controller_of(block) is not None:
         raise ValueError(
             "These blocks are under limit_memory, which chooses their policies. Call remove_policy first."
         )
@@ -129,11 +150,13 @@ def attach(
 def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
     names = "_attachment", "_planned_elements", "_measured", "_auditor"
     before: list[list[Any]] = [[block, *map(vars(block).get, names)] for block in blocks]
+    chunk_bytes = vars(blocks[0]).get(_CHUNK_BYTES)
     try:
         yield
     finally:
         for state in before:
             attach(*state)
+        limit_chunks(blocks, chunk_bytes)
 
 
 def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements: int | None) -> None:
@@ -158,15 +181,16 @@ class PolicyBlock(Mixin):
                 return _run_outside_the_graph(self, super().__call__, args, kwargs)
             return super().__call__(*args, **kwargs)
         call = functools.partial(_surrounded, self, super().__call__)
-        if (governor := self.__dict__.get("_governor")) is not None:
-            return governor.run_block(self, call, args, kwargs)
-        if _watchers or self._planned_elements is not None:
-            _before_call(self, (args, kwargs))
-        if self._auditor is not None and torch.is_grad_enabled() and not _watchers:
-            return self._auditor.run(self, call, args, kwargs)
+        if (controller := self.__dict__.get("_budget_controller")) is not None:
+            return controller.run_block(self, call, args, kwargs)
+        if self._planned_elements is None or not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        inputs = _before_call(self, (args, kwargs))
+        if self._auditor is not None:
+            return self._auditor.run(self, functools.partial(call, *args, **kwargs), inputs)
         outputs = call(*args, **kwargs)
-        if _watchers:
-            _after_call((args, kwargs), outputs)
+        if _recorders:
+            _after_call(self, inputs, outputs)
         return outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -202,14 +226,14 @@ def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **k
     acts = attachment is not None and (attachment.acts_outside or awaits_a_reader())
     if acts and torch.is_grad_enabled() and _compat.is_compiled(block) and block._policy_key != "eager":
         assert attachment is not None
-        with Surroundings(block, attachment.policy, args, kwargs) as surroundings:
+        with CompiledBlockHooks(block, attachment.policy, args, kwargs) as hooks:
             outputs = call(*args, **kwargs)
-        if reason := surroundings.close(outputs):
+        if (reason := hooks.close(outputs)) and not attachment.planned:
             warn(f"A compiled {type(block).__name__} cannot follow recompute_output, because {reason}.")
     else:
         outputs = call(*args, **kwargs)
-    if courier.couriers:
-        courier.after_a_block((args, kwargs), outputs)
+    if offloader.offloaders:
+        offloader.after_a_block((args, kwargs), outputs)
     if attachment is not None and attachment.owes_tiles:
         _warn_if_nothing_is_tiled(block, attachment)
     return outputs
@@ -228,38 +252,39 @@ _IN_ONE_GRAPH = (
 _GRAPH_BREAK = "it has a graph break. TORCH_LOGS=graph_breaks shows where"
 
 
-_watchers: list[tuple[Callable[[], None], Callable[[Any, Any], None]]] = []
+_BeforeCall = Callable[[nn.Module, list[Tensor]], object]
+_AfterCall = Callable[[nn.Module, list[Tensor], object], object]
+_recorders: list[tuple[_BeforeCall, _AfterCall]] = []
 
 
 @contextmanager
-def around_calls(before: Callable[[], None], after: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Call back around each block that Python calls, without hooks, which would change graphs.
-
-    `after` gets the block's inputs and outputs.
-    """
-    _watchers.append((before, after))
+def recorded_by(before: _BeforeCall, after: _AfterCall) -> Iterator[None]:
+    """Call back around each planned block that Python calls. Hooks would change the blocks' graphs."""
     try:
+        _recorders.append((before, after))
         yield
     finally:
-        _watchers.remove((before, after))
+        _recorders.clear()
 
 
 @_compat.never_compiled
-def _after_call(inputs: Any, outputs: Any) -> None:
-    for _, after in _watchers if torch.is_grad_enabled() else ():
-        after(inputs, outputs)
+def _after_call(block: PolicyBlock, inputs: list[Tensor], outputs: object) -> None:
+    for _, after in _recorders if block._planned_elements == sys.maxsize else ():
+        after(block, inputs, outputs)
 
 
 @_compat.never_compiled
-def _before_call(block: PolicyBlock, inputs: Any) -> None:
-    for before, _ in _watchers if torch.is_grad_enabled() else ():
-        before()
-    planned = block._planned_elements if torch.is_grad_enabled() else None
-    if planned is not None and (excess := _beyond_the_plan(block, planned, first_tensor_shape(inputs))):
+def _before_call(block: PolicyBlock, arguments: object) -> list[Tensor]:
+    """Warn of a call that its plan does not cover, and return its inputs."""
+    inputs = tensors_in(arguments)
+    for before, _ in _recorders if block._planned_elements == sys.maxsize else ():
+        before(block, inputs)
+    if excess := _beyond_the_plan(block, block._planned_elements or 0, (*shapes_of(inputs[:1]), (0,))[0]):
         warn(
             f"A {type(block).__name__} {excess}, so the step may exceed its memory budget. Plan on the "
             "largest batch, and on two if gradients accumulate; or use limit_memory."
         )
+    return inputs
 
 
 @_compat.never_compiled
@@ -293,16 +318,20 @@ def _beyond_the_plan(block: PolicyBlock, elements: int, shape: tuple[int, ...]) 
 def _run_taped(block: PolicyBlock, forward: Any, args: Any, kwargs: Any, why_eager: str | None) -> Any:
     attachment, name = block._attachment, type(block).__name__
     assert attachment is not None
-    matcher, log = (
-        RuleMatcher(attachment.indexed),
-        None if attachment.new_log is None else attachment.new_log(),
-    )
+    matcher = RuleMatcher(attachment.indexed)
+    log = None if attachment.new_log is None else attachment.new_log()
     paths = ModulePaths(block) if attachment.indexed.reads_modules or log else None
-    tape = Tape(matcher, str if paths is None else paths.current, log)
+    tape = Tape(matcher, str if paths is None else paths.current, log, attachment.spares)
     tape.take_inputs((args, kwargs))
-    with paths or nullcontext(), tape:
-        outputs = forward(*args, **kwargs)
-        tape.take_outputs(outputs)
+    try:
+        with _compat.modes_restored_on_error(), paths or nullcontext(), tape:
+            outputs = forward(*args, **kwargs)
+            tape.take_outputs(outputs)
+    except BaseException:
+        # Ctrl-C can arrive while a context is being entered or left, and then leave half of it behind.
+        _compat.remove_global_hooks_of(paths)
+        tape.leave_its_contexts()
+        raise
     attachment.eager_calls += 1
     if attachment.eager_calls == 1 and log is None:
         if why_eager is not None:

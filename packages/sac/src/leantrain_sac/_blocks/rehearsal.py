@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from .._common.snapshot import Snapshot, local_part
 from .._compat import before_optimizer_steps, reshard
-from .._snapshot import Snapshot, local_part
 from .._stepping import without_steps
 from .._tiling.twins import OWN_STATE
 from .block import STATE

@@ -1,5 +1,6 @@
 """Run a step, and say what the blocks' policies did in it."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from .._eager.call_log import CallLog
 from .._policy.decisions import Decision, PolicyReport, compiled_decisions
-from .._policy.rules import packet_name
+from .._rules import packet_name
 from .apply import Blocks, list_blocks
 from .block import attachment_of
 from .rehearsal import rehearsal
@@ -18,15 +19,15 @@ def policy_report(model: nn.Module, blocks: Blocks, step: Callable[[], object]) 
 
     Like `plan`, it leaves gradients, buffers and random state as they were.
     """
-    attachments = {
-        index: a for index, a in enumerate(map(attachment_of, list_blocks(blocks))) if a is not None
-    }
+    modules = list_blocks(blocks)
+    attachments = {index: a for index, a in enumerate(map(attachment_of, modules)) if a is not None}
     if not attachments:
         raise ValueError("These blocks have no policy. Call apply_policy or Plan.apply first.")
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     logs: dict[int, CallLog] = {}
 
     def logger(index: int) -> Callable[[], CallLog]:
+        parameters = itertools.chain(modules[index].parameters(), model.parameters())
+        device = next((parameter.device for parameter in parameters), torch.device("cpu"))
         return lambda: logs.update({index: CallLog(device)}) or logs[index]
 
     try:

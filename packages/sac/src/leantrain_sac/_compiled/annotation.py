@@ -13,8 +13,8 @@ from torch.fx import Node
 from .. import _compat
 from .._compat import OpOverload, TorchDispatchMode
 from .._policy.operators import UNKNOWN, draws_random_numbers, tensors_in, traits_of, why_never_repeated
-from .._policy.rules import OpCall
 from .._policy.verdicts import RuleMatcher, Verdict
+from .._rules import OpCall
 
 _META_KEY = f"{__name__}.annotation"
 _region_numbers = itertools.count()

@@ -13,8 +13,8 @@ from .._compat import OpOverload
 from .._cut import CutOperation, cheapest_recomputation
 from .._policy.decisions import Decision, compiled_decisions
 from .._policy.operators import draws_random_numbers, traits_of
-from .._policy.rules import packet_name
 from .._policy.verdicts import Verdict
+from .._rules import packet_name
 from .annotation import annotation_of
 from .chains import join_chains
 

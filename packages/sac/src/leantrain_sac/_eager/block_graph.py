@@ -18,6 +18,7 @@ class Operation(NamedTuple):
     replayable: bool
     fusible: bool
     nanoseconds: int
+    flops: int = 0  # Only those of matrix products and convolutions count.
 
 
 class PolicyUsage(NamedTuple):
@@ -25,6 +26,7 @@ class PolicyUsage(NamedTuple):
     replayed: frozenset[int]  # operations
     held: tuple[int, ...]  # bytes in each phase of the call
     nanoseconds: int
+    flops: int
 
 
 class BlockGraph(NamedTuple):
@@ -65,7 +67,8 @@ class BlockGraph(NamedTuple):
             held += peak, level
             level -= release(stage)
         nanoseconds = sum(self.operations[index].nanoseconds for index in replayed)
-        return PolicyUsage(kept, frozenset(replayed), tuple(held), nanoseconds)
+        flops = sum(self.operations[index].flops for index in replayed)
+        return PolicyUsage(kept, frozenset(replayed), tuple(held), nanoseconds, flops)
 
     def _replays(self, stage: tuple[int, ...], maker: dict[int, int], done: set[int]) -> list[int]:
         order = []

@@ -1,5 +1,6 @@
-"""Watch a tape in a *call log*, from which the planner and the report get the graph of that call."""
+"""Log what a tape records in one call of a block, for a profile or a report to get the call's graph from."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,25 +10,23 @@ import torch
 from torch import Tensor
 
 from .._common.device import Timer
-from .._compat import CONVERSION, OpOverload, current_backward_node, has_plain_storage
-from .._policy.operators import tensors_in
+from .._compat import CONVERSION, OpOverload, current_backward_node, gemm_ops
 from .._policy.verdicts import Verdict
-from .block_graph import FIRST_REPLAY, FORWARD, WAITING, BlockGraph, Operation
+from .._rules import packet_name
+from .block_graph import FIRST_REPLAY, BlockGraph, Operation
 from .replay import RecordedOp, Value
+
+_GEMMS = frozenset(gemm_ops())
 
 
 class CallLog:
     """Notes the operations of one call of a block, their times, and what its backward reads."""
 
     def __init__(
-        self,
-        device: torch.device,
-        enter_phase: Callable[["CallLog", int], None] = lambda log, phase: None,
-        previous: "CallLog | None" = None,
+        self, device: torch.device, enter_phase: Callable[[int], object] = lambda phase: None
     ) -> None:
-        self._device, self._enter_phase = device, enter_phase
-        self._outputs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._outputs_before = weakref.WeakSet() if previous is None else previous._outputs
+        self._device = device
+        self._enter_phase = enter_phase
         self._numbers: weakref.WeakKeyDictionary[Value, int] = weakref.WeakKeyDictionary()
         self._sizes: list[int] = []
         self._operations: list[Operation] = []
@@ -37,14 +36,6 @@ class CallLog:
         self._signatures: list[object] = []
         self._returned: set[int] = set()
         self.verdicts: list[Verdict] = []
-        self.input_shape: tuple[int, ...] = (0,)
-        self.input_bytes = self.linked_bytes = 0
-
-    def began(self, inputs: Any) -> None:
-        self.input_shape = first_tensor_shape(inputs)
-        storages = {tensor.untyped_storage() for tensor in tensors_in(inputs) if has_plain_storage(tensor)}
-        self.linked_bytes = sum(storage.nbytes() for storage in storages if storage in self._outputs_before)
-        self._enter_phase(self, FORWARD)
 
     def timed(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         timer = Timer(self._device)
@@ -58,6 +49,7 @@ class CallLog:
         op: OpOverload,
         module: str,
         inputs: list[Tensor],
+        outputs: list[Tensor],
         recorded: RecordedOp | None,
         made: list[Value],
         verdict: Verdict,
@@ -65,7 +57,18 @@ class CallLog:
         reads = () if recorded is None else tuple(map(self._number, recorded.reads))
         fusible = torch.Tag.pointwise in op.tags or CONVERSION in str(op)
         makes = tuple(map(self._number, made))
-        self._operations.append(Operation(str(op), module, reads, makes, recorded is not None, fusible, 0))
+        self._operations.append(
+            Operation(
+                str(op),
+                module,
+                reads,
+                makes,
+                recorded is not None,
+                fusible,
+                0,
+                _gemm_flops(op, inputs, outputs),
+            )
+        )
         self._signatures.append((str(op), *((t.shape, t.dtype) for t in inputs if not t.is_nested)))
         self._clocks.append(self._clock)
         self.verdicts.append(verdict)
@@ -80,12 +83,6 @@ class CallLog:
 
     def returned(self, value: Value) -> None:
         self._returned.add(self._number(value))
-        if not value.external:
-            self._outputs.add(value.storage)
-
-    def ended(self, kept_inputs: list[Value]) -> None:
-        self.input_bytes = sum(value.nbytes for value in kept_inputs)
-        self._enter_phase(self, WAITING)
 
     @contextmanager
     def reading(self, value: Value) -> Iterator[None]:
@@ -94,9 +91,9 @@ class CallLog:
             self._stages.append([])
         self._stages[-1].append(self._number(value))
         phase = FIRST_REPLAY + 2 * (len(self._stages) - 1)
-        self._enter_phase(self, phase)
+        self._enter_phase(phase)
         yield
-        self._enter_phase(self, phase + 1)
+        self._enter_phase(phase + 1)
 
     def timings(self) -> list[tuple[object, float]]:
         """Return each operation's signature, which those that take as long share, and its seconds."""
@@ -118,5 +115,11 @@ class CallLog:
         return self._numbers[value]
 
 
-def first_tensor_shape(inputs: Any) -> tuple[int, ...]:
-    return next(((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors_in(inputs)), (0,))
+def _gemm_flops(op: OpOverload, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+    """Return the FLOPs of a matrix product or a convolution, and 0 for any other operator."""
+    if packet_name(str(op)).removeprefix("aten.") not in _GEMMS or len(inputs) < 2 or not outputs:
+        return 0
+    if "convolution" in str(op):
+        return 2 * outputs[0].numel() * math.prod(inputs[1].shape[1:])
+    left = inputs[1] if packet_name(str(op)).startswith(("aten.add", "aten.badd")) else inputs[0]
+    return 2 * outputs[0].numel() * left.shape[-1]

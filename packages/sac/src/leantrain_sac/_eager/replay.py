@@ -4,6 +4,7 @@
 exactly as long as something that autograd still holds depends on it.
 """
 
+import ctypes
 import itertools
 import threading
 import weakref
@@ -24,7 +25,7 @@ from .._compat import (
     set_grad_enabled,
     write_count,
 )
-from .._offloading.courier import Courier, Parcel
+from .._offloading.offloader import ActivationOffloader, OffloadedStorage
 from .._policy.operators import OpTraits, tensors_in
 
 _IF_SHARDED = "If the block contains sharded modules, give the policy to those, or to parts of them."
@@ -37,7 +38,7 @@ class Value:
 
     __slots__ = (
         *("__weakref__", "_write_count", "alias", "device", "external", "is_fleeting", "joins_blocks"),
-        *("layout", "must_be_dropped", "nbytes", "parcel", "readers", "recorded", "storage"),
+        *("layout", "must_be_dropped", "nbytes", "offloaded", "readers", "recorded", "storage"),
     )
 
     def __init__(self, storage: UntypedStorage, external: bool = False) -> None:
@@ -46,7 +47,7 @@ class Value:
         self.alias: Tensor | None = None  # of `storage`, outside autograd
         self.layout: _Layout | None = None  # of `alias`
         self.recorded: RecordedOp | None = None
-        self.parcel: Parcel | None = None  # in place of `storage`, while that is offloaded
+        self.offloaded: OffloadedStorage | None = None  # in place of `storage`, while that is offloaded
         self._write_count: int | None = None
         self.readers = 0
         self.joins_blocks = self.must_be_dropped = False
@@ -66,17 +67,17 @@ class Value:
     def is_unchanged(self) -> bool:
         return self.alias is None or self._write_count == write_count(self.alias)
 
-    def offload(self, courier: Courier, tensor: Tensor) -> None:
+    def offload(self, offloader: ActivationOffloader, tensor: Tensor) -> None:
         """Send the kept storage, which `tensor` views, to the host if that has room."""
-        self.parcel = courier.send(tensor)
-        if self.parcel is None:
+        self.offloaded = offloader.send(tensor)
+        if self.offloaded is None:
             self.watch(tensor)
         else:
             self.storage = self.alias = None
 
     def load(self) -> UntypedStorage:
-        if self.parcel is not None:
-            self.storage, self.parcel = self.parcel.take(), None
+        if self.offloaded is not None:
+            self.storage, self.offloaded = self.offloaded.take(), None
         assert self.storage is not None
         if self.alias is not None and self._write_count is None:
             return self.storage  # a replay has made it, so nobody else has it
@@ -131,13 +132,20 @@ def default_generator(device: torch.device) -> "torch.Generator | _DeviceGenerat
 
 
 class RandomState(NamedTuple):
+    """Holds a generator's state as bytes. It is a record of the tape, and takes no tensor out of a budget."""
+
     generator: "torch.Generator | _DeviceGenerator"
-    state: Tensor
+    state: bytearray
+
+    @classmethod
+    def of(cls, generator: "torch.Generator | _DeviceGenerator") -> "RandomState":
+        storage = generator.get_state().untyped_storage()
+        return cls(generator, bytearray(ctypes.string_at(storage.data_ptr(), storage.nbytes())))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         current = self.generator.get_state()
-        self.generator.set_state(self.state)
+        self.generator.set_state(torch.frombuffer(self.state, dtype=torch.uint8))
         try:
             yield
         finally:
@@ -231,7 +239,7 @@ def materialise(view: View, call: int) -> Tensor:
     """Return the tensor that `view` stands for, in the backward pass of `call`."""
     if view.live is not None and write_count(view.live[0]) == view.live[1]:
         return view.on(view.live[0].untyped_storage())
-    if view.value.storage is None and view.value.parcel is None:
+    if view.value.storage is None and view.value.offloaded is None:
         _Loan.begin(call)
         with autocast_disabled(), torch.no_grad():
             _replay(view.value, call)
@@ -269,7 +277,7 @@ def _run(
     results = recorded.run(elsewhere)
     for position, reference in recorded.makes:
         made = reference()
-        if made is None or made.storage is not None or made.parcel is not None:
+        if made is None or made.storage is not None or made.offloaded is not None:
             continue
         storage = results[position].untyped_storage()
         if storage.nbytes() != made.nbytes:

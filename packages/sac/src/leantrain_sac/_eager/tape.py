@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _compat
 from .._compat import OpOverload, UnguardedDispatchMode, has_plain_storage, is_wrapper, marks_of, write_count
-from .._offloading.courier import courier_for
+from .._offloading.offloader import offloader_for
 from .._policy.operators import (
     NEVER_TENSORS,
     UNKNOWN,
@@ -33,13 +33,12 @@ from .._weak import weakly
 from .call_log import CallLog
 from .replay import RandomState, RecordedOp, Value, View, copy_of, default_generator, materialise
 from .saved import SavedTensor
+from .spares import SpareResults
 
 _Writes = Sequence[tuple[Tensor, Value]]  # each with its value from before
 _NOT_DENSE = "it is not a dense tensor"
 _NO_KWARGS: dict[str, Any] = {}
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
-# They hear of each random state that a tape keeps: a tensor that no operator has made.
-state_listeners: list[Callable[[Tensor], None]] = []
 _call_numbers = itertools.count()
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
 _handed_on: "WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = WeakKeyDictionary()
@@ -51,10 +50,16 @@ class Tape(UnguardedDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, matcher: RuleMatcher, module_path: Callable[[], str], log: CallLog | None = None
+        self,
+        matcher: RuleMatcher,
+        module_path: Callable[[], str],
+        log: CallLog | None = None,
+        spares: SpareResults | None = None,
     ) -> None:
         super().__init__()
         self._matcher, self._module_path, self._log = matcher, module_path, log
+        self._spares = spares
+        self._contexts = ExitStack()
         self._call = next(_call_numbers)
         self._values: dict[ref[UntypedStorage], Value] = {}
         self._kept: list[tuple[ref[Value], Tensor]] = []
@@ -67,17 +72,18 @@ class Tape(UnguardedDispatchMode):
     def __enter__(self) -> "Tape":
         # Autograd holds on to its hooks, and must not hold the tape.
         hooks = torch.autograd.graph.saved_tensors_hooks(weakly(self._pack), _unpack)
-        with ExitStack() as contexts:
-            for context in (_compat.compilation_suspended(), hooks, _PointerWatch(self)):
-                contexts.enter_context(context)
-            super().__enter__()
-            self._contexts = contexts.pop_all()
+        for context in (_compat.compilation_suspended(), hooks, _PointerWatch(self)):
+            self._contexts.enter_context(context)
+        super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._contexts.close()
+        self.leave_its_contexts()
         self._seal()
+
+    def leave_its_contexts(self) -> None:
+        self._contexts.close()
 
     def take_inputs(self, inputs: Any) -> None:
         for tensor in filter(has_plain_storage, tensors_in(inputs)):
@@ -86,8 +92,6 @@ class Tape(UnguardedDispatchMode):
                 self._values[ref(tensor.untyped_storage())] = value
             elif tensor.grad_fn is not None:
                 self._inputs.append(self._value_of(tensor))
-        if self._log is not None:
-            self._log.began(inputs)
 
     def take_outputs(self, outputs: Any) -> None:
         for tensor in filter(has_plain_storage, tensors_in(outputs)):
@@ -155,7 +159,7 @@ class Tape(UnguardedDispatchMode):
         for tensor, before in written:
             self._hand_over(before, tensor)
         if log is not None:
-            log.ran(op, module, inputs, recorded, [value for _, value in made], verdict)
+            log.ran(op, module, inputs, outputs, recorded, [value for _, value in made], verdict)
         return result
 
     def _written(self, traits: OpTraits, args: Any, kwargs: Any) -> _Writes:
@@ -239,9 +243,10 @@ class Tape(UnguardedDispatchMode):
         if type(tensor) in _PLAIN_TYPES and has_plain_storage(tensor):
             view = self._read(tensor)
             self._packed.append((view, marks_of(tensor)))
-            if self._log is None:
-                return functools.partial(materialise, view, self._call)
-            return functools.partial(_fetch, view, self._call, self._log)
+            load: Callable[[], Tensor] = functools.partial(materialise, view, self._call)
+            if self._spares is not None and view.value.recorded is not None:
+                load = self._spares.add(tensor, view, load)
+            return load if self._log is None else functools.partial(_load_and_log, load, view, self._log)
         if _compat.has_parts(tensor):
             return _compat.packed_by_parts(tensor, self._pack)
         whole = tensor if tensor.grad_fn is None else tensor.detach()
@@ -291,18 +296,18 @@ class Tape(UnguardedDispatchMode):
             if reference in state:
                 value.keep(copy_of(value.storage))  # the next call would write to it again
             elif (
-                offloads and (not value.external or reference in inputs) and (courier := courier_for(tensor))
+                offloads
+                and (not value.external or reference in inputs)
+                and (offloader := offloader_for(tensor))
             ):
-                value.offload(courier, tensor)
+                value.offload(offloader, tensor)
             else:
                 value.watch(tensor)
-        if self._log is not None:
-            self._log.ended([value for reference in inputs if (value := reference()) is not None])
 
 
-def _fetch(view: View, call: int, log: CallLog) -> Tensor:
+def _load_and_log(load: Callable[[], Tensor], view: View, log: CallLog) -> Tensor:
     with log.reading(view.value):
-        return materialise(view, call)
+        return load()
 
 
 def _unpack(packed: Callable[[], Tensor]) -> Tensor:
@@ -337,7 +342,4 @@ def _random_state(traits: OpTraits, args: Any, kwargs: Any) -> RandomState:
     if generator is None:
         devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args)), "cpu"]
         generator = default_generator(torch.device(next(filter(None, devices))))
-    state = generator.get_state()
-    for listener in state_listeners:
-        listener(state)
-    return RandomState(generator, state)
+    return RandomState.of(generator)

@@ -1,6 +1,6 @@
-"""Keep a whole run within a budget, by choosing what to recompute for each batch.
+"""Keep a whole run within a budget, by solving for each batch as it comes.
 
-A *pass* is one forward of the model, and a *call* one run of a block in it. Each call takes a *rung* of a
-ladder of policies. A *step* is the passes that one backward ends. A few steps are *watched*, and leave
-*observations*, from which the others are forecast.
+The `controller` stands around the model and its blocks, and gives each device a `device_budget`. That picks a
+forward pass's settings from the nearest profile in its `profile_cache`. A *step* is the forward passes that
+one backward ends; `steps` profiles a few of them, and `drift` checks the others at little cost.
 """

@@ -5,57 +5,63 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from typing import Any
+from typing import TypeVar
 
 import torch
+from torch.optim import Optimizer
 
 from .. import _compat
+from .._budget.profile import Shapes
+from .._memory.optimizer_state import is_torchs_own
+from .._memory.storages import bytes_on
+from .._memory.tracker import MemoryTracker
 from .._policy.operators import tensors_in
-from .._watching.optimizers import can_be_rehearsed
-from .._watching.watch import Watch
 from .._weak import weakly
-from .inputs import Inputs
+from .batch import Batch, growth
 from .steps import Steps
 
-_MOST_EVALUATIONS = 16  # of one family
+_Output = TypeVar("_Output")
+_MOST_EVALUATIONS = 16  # This many are remembered of each family.
 
 
 class Evaluations:
-    """Watches passes without gradients, and bounds the peak of others by those."""
+    """Tracks some forward passes without gradients, and bounds the peak of the others by those."""
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._needs: dict[Hashable, deque[tuple[list[tuple[int, ...]], int]]] = {}
+        self._needs: dict[Hashable, deque[tuple[Shapes, int]]] = {}
 
-    def forecast(self, inputs: Inputs) -> float:
+    def predict(self, batch: Batch) -> float:
         """Return a bound on the peak of all tensors. Memory may grow with the square of a length."""
-        known = self._needs.get(self._family(inputs), ())
-        needs = (need * _growth(inputs.shapes, shapes) ** 2 for shapes, need in known)
-        return self._steps.account.residents.level() + min(needs, default=math.inf)
+        known = self._needs.get(self._family(batch), ())
+        needs = (need * growth(tuple(batch.shapes), shapes) ** 2 for shapes, need in known)
+        return self._steps.referee.memory.level() + min(needs, default=math.inf)
 
-    def watch(self, forward: Callable[[], Any], inputs: Inputs) -> Any:
-        account = self._steps.account
-        with self._steps.watching() as watch:
-            watch.stop_above(account.ceiling(), lambda: account.too_large(inputs.shape))
+    def track(self, forward: Callable[[], _Output], batch: Batch) -> _Output:
+        referee = self._steps.referee
+        with self._steps.tracking() as tracker:
+            tracker.call_above(referee.budget.ceiling(), referee.stopper(batch.shape))
             outputs = forward()
-        account.residents.note_batch(tensors_in(outputs))
-        account.judge_evaluation(watch.stretches, watch.level(), inputs.shape)
-        need = max(stretch.bound for stretch in watch.stretches) - watch.stretches[0].start
-        known = self._needs.setdefault(self._family(inputs), deque(maxlen=_MOST_EVALUATIONS))
-        known.appendleft((inputs.shapes, need))
+        referee.memory.add_batch(tensors_in(outputs))
+        cache = bytes_on(tracker.device, batch.cached_tensors())
+        referee.judge_evaluation(tracker.intervals, tracker.level(), batch.shape, cache)
+        need = max(interval.bound for interval in tracker.intervals) - tracker.intervals[0].start
+        known = self._needs.setdefault(self._family(batch), deque(maxlen=_MOST_EVALUATIONS))
+        known.appendleft((tuple(batch.shapes), need))
         return outputs
 
-    def _family(self, inputs: Inputs) -> Hashable:
-        return torch.is_autocast_enabled(self._steps.account.residents.device.type), *inputs.flags
+    def _family(self, batch: Batch) -> Hashable:
+        return torch.is_autocast_enabled(self._steps.referee.memory.device.type), *batch.flags
 
 
 class OptimizerSteps:
-    """Has the residents counted when an optimizer's state changes, and watches one step of a foreign one."""
+    """Counts an optimizer's state whenever that changes, and tracks one step of any that is not torch's."""
 
     def __init__(self, steps: Steps) -> None:
-        self._steps, self._watching = steps, ExitStack()
-        self._watch: Watch | None = None
-        self._states: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._steps = steps
+        self._tracking = ExitStack()
+        self._tracker: MemoryTracker | None = None
+        self._states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         hooks = (
             _compat.before_optimizer_steps(weakly(self._before)),
             _compat.after_optimizer_steps(weakly(self._after)),
@@ -63,34 +69,36 @@ class OptimizerSteps:
         self.remove = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def interrupt(self) -> None:
-        """Stop watching a step that has raised, or that runs a pass inside itself."""
-        if self._watch is not None:
-            self._watch = None
-            self._watching.close()
+        """Stop tracking a step that has raised, or that runs a forward pass inside itself."""
+        if self._tracker is not None:
+            self._tracker = None
+            self._tracking.close()
 
     @_compat.never_compiled
-    def _before(self, optimizer: Any, *_: Any) -> None:
+    def _before(self, optimizer: Optimizer, *_: object) -> None:
         steps = self._steps
-        steps.settle(now=any(each.is_in_its_backward() for each in steps.passes))
-        if not (optimizer in self._states or can_be_rehearsed(optimizer) or Watch.current or steps.passes):
-            steps.account.residents.catch_up()
-            self._watch = self._watching.enter_context(steps.watching())
+        memory = steps.referee.memory
+        self._settle()
+        is_known = optimizer in self._states or is_torchs_own(optimizer)
+        if not (is_known or memory.device in MemoryTracker.running or steps.passes):
+            memory.count_survivors()
+            self._tracker = self._tracking.enter_context(steps.tracking())
 
     @_compat.never_compiled
-    def _after(self, optimizer: Any, *_: Any) -> None:
-        steps, watch = self._steps, self._watch
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        referee = self._steps.referee
+        tracker = self._tracker
         self.interrupt()
-        steps.settle(now=any(each.is_in_its_backward() for each in steps.passes))
+        self._settle()
         if self._states.get(optimizer) != len(optimizer.state):
             self._states[optimizer] = len(optimizer.state)
-            steps.account.residents.next_census = 0
-        if watch is not None:
-            steps.account.judge_optimizer(watch.stretches, watch.level(), type(optimizer).__name__)
+            referee.memory.count_optimizers([optimizer])
+            referee.note_the_optimizers_step()
+            # The first step has also left other things, which matter only if memory is short.
+            if 2 * referee.history.peak > referee.budget.size:
+                referee.memory.next_search = 0
+        if tracker is not None:
+            referee.judge_optimizer(tracker.intervals, tracker.level(), type(optimizer).__name__)
 
-
-def _growth(shapes: list[tuple[int, ...]], seen: list[tuple[int, ...]]) -> float:
-    """Return the most that any input has grown. A side that has shrunk earns no credit."""
-    ratios = (
-        (max(1, a / max(b, 1)) for a, b in zip(*pair, strict=True)) for pair in zip(shapes, seen, strict=True)
-    )
-    return max(map(math.prod, ratios), default=1)
+    def _settle(self) -> None:
+        self._steps.settle(now=any(each.has_begun_its_backward() for each in self._steps.passes))

@@ -5,13 +5,13 @@ import random
 import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._compat import has_plain_storage, write_count
 from .._eager.replay import default_generator
+from .batch import Batch, parts_of_caches
 
 # Larger buffers are masks and quantised weights. Copying them in each step would cost time and memory.
 _MOST_COPIED_ELEMENTS = 2**16
@@ -33,22 +33,21 @@ class Buffers:
 
 
 class Undo:
-    """Holds random state, the buffers, and the tensors of key-value caches among the inputs."""
+    """Holds random state, the buffers, and the contents of key-value caches among the inputs."""
 
-    def __init__(
-        self, buffers: Buffers, device: torch.device, arguments: list[Any], inputs: list[Tensor]
-    ) -> None:
-        generators = {torch.default_generator, default_generator(device)}
-        self._random = random.getstate(), [(each, each.get_state()) for each in generators]
-        self._buffers = [(*place, write_count(place[2]), _copy_if_small(place[2])) for place in buffers]
-        self._inputs = [(tensor, write_count(tensor)) for tensor in inputs if not tensor.is_inference()]
+    def __init__(self, buffers: Buffers, devices: list[torch.device], batch: Batch) -> None:
+        generators = {torch.default_generator, *map(default_generator, devices)}
+        self._python_state = random.getstate()
+        self._states = [(generator, generator.get_state()) for generator in generators]
         numpy = sys.modules.get("numpy.random")
-        self._numpy = numpy and functools.partial(numpy.set_state, numpy.get_state())
-        outer = _caches_among(arguments)
-        caches = [*outer, *_caches_among([part for cache in outer for part in vars(cache).values()])]
-        parts = [part for cache in caches for part in (cache, *getattr(cache, "layers", ()))]
+        self._restore_numpy = numpy and functools.partial(numpy.set_state, numpy.get_state())
+        self._buffers = [(*place, write_count(place[2]), _copy_if_small(place[2])) for place in buffers]
+        self._inputs = [
+            (tensor, write_count(tensor)) for tensor in batch.tensors if not tensor.is_inference()
+        ]
         self._caches = [
-            (part, {k: v[:] if type(v) is list else v for k, v in vars(part).items()}) for part in parts
+            (part, {name: value[:] if type(value) is list else value for name, value in vars(part).items()})
+            for part in parts_of_caches(batch.caches)
         ]
 
     def is_complete(self) -> bool:
@@ -57,22 +56,18 @@ class Undo:
         return all(write_count(tensor) == writes for tensor, writes in (*others, *self._inputs))
 
     def restore(self) -> None:
-        random.setstate(self._random[0])
-        if self._numpy:
-            self._numpy()
-        for generator, state in self._random[1]:
+        random.setstate(self._python_state)
+        if self._restore_numpy:
+            self._restore_numpy()
+        for generator, state in self._states:
             generator.set_state(state)
         for module, name, buffer, _, copy in self._buffers:
             if copy is not None:
-                buffer.data.copy_(copy)  # unseen by autograd, for which an earlier pass may have saved it
+                buffer.data.copy_(copy)  # Autograd must not notice, since an earlier pass may have saved it.
             setattr(module, name, buffer)
         for part, attributes in self._caches:
             vars(part).clear()
             vars(part).update(attributes)
-
-
-def _caches_among(items: list[Any]) -> list[Any]:
-    return [item for item in items if hasattr(type(item), "get_seq_length")]
 
 
 def _copy_if_small(buffer: Tensor) -> Tensor | None:

@@ -1,4 +1,5 @@
-"""Move what blocks keep to the host and back, behind the compute.
+"""Move what blocks keep to the host and back, while the device computes.
 
-The *courier* decides when each *parcel* is copied, waited for and freed. The *link* does so on a device.
+The `offloader` decides when each storage is copied, waited for and freed. A `copy_stream` does so on a
+device.
 """

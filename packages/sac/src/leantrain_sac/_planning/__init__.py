@@ -1,6 +1,1 @@
-"""Find the fastest policies within a memory budget.
-
-A *profile* is one measured step with every block recomputed, which is the *floor*. From it the *step model*
-predicts memory and time under other policies. A *plan* is the solver's choice, once a real step has confirmed
-it.
-"""
+"""Fit one batch into a budget, and keep the answer as a plan that has been measured and can be saved."""

@@ -3,20 +3,22 @@
 import itertools
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from torch import nn
 
 from .._blocks.apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
-from .._blocks.block import Attachment, Measured, attach
+from .._blocks.block import Attachment, Measured, attach, limit_chunks
+from .._budget.cost_model import CostModel
+from .._budget.drawing import draw_plan
 from .._common.joining import is_mixin
-from .._policy.policy import Policy
+from .._policy import Policy
 from .._text import format_bytes, format_table
-from . import drawing, plan_file
-from .audit import Auditor
+from . import plan_file
+from .peak_check import PeakCheck
 
 if TYPE_CHECKING:
-    from .step_model import StepModel
+    from matplotlib.figure import Figure
 
 _Blocks = TypeVar("_Blocks", bound=Blocks)
 
@@ -40,8 +42,9 @@ class Plan:
     budget: int | None = None
     predicted_peak: int | None = None
     measured_peak: int | None = None
-    _model: "StepModel | None" = field(default=None, compare=False, repr=False)
+    _model: CostModel | None = field(default=None, compare=False, repr=False)
     _measured: tuple[Measured | None, ...] = field(default=(), compare=False, repr=False, kw_only=True)
+    chunk_bytes: int | None = field(default=None, kw_only=True)  # A chunked head may take so much.
 
     def apply(self, blocks: _Blocks) -> _Blocks:
         """Give each block its policy, in place. Blocks that the plan does not fit are refused, unchanged."""
@@ -66,14 +69,15 @@ class Plan:
             # A measured plan's rules may name ops that only some batches run.
             planned = self.measured_peak is not None
             attachment = None if entry.policy is None else Attachment(entry.policy, planned=planned)
-            is_audited = block is modules[0] and planned and self.budget is not None
+            is_checked = block is modules[0] and planned and self.budget is not None
             attach(
                 block,
                 attachment,
                 entry.input_elements,
                 measured,
-                Auditor(self.budget or 0) if is_audited else None,
+                PeakCheck(self.budget or 0) if is_checked else None,
             )
+        limit_chunks(modules, self.chunk_bytes)
         return blocks
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -87,15 +91,15 @@ class Plan:
         blocks, figures, measured = plan_file.read(path)
         return cls(tuple(BlockPlan(**entry) for entry in blocks), **figures, _measured=measured)
 
-    def draw(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def draw(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Return a matplotlib figure of the memory-time frontier and the step's memory.
 
         It is also saved if `path` is given.
         """
         if self._model is None or self.budget is None or self.predicted_peak is None:
             raise ValueError("A plan from a file has no profile to draw. Draw the plan that plan() returned.")
-        policies = tuple(entry.policy for entry in self.blocks)
-        return drawing.draw(self._model, policies, self.budget, self.predicted_peak, path)
+        settings = self._model.for_each_call((*(entry.policy for entry in self.blocks), self.chunk_bytes))
+        return draw_plan(self._model, settings, self.budget, self.predicted_peak, path)
 
     def __str__(self) -> str:
         names = plan_file.policy_names([entry.policy for entry in self.blocks])

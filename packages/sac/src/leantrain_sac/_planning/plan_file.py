@@ -8,12 +8,14 @@ from typing import Any
 
 from .._blocks.block import Measured
 from .._common.atomic_write import write_atomically
-from .._policy.policy import LEVELS, Policy
-from .._policy.rules import Rule
+from .._policy import LEVELS, Policy
+from .._rules import Rule
 
-FORMAT, VERSION = "leantrain-sac-plan", 2  # version 1 lacks only `tiles`
+FORMAT = "leantrain-sac-plan"
+VERSION = 3  # Version 2 lacks only `chunk_bytes`, and version 1 also `tiles`.
+_FEWEST_CHUNK_BYTES = 1024
 MOST_BYTES = 16 * 2**20
-FIGURES = ("budget", "predicted_peak", "measured_peak")
+FIGURES = ("budget", "predicted_peak", "measured_peak", "chunk_bytes")
 
 _TOP = {"format": str, "version": int, "policies": dict, "blocks": list, "notes": object} | dict.fromkeys(
     FIGURES, int
@@ -40,8 +42,9 @@ def write(
     names = policy_names([block["policy"] for block in blocks])
     document = {
         "format": FORMAT,
-        "version": VERSION,
-        **figures,
+        # A plan that does not need the newest version stays readable for earlier releases.
+        "version": 2 if figures["chunk_bytes"] is None else VERSION,
+        **{name: size for name, size in figures.items() if size is not None or name != "chunk_bytes"},
         "policies": {name: _policy_to_json(policy) for policy, name in names.items()},
         "blocks": [block | {"policy": names.get(block["policy"])} for block in blocks],
     }
@@ -73,6 +76,8 @@ def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any], _Measur
     top = _fields(document, _TOP, "the plan")
     policies = {name: _policy_from_json(name, fields) for name, fields in top.get("policies", {}).items()}
     blocks = [_fields(block, _BLOCK, f"block {index}") for index, block in enumerate(top.get("blocks", []))]
+    if top.get("chunk_bytes", _FEWEST_CHUNK_BYTES) < _FEWEST_CHUNK_BYTES:
+        raise ValueError(f'"chunk_bytes" must be at least {_FEWEST_CHUNK_BYTES}.')
     if not blocks:
         raise ValueError('It has no "blocks".')
     for index, block in enumerate(blocks):

@@ -1,48 +1,46 @@
-"""Find the fastest plan within a budget: profile, solve, then run the answer to confirm it.
+"""Find the fastest plan within a budget: profile the step, solve, and run the answer to confirm it."""
 
-A *trial* is such a run. An *assignment* is a policy, or None, for each block.
-"""
-
-import functools
-import math
 import sys
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from .._blocks.apply import Blocks, list_blocks, warn_of_other_checkpointing
-from .._blocks.block import Attachment, Measured, attach, attachment_of, attachments_preserved, in_a_graph
+from .._blocks.block import (
+    Attachment,
+    Measured,
+    attach,
+    attachment_of,
+    attachments_preserved,
+    in_a_graph,
+    limit_chunks,
+    recorded_by,
+)
 from .._blocks.rehearsal import rehearsal
-from .._compat import graphs_compiled, is_compiled
-from .._eager.block_graph import FORWARD, WAITING
-from .._offloading.courier import host_room
-from .._offloading.link import link_for
-from .._policy.policy import Policy
-from .._snapshot import local_part
+from .._budget.cost_model import CostModel, Filter
+from .._budget.errors import BudgetError, advice_for_a_batch, check_that_it_holds
+from .._budget.estimate import Estimate, ModelFacts
+from .._budget.options import OPTIONS, precautions
+from .._budget.profile import LOSS, RECOMPUTE_ALL, Profile, Setting, Settings
+from .._budget.recorder import StepRecorder
+from .._compat import compilation_suspended, graphs_compiled, is_compiled
+from .._memory.peak import PeakMeter
+from .._policy import Policy
+from .._policy.operators import shapes_of
 from .._text import format_bytes, format_least, parse_bytes
-from .._tiling.parts import TILES
 from .plan import BlockPlan, Plan, class_name, parameter_count
-from .profile import measure_run, profile_step
-from .step_model import FLOOR, Assignment, StepModel
-from .timeline import MeasuredRun
 
 _Item = TypeVar("_Item")
+_Graph = tuple[object, Policy | None]  # A compiled block has a graph for each kind of block and policy.
 _MOST_TRIALS = 4
-_CLOSING_TRIALS = 2  # for a compiled step, among the policies whose memory has been measured
+# A compiled step gets so many more, among the policies whose memory has been measured by then.
+_CLOSING_TRIALS = 2
 _CLOSE_ENOUGH = 0.02
-_TILED, _OFFLOADED = Policy(tiles=TILES), Policy(tiles=TILES, offload=True)
-_FEWEST_TOKENS = 16 * TILES
-
-
-class BudgetError(ValueError):
-    """No plan fits. `smallest` is the least budget that one does, in bytes."""
-
-    def __init__(self, message: str, smallest: int = 0) -> None:
-        super().__init__(message)
-        self.smallest = smallest
 
 
 def plan(
@@ -66,30 +64,31 @@ def plan(
         max_policies: how many policies compiled blocks of one kind may try. Each compiles a graph.
         group: these ranks all call `plan` and get the same plan. By default all ranks, if there are any.
     """
-    modules, limit = list_blocks(blocks), parse_bytes(budget)
-    if not isinstance(model, nn.Module) or not set(modules) <= set(model.modules()):
-        raise ValueError("model must be the module that contains all of the blocks.")
+    modules = list_blocks(blocks)
+    limit = parse_bytes(budget)
+    check_that_it_holds(model, modules)
     if type(max_policies) is not int or max_policies < 1:
         raise ValueError(f"max_policies must be a whole number from 1, got {max_policies!r}.")
     warn_of_other_checkpointing(modules)
 
     def search(*, accumulates: bool) -> Plan:
         with attachments_preserved(modules), rehearsal(model, step, accumulates=accumulates) as reset:
-            return _Planner(model, modules, step, reset, max_policies, group).search(limit)
+            runner = _Runner(model, modules, step, reset, group)
+            return _Planner(runner, max_policies).search(min(_gather(limit, group)))
 
     has_gradients = all(_gather(any(parameter.grad is not None for parameter in model.parameters()), group))
     if gradients_allocated and not has_gradients:
         raise ValueError("gradients_allocated is set, but the model has no gradients. Run one step first.")
     try:
         if not gradients_allocated:
-            return search(accumulates=False)  # such a plan also fits a step that finds its gradients
+            return search(accumulates=False)  # Such a plan also fits a step that finds its gradients.
     except BudgetError:
         if not has_gradients:
             raise
     return search(accumulates=True)
 
 
-def _gather(item: _Item, group: Any) -> list[_Item]:
+def _gather(item: _Item, group: "dist.ProcessGroup | None") -> list[_Item]:
     if not (dist.is_available() and dist.is_initialized()):
         return [item]
     items = [item] * dist.get_world_size(group)
@@ -97,13 +96,11 @@ def _gather(item: _Item, group: Any) -> list[_Item]:
     return items
 
 
-class _Planner:
-    """Searches for a plan.
+class _Runner:
+    """Runs the user's step under settings for each block and the loss.
 
-    Ranks take the same decisions from the same gathered numbers, so their steps stay in lockstep.
+    All ranks get the profile of the one that took most, so they decide alike and their steps stay together.
     """
-
-    last_run: MeasuredRun
 
     def __init__(
         self,
@@ -111,211 +108,277 @@ class _Planner:
         blocks: list[nn.Module],
         step: Callable[[], object],
         reset: Callable[[], None],
-        max_policies: int,
-        group: Any,
+        group: "dist.ProcessGroup | None",
     ) -> None:
-        self.blocks, self.step, self.reset = blocks, step, reset
-        self.max_policies = max_policies
-        self.gather: Callable[[Any], list[Any]] = functools.partial(_gather, group=group)
-        owned = [*(parameter for block in blocks for parameter in block.parameters()), *model.parameters()]
-        self.device = owned[0].device if owned else torch.device("cpu")
-        self.kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in blocks]
-        self.has_other_ranks = len(self.gather(None)) > 1
-        self.measured: dict[Assignment, int] = {}
-        # The first floor on which the device does not run out.
-        floors = [FLOOR, _TILED, *[_OFFLOADED] * (link_for(self.device) is not None)]
-        first = next((floor for floor in floors[:-1] if self._survives(self._on(floor))), None)
-        if first is None:
-            self._measure(self._on(first := floors[-1]))
-        self.model = self._model_of(first)
-        if self.measured[self.floor] > (1 + _CLOSE_ENOUGH) * self.model.peak(self.floor):
-            self._measure(self.floor)  # the first step may have tuned kernels, or filled a cache
+        self.blocks = blocks
+        self.group = group
+        self.peaks: dict[Settings, int] = {}
+        self.is_compiled = False
+        self.first_input: tuple[tuple[int, ...], int] = (), 0
+        self._step = step
+        self._reset = reset
+        parameters = [
+            *(parameter for block in blocks for parameter in block.parameters()),
+            *model.parameters(),
+        ]
+        self.facts = ModelFacts.of(model, blocks, parameters[0].device if parameters else torch.device("cpu"))
 
-    @property
-    def floor(self) -> Assignment:
-        return self._on(self.model.floor)
+    def measure(self, settings: Settings) -> Profile:
+        """Run the step as training would."""
+        graphs = graphs_compiled()
+        profile = self._run(settings, logs=False)
+        if any(_gather(graphs_compiled() > graphs, self.group)):
+            profile = self._run(settings, logs=False)  # Compiling has allocated memory too.
+        if not self.peaks:
+            attachments = filter(None, map(attachment_of, self.blocks))
+            self.is_compiled = not any(_gather(any(each.eager_calls for each in attachments), self.group))
+        self.peaks[settings] = profile.peak
+        return profile
 
-    def _on(self, policy: Policy) -> Assignment:
-        return (policy,) * len(self.blocks)
+    def try_to_measure(self, settings: Settings) -> Profile | None:
+        """Return None if the device runs out. With other ranks waiting in a collective, that has to raise."""
+        try:
+            return self.measure(settings)
+        except torch.OutOfMemoryError:
+            if dist.is_available() and dist.is_initialized() and dist.get_world_size(self.group) > 1:
+                raise
+            return None
 
-    def _model_of(self, floor: Policy) -> StepModel:
-        """Profile a floor that has just run."""
-        ran_eagerly = any(
-            attachment.eager_calls for attachment in map(attachment_of, self.blocks) if attachment
-        )
-        self.reset()
-        profiles = self.gather((profile_step(self.blocks, self.step, self.device, floor), ran_eagerly))
-        if not all(any(call.graph.stages for call in profile.calls) for profile, _ in profiles):
+    def log(self, settings: Settings) -> Profile:
+        """Run the step eagerly, to see the operators of each block."""
+        return self._run(settings, logs=True)
+
+    def _run(self, settings: Settings, *, logs: bool) -> Profile:
+        self._reset()
+        chunk_bytes = settings[-1] if isinstance(settings[-1], int) else None
+        meter = PeakMeter(self.facts.device)
+        recorder: StepRecorder
+        indices = {block: index for index, block in enumerate(self.blocks)}
+
+        def begin_call(block: nn.Module, inputs: list[torch.Tensor]) -> None:
+            if inputs and not self.first_input[1]:
+                self.first_input = shapes_of(inputs)[0], inputs[0].numel() * inputs[0].itemsize
+            index = indices[block]
+            recorder.begin_call(index, block, inputs, settings[index], is_compiled=self.is_compiled)
+
+        for block, policy in zip(self.blocks, settings, strict=False):
+            new_log = (lambda: recorder.new_log()) if logs else None
+            attachment = (
+                Attachment(policy, planned=True, new_log=new_log) if isinstance(policy, Policy) else None
+            )
+            # With a size, even a block without a policy has the class and the graph that `apply` gives it.
+            attach(block, attachment, sys.maxsize)
+        limit_chunks(self.blocks, chunk_bytes)
+        with compilation_suspended() if logs else nullcontext(), meter.running():
+            recorder = StepRecorder(meter, self.facts.device)
+            with recorded_by(begin_call, recorder.end_call):
+                self._step()
+        profiles = _gather((recorder.profile(chunk_bytes), recorder.had_backward), self.group)
+        if logs and not all(had_backward for _, had_backward in profiles):
             raise ValueError(
                 "No backward pass went through these blocks. step must call them with gradients enabled, "
                 "and then call backward()."
             )
-        profile, ran_eagerly = max(profiles, key=lambda item: max(i.peak for i in item[0].intervals))
-        return StepModel(profile, len(self.blocks), compiled=not ran_eagerly, floor=floor)
+        return max((profile for profile, _ in profiles), key=lambda profile: profile.peak)
 
-    def _go_below_the_floor(self, budget: int) -> None:
-        """Offer runs and offloading, and change to a floor of tiles if that gets there sooner."""
-        # Runs and offloading act between graphs.
-        acts_between = not self.model.compiled or all(map(is_compiled, self.blocks))
-        rooms = self.gather(host_room(self.device))
-        host = min(rooms) if all(rooms) else None
-        whole, run = self.model, self.last_run
-        if acts_between:
-            whole.add_options_below_the_floor(host)
-        tokens = max(math.prod(call.input_shape[:-1]) for call in whole.profile.calls)
-        if whole.floor != FLOOR or tokens < _FEWEST_TOKENS or not self._survives(self._on(_TILED)):
-            return
-        if self.measured[self._on(_TILED)] < (1 - _CLOSE_ENOUGH) * self.measured[self.floor]:
-            tiled = self._model_of(_TILED)
-            if acts_between:
-                tiled.add_options_below_the_floor(host)
-            if self._outlook(tiled, budget) < self._outlook(whole, budget):
-                self.model = tiled
-                return
-        self.last_run = run
-        del self.measured[self._on(_TILED)]
 
-    def _outlook(self, model: StepModel, budget: int) -> tuple[int, float]:
-        """Return by how much a model's best plan would miss the budget, and its added time."""
-        floor = self._on(model.floor)
-        error = self.measured[floor] - model.peak(floor)
-        choice = model.solve(max(budget - error, model.least_peak())) or floor
-        return max(0, model.peak(choice) + error - budget), sum(seconds for _, seconds in model.costs(choice))
+class _Planner:
+    """Searches for a plan. Its settings have an entry for each block, and one for the loss."""
+
+    def __init__(self, runner: _Runner, max_policies: int) -> None:
+        self._runner = runner
+        self._max_policies = max_policies
+        self._kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in runner.blocks]
+        self._start, profile = self._first_run()
+        self._model = CostModel(runner.log(self._start), runner.facts, by_block=True)
+        if runner.peaks[self._start] > (1 + _CLOSE_ENOUGH) * self._peak(self._start):
+            profile = runner.measure(self._start)  # The first step may have tuned kernels, or filled a cache.
+        # Runs and offloading act between graphs, so one graph of the whole model cannot have them.
+        self._acts_between = not runner.is_compiled or all(map(is_compiled, runner.blocks))
+        self._error = self._learn(self._start, profile)
+
+    def _first_run(self) -> tuple[Settings, Profile]:
+        """Recompute every block, and add one option after another while the device runs out of memory."""
+        settings: Settings = (*[RECOMPUTE_ALL] * len(self._runner.blocks), None)
+        for count in range(1, len(OPTIONS) + 1):
+            estimate = Estimate.of(self._runner.facts, *self._runner.first_input)
+            leaner = precautions(estimate, 0, OPTIONS[:count])
+            if count == 1 or leaner != settings:
+                settings = leaner
+                if (profile := self._runner.try_to_measure(settings)) is not None:
+                    return settings, profile
+        return settings, self._runner.measure(settings)
 
     def search(self, budget: int) -> Plan:
-        budget = min(self.gather(budget))
-        if self.measured[self.floor] > budget:
-            self._go_below_the_floor(budget)
-        error = self._learn_from(self.floor) if self.model.compiled else 0
-        predicted = {self.floor: self.model.peak(self.floor) + error}
-        trials, margin, lost = _MOST_TRIALS + self.model.compiled * _CLOSING_TRIALS, 0, 0
+        peaks = self._runner.peaks
+        last_resorts = peaks[self._start] > budget or any(map(_is_a_last_resort, self._start))
+        leanest = self._explore() if last_resorts else None
+        # These depend on no timing. So a budget that one of them fits will be met again on another day.
+        repeatable = [*peaks, leanest]
+        predicted = {settings: self._peak(settings) + self._error for settings in peaks}
+        trials = _MOST_TRIALS + (_CLOSING_TRIALS if self._runner.is_compiled else 0)
+        margin = lost = 0
         for trial in range(trials + 1):
-            fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
-            room = budget - error - margin - lost
-            choice = self._solve(room, explores=trial < _MOST_TRIALS) if trial < trials else None
-            if choice is None and not fitting:
-                choice = self._solve(self.model.least_peak())
-            if choice is None or choice in self.measured:
+            room = budget - self._error - margin - lost
+            settings = (
+                self._solve(room, last_resorts, explores=trial < _MOST_TRIALS) if trial < trials else None
+            )
+            if (settings is None or settings in peaks) and min(peaks.values()) > budget:
+                settings = leanest
+            if settings is None or settings in peaks:
                 break
-            predicted[choice] = self.model.peak(choice) + error
-            if not self._survives(choice):
-                lost = budget - (predicted[choice] + predicted[self.floor]) // 2  # halfway to the floor
+            predicted[settings] = self._peak(settings) + self._error
+            if (profile := self._runner.try_to_measure(settings)) is None:
+                lost = budget - (predicted[settings] + predicted[self._start]) // 2
                 continue
-            miss = self.measured[choice] - predicted[choice]
-            if self.measured[choice] <= budget and miss >= -_CLOSE_ENOUGH * budget:
+            if predicted[settings] - _CLOSE_ENOUGH * budget <= peaks[settings] <= budget:
                 break
-            error, margin = self._learn_from(choice), (self.measured[choice] > budget) * trial * budget // 100
-        fitting = [choice for choice, peak in self.measured.items() if peak <= budget]
+            self._error = self._learn(settings, profile)
+            margin = trial * budget // 100 if peaks[settings] > budget else 0
+        fitting = [settings for settings, peak in peaks.items() if peak <= budget]
         if not fitting:
-            raise self._budget_error(budget)
-        best = min(fitting, key=self._seconds)
+            raise self._refusal(
+                budget, min((each for each in repeatable if each in peaks), key=peaks.__getitem__)
+            )
+        best = self._agreed(min(fitting, key=self._seconds))
         return self._plan(best, budget, predicted[best])
 
-    def _learn_from(self, choice: Assignment) -> int:
-        """Correct the model by the last run, and return what it still misses."""
-        if self.model.compiled:
-            self.model.calibrate(choice, self.last_run)
-        return self.measured[choice] - self.model.peak(choice)
+    def _explore(self) -> Settings | None:
+        """Run the options whose savings cannot be predicted, and return the leanest settings of all."""
+        options = [option for option in OPTIONS if option.needs_a_trial]
+        settings = precautions(self._model.estimate(), 0, options)
+        if settings not in self._runner.peaks and (profile := self._runner.try_to_measure(settings)):
+            if self._model.matches(logged := self._runner.log(settings)):
+                self._model.learn(logged)
+            if not self._model.matches(profile):
+                # The constant by which the model is off has to hold for the settings that will be chosen.
+                self._error = self._runner.peaks[settings] - self._peak(settings)
+            self._learn(settings, profile)
+        return self._by_block(self._model.leanest(self._filter(None)))
 
-    def _solve(self, budget: int, *, explores: bool = True) -> Assignment | None:
-        if not self.model.compiled:
-            return self.model.solve(budget)
-        compiled = {pair for tried in self.measured for pair in self._graphs_of(tried)}
-        choice = self.model.solve(budget) if explores else self._solve_among(budget, compiled)
-        # Drop the policy that is missed least, until few enough are new. Two at a time leave room to correct.
-        while choice is not None:
-            new = [pair for pair in self._graphs_of(choice) if pair not in compiled]
+    def _learn(self, settings: Settings, profile: Profile) -> int:
+        """Correct the model by a run, and return what it still misses, as where a graph hides the blocks."""
+        if self._model.matches(profile):
+            compiled = self._runner.is_compiled
+            self._model.learn(
+                profile._replace(calls=tuple(c._replace(is_compiled=compiled) for c in profile.calls))
+            )
+        return self._runner.peaks[settings] - self._peak(settings)
+
+    def _solve(self, room: int, last_resorts: bool, *, explores: bool) -> Settings | None:
+        def among(graphs: set[_Graph] | None) -> Settings | None:
+            return self._by_block(
+                self._model.solve(room, last_resorts=last_resorts, allows=self._filter(graphs))
+            )
+
+        if not self._runner.is_compiled:
+            return among(None)
+        compiled = {graph for settings in self._runner.peaks for graph in self._graphs_of(settings)}
+        allowance = Counter(kind for kind, _ in compiled)
+        settings = among(None if explores else compiled)
+        # Drop the policy that is missed least until few enough are new. Two at a time leave room to correct.
+        while settings is not None:
+            new = [graph for graph in self._graphs_of(settings) if graph not in compiled]
+            counts = Counter(kind for kind, _ in new)
             excess = [
-                pair for pair in new if _count(new, pair) > min(2, self.max_policies - _count(compiled, pair))
+                graph for graph in new if counts[graph[0]] > min(2, self._max_policies - allowance[graph[0]])
             ]
             if not excess:
                 break
-            others = [self._solve_among(budget, compiled | set(new) - {pair}) for pair in excess]
-            choice = min(filter(None, others), key=self._seconds, default=None)
-        return choice
+            others = [among(compiled | set(new) - {graph}) for graph in excess]
+            settings = self._agreed(min(filter(None, others), key=self._seconds, default=None))
+        return settings
 
-    def _solve_among(self, budget: int, pairs: set[tuple[Any, Policy | None]]) -> Assignment | None:
-        return self.model.solve(
-            budget, lambda block, policy: (self.kinds[block], in_a_graph(policy)) in pairs
-        )
+    def _filter(self, graphs: set[_Graph] | None) -> Filter | None:
+        def allows(block: int, setting: Setting) -> bool:
+            if isinstance(setting, int) or block == LOSS:
+                return True
+            if not self._acts_between and setting != in_a_graph(setting):
+                return False
+            return graphs is None or (self._kinds[block], in_a_graph(setting)) in graphs
 
-    def _graphs_of(self, choice: Assignment) -> list[tuple[Any, Policy | None]]:
-        return list(dict.fromkeys(zip(self.kinds, map(in_a_graph, choice), strict=True)))
+        return None if graphs is None and self._acts_between else allows
 
-    def _seconds(self, choice: Assignment) -> float:
-        return sum(seconds for _, seconds in self.model.costs(choice))
+    def _graphs_of(self, settings: Settings) -> list[_Graph]:
+        return list(dict.fromkeys(zip(self._kinds, map(in_a_graph, _policies(settings)), strict=True)))
 
-    def _measure(self, choice: Assignment) -> int:
-        for block, policy in zip(self.blocks, choice, strict=True):
-            # With a size, even a block without a policy has the class and the graph that `apply` gives it.
-            attach(block, None if policy is None else Attachment(policy, planned=True), sys.maxsize)
-        graphs = graphs_compiled()
-        run, compiled = self._run(), graphs_compiled() > graphs
-        if any(self.gather(compiled)):  # compiling allocates too
-            run = self._run()
-        self.last_run = max(self.gather(run))
-        self.measured[choice] = self.last_run.peak
-        return self.measured[choice]
+    def _by_block(self, by_call: Settings | None) -> Settings | None:
+        if by_call is None:
+            return None
+        chosen = {call.block: s for call, s in zip(self._model.profile.calls, by_call, strict=True)}
+        return self._agreed((*map(chosen.get, range(len(self._kinds))), chosen[LOSS]))
 
-    def _survives(self, choice: Assignment) -> bool:
-        """Measure a trial, and tell whether the device had the memory. With other ranks, that must raise."""
-        try:
-            self._measure(choice)
-        except torch.OutOfMemoryError:
-            if self.has_other_ranks:
-                raise
-            return False
-        return True
+    def _agreed(self, item: _Item) -> _Item:
+        """Return the first rank's choice. Each rank has timed its own copies to the host."""
+        return _gather(item, self._runner.group)[0]
 
-    def _run(self) -> MeasuredRun:
-        self.reset()
-        return measure_run(self.step, self.device)
+    def _peak(self, settings: Settings) -> int:
+        return self._model.peak(self._model.for_each_call(settings)) or 0
 
-    def _plan(self, choice: Assignment, budget: int, predicted: int) -> Plan:
-        entries, measures = [], []
-        for index, (kept, seconds) in enumerate(self.model.costs(choice)):
-            block, calls = self.blocks[index], [c for c in self.model.profile.calls if c.block == index]
-            largest = max((call.input_elements for call in calls), default=None)
+    def _seconds(self, settings: Settings) -> float:
+        return self._model.seconds(self._model.for_each_call(settings))
+
+    def _plan(self, settings: Settings, budget: int, predicted: int) -> Plan:
+        by_call = self._model.for_each_call(settings)
+        costs = list(zip(self._model.profile.calls, self._model.costs(by_call) or (), strict=False))
+        entries = []
+        measured = []
+        for index, (block, policy) in enumerate(zip(self._runner.blocks, _policies(settings), strict=True)):
+            own = [(call, cost) for call, cost in costs if call.block == index]
+            shapes = frozenset(call.input_shapes[0] for call, _ in own if call.input_shapes)
             entries.append(
-                BlockPlan(choice[index], class_name(block), parameter_count(block), largest, kept, seconds)
+                BlockPlan(
+                    policy,
+                    class_name(block),
+                    parameter_count(block),
+                    max((torch.Size(shape).numel() for shape in shapes), default=None),
+                    max(0, sum(cost.kept for _, cost in own)),
+                    sum(cost.nanoseconds for _, cost in own) / 1e9,
+                )
             )
-            shapes = frozenset(call.input_shape for call in calls if call.input_shape)
-            measures.append(Measured(shapes, any(call.found_gradients for call in calls)) if shapes else None)
-        peak = self.measured[choice]
-        return Plan(tuple(entries), budget, predicted, peak, self.model, _measured=tuple(measures))
+            measured.append(
+                Measured(shapes, any(call.found_gradients for call, _ in own)) if shapes else None
+            )
+        return Plan(
+            tuple(entries),
+            budget,
+            predicted,
+            self._runner.peaks[settings],
+            self._model,
+            _measured=tuple(measured),
+            chunk_bytes=settings[-1] if isinstance(settings[-1], int) else None,
+        )
 
-    def _budget_error(self, budget: int) -> BudgetError:
-        choice, smallest = min(self.measured.items(), key=lambda item: item[1])
-        timeline, profile = self.model.timeline(choice), self.model.profile
-        moment = timeline.index(max(timeline))
-        call, phase, _ = profile.intervals[moment]
-        phases = {profile.calls[call].block: phase for call, phase, _ in profile.intervals[: moment + 1]}
-        kept = sum(
-            cost[0] for block, cost in enumerate(self.model.costs(choice)) if phases.get(block) == WAITING
+    def _refusal(self, budget: int, settings: Settings) -> BudgetError:
+        smallest = self._runner.peaks[settings]
+        by_call = self._model.for_each_call(settings)
+        peaks = self._model.peaks(by_call) or [(0, 0)]
+        index = max(range(len(peaks)), key=lambda index: max(peaks[index]))
+        call = self._model.profile.calls[index]
+        is_backward = peaks[index][1] > peaks[index][0]
+        earlier = zip(self._model.profile.calls[:index], self._model.costs(by_call) or (), strict=False)
+        kept = sum(cost.kept for other, cost in earlier if other.micro_batch == call.micro_batch)
+        gradients = call.gradient_bytes if is_backward else 0
+        place = (
+            f"in {'or just after the backward' if is_backward else 'the forward'} pass of block {call.block}"
         )
-        finished = [self.blocks[block] for block, phase in phases.items() if phase > WAITING]
-        gradients = sum(
-            local_part(p).nbytes for block in finished for p in block.parameters() if p.requires_grad
-        )
-        place = {
-            FORWARD: "in the forward pass of",
-            WAITING: "outside the blocks (in the loss, perhaps), after",
-        }
+        advice = advice_for_a_batch(self._runner.facts)
+        if not self._acts_between:
+            advice += " Compile the blocks one by one, so that their inputs can be dropped too."
         return BudgetError(
             f"A budget of {format_bytes(budget)} is too small. The smallest that fits is "
             f"{format_least(smallest)}. That peak lies "
-            f"{place.get(phase, 'in or just after the backward pass of')} block {profile.calls[call].block}: "
-            f"about {format_bytes(kept)} kept by blocks, {format_bytes(gradients)} of their gradients, and "
+            f"{'after the last block, as in the loss' if call.block == LOSS else place}: about "
+            f"{format_bytes(kept)} kept by blocks, {format_bytes(gradients)} of their gradients, and "
             f"{format_bytes(max(0, smallest - kept - gradients))} of working memory, the loss and other "
-            "gradients. Use a smaller batch, smaller blocks, fewer trained parameters or a chunked loss"
-            + (
-                ", or compile the blocks one by one, so that their inputs can be dropped too."
-                if self.model.compiled and not all(map(is_compiled, self.blocks))
-                else "."
-            ),
+            f"gradients. {advice}",
             smallest,
         )
 
 
-def _count(pairs: Any, like: tuple[Any, Policy | None]) -> int:
-    return sum(kind == like[0] for kind, _ in pairs)
+def _policies(settings: Settings) -> list[Policy | None]:
+    return [setting if isinstance(setting, Policy) else None for setting in settings[:-1]]
+
+
+def _is_a_last_resort(setting: Setting) -> bool:
+    return isinstance(setting, Policy) and setting != RECOMPUTE_ALL

@@ -120,6 +120,11 @@ def last_nodes(inputs: Any, outputs: Any) -> list[Any]:
     return list({tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on)
 
 
+def shapes_of(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
+    """Return their shapes. A nested tensor has none, and stands as a vector of its elements."""
+    return tuple([(tensor.numel(),) if tensor.is_nested else tuple(tensor.shape) for tensor in tensors])
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     if not isinstance(tree, _CONTAINERS):
         return [tree] if isinstance(tree, Tensor) else []

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from .policy import Level, Policy
-from .rules import OpCall, Rule
+from .._rules import OpCall, Rule
+from . import Level, Policy
 
 
 class Verdict(NamedTuple):

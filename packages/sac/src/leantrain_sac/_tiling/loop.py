@@ -95,6 +95,26 @@ def run_backward(
         return of_inputs + [totals.pop(0).to(leaf.dtype) for leaf in trained]
 
 
+def run_differentiable_backward(
+    stages: Sequence[Stage],
+    inputs: Tensor,
+    tensors: Sequence[Tensor],
+    needs: Sequence[bool],
+    upstream: Tensor,
+) -> list[Tensor]:
+    """Do the same for `create_graph`. That keeps all results anyway, so it takes no tiles."""
+    # An alias of each tensor receives only this call's part of a gradient, and runs none of its hooks.
+    aliases = [
+        each.view_as(each) if need else each for each, need in zip((inputs, *tensors), needs, strict=True)
+    ]
+    remaining = iter(aliases)
+    values = next(remaining)
+    for stage in stages:
+        values = stage.call(stage.bound_to([next(remaining) for _ in stage.names]), values)
+    wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
+    return list(torch.autograd.grad(values, wanted, upstream, create_graph=True))
+
+
 def _tiles(tokens: int, most: int) -> Iterator[slice]:
     size = max(1, -(-tokens // most))
     size += -size % 64 if size > 256 else 0

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._compat import define_op
+from .._compat import UNPACKING_KEEPS_HOOKS, define_op
 from .._policy.operators import own_operators
-from .loop import Stage, run_backward, run_forward
+from .loop import Stage, run_backward, run_differentiable_backward, run_forward
 
 ResultKind = tuple[int, torch.dtype, bool]  # its width, its dtype, and whether it is made without GEMMs
 _stages: "WeakKeyDictionary[UntypedStorage, Sequence[Stage]]" = WeakKeyDictionary()
@@ -53,7 +53,10 @@ class Tiled(torch.autograd.Function):
         ctx.needs, ctx.has_source = needs, source is not None
         saved = [inputs if source is None else source, *tensors]
         # Workaround (drop with torch 2.5): unpacking a parameter under saved-tensor hooks clears its hooks.
-        ctx.save_for_backward(ticket, *[tensor.detach() for tensor in saved])
+        ctx.is_differentiable = UNPACKING_KEEPS_HOOKS and not torch.compiler.is_compiling()
+        ctx.save_for_backward(
+            ticket, *(saved if ctx.is_differentiable else [each.detach() for each in saved])
+        )
         values: Tensor = TILED(inputs, ticket, list(tensors), *result)
         return values
 
@@ -63,7 +66,9 @@ class Tiled(torch.autograd.Function):
         if torch.compiler.is_compiling():
             found = TILED_BACKWARD(inputs, [ticket], tensors, list(ctx.needs), upstream)
         elif torch.is_grad_enabled():
-            raise RuntimeError("A tiled part has no second derivative. Use a policy without `tiles`.")
+            if not ctx.is_differentiable:
+                raise RuntimeError("A tiled part has a second derivative from torch 2.5, in eager mode.")
+            found = run_differentiable_backward(stages_of(ticket), inputs, tensors, ctx.needs, upstream)
         else:
             found = _backward(inputs, [ticket], tensors, ctx.needs, upstream)
         first, *others = [
@@ -98,5 +103,5 @@ TILED_BACKWARD = define_op(
         each.new_empty(each.shape) for each, need in zip((inputs, *tensors), needs, strict=True) if need
     ],
 )
-# The tape calls the Python, so that FLOP counters and a limit's watch see what happens inside.
+# The tape calls the Python, so that FLOP counters and the memory tracker see what happens inside.
 own_operators[TILED] = _forward

@@ -1,0 +1,124 @@
+"""Estimate a step's memory from the size of its batch alone, for as long as there is no profile.
+
+The estimates are rough, and serve only to tell a roomy budget from a tight one.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._memory.persistent import gradient_bytes, weights_of
+
+# These are multiples of the inputs and outputs of a block's linear layers. With every block recomputed, a ViT
+# works in 1.1 of them, a Llama in 1.5 and GPT-2 in 2.3. Precautions cost little on many tokens, and on few
+# they cost the host's time, so there the estimate is a closer one.
+_WORKING_ON_FEW_TOKENS = 1.8
+_WORKING = 3.5
+_MANY_TOKENS = 2048
+_KEPT_BY_PLAIN_AUTOGRAD = 6
+_WIDTHS_OF_OTHER_LAYERS = 8  # This stands for a convolution or a stack of experts, in inputs of the block.
+_FEWEST_WIDTHS = 8
+# Eager attention keeps about so many bytes for each pair of tokens: two copies in fp32 for each of 16 heads.
+_BYTES_PER_SCORE = 128
+_COPIES_OF_THE_LOGITS = 4
+
+
+class ModelFacts(NamedTuple):
+    """Holds what the options need to know of a model, on one device."""
+
+    device: torch.device
+    blocks: int
+    block_weights: int  # These are the bytes of the largest block's parameters.
+    linear_features: int  # This is the most that a block's linear layers have, inputs and outputs together.
+    other_layers: int
+    gradients: int
+    classes: int
+    has_a_language_head: bool
+    usual_chunk_bytes: int | None  # A chunked head takes so much by itself. Any other has None.
+    is_sharded: bool
+
+    @classmethod
+    def of(cls, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> "ModelFacts":
+        inside = {parameter for block in blocks for parameter in weights_of(block)}
+        # The tallest matrix outside the blocks is the vocabulary's, if the model has one.
+        heights = [len(each) for each in weights_of(model) if each.ndim == 2 and each not in inside]
+        kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+        # docs/architecture.md describes this method, by which leantrain-head offers its chunks.
+        heads = [getattr(module, "_leantrain_usual_chunk_bytes", None) for module in model.modules()]
+        return cls(
+            device,
+            len(blocks),
+            max((sum(p.numel() * p.itemsize for p in weights_of(block)) for block in blocks), default=0),
+            max(map(_linear_features, blocks), default=0),
+            max((sum(each.ndim > 2 for each in weights_of(block)) for block in blocks), default=0),
+            gradient_bytes(weights_of(model), device),
+            max(heights, default=0),
+            any(name.rpartition(".")[2] == "lm_head" for name, _ in model.named_modules()),
+            next((usual(device) for usual in heads if usual is not None), None),
+            any("fsdp" in kind.__module__ for kind in kinds),
+        )
+
+
+def _linear_features(block: nn.Module) -> int:
+    features = 0
+    for module in block.modules():
+        own = [each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)]
+        # A quantised or flattened weight has another shape than its layer.
+        if isinstance(module, nn.Linear):
+            features += module.in_features + module.out_features
+        else:
+            features += sum(sum(weight.shape) for weight in own if weight.ndim == 2)
+    return features
+
+
+class Estimate(NamedTuple):
+    """Holds the parts of a step's peak in bytes, with every block recomputed. Options lower them."""
+
+    model: ModelFacts
+    tokens: int
+    length: int
+    hidden: int  # This is the size of one block's input.
+    linear: int  # This is the size of the inputs and outputs of one block's layers.
+    gradients: int  # These exist while all inputs are kept.
+    inputs: int
+    working: int
+    loss: int
+
+    @classmethod
+    def of(cls, model: ModelFacts, shape: tuple[int, ...], size: int, gradients: int = 0) -> "Estimate":
+        """Estimate from the shape and the bytes of the first block's input."""
+        tokens = math.prod(shape[:-1])
+        logits = tokens * model.classes * torch.float32.itemsize
+        chunk = model.usual_chunk_bytes
+        loss = _COPIES_OF_THE_LOGITS * logits if chunk is None else min(chunk, _COPIES_OF_THE_LOGITS * logits)
+        length = shape[-2] if len(shape) == 3 else 1
+        widths = model.linear_features / max((*shape[-1:], 1)) if len(shape) < 4 else 0
+        linear = int(size * max(_FEWEST_WIDTHS, widths + _WIDTHS_OF_OTHER_LAYERS * model.other_layers))
+        working = int(linear * (_WORKING if tokens >= _MANY_TOKENS else _WORKING_ON_FEW_TOKENS))
+        return cls(model, tokens, length, size, linear, gradients, model.blocks * size, working, loss)
+
+    def peak_in_the_blocks(self) -> int:
+        # Backward frees the inputs as it makes the gradients.
+        return max(self.gradients + self.inputs, self.model.gradients) + self.working
+
+    def peak_in_the_loss(self) -> int:
+        return self.gradients + self.inputs + self.loss
+
+    def peak(self) -> int:
+        return max(self.peak_in_the_blocks(), self.peak_in_the_loss())
+
+    def with_peaks(self, in_the_blocks: int, in_the_loss: int) -> "Estimate":
+        """Return an estimate with these peaks, which a profile of a smaller batch has predicted."""
+        working = in_the_blocks - self.peak_in_the_blocks() + self.working
+        return self._replace(working=working, loss=in_the_loss - self.peak_in_the_loss() + self.loss)
+
+    def beside_activations(self) -> int:
+        """Return the gradients, and the copy of each weight that autocast may keep."""
+        return self.model.gradients + self.model.blocks * self.model.block_weights
+
+    def plain_activations(self) -> int:
+        block = _KEPT_BY_PLAIN_AUTOGRAD * self.linear + _BYTES_PER_SCORE * self.tokens * self.length
+        return self.model.blocks * block + self.loss
