@@ -245,7 +245,9 @@ def test_too_small_a_budget_names_one_in_which_the_run_fits(run):
     assert not (refused.folder / "metrics.jsonl").exists()
     lean = run("lean", *options, "--memory-budget=" + re.search(r"run needs (\S+MiB)", refused.stderr)[1])
     assert_follows(lean, run("stock", *options, "--stock"))
-    peak, limit = map(float, re.search(r"([\d.]+) MiB in watched.* budget of ([\d.]+)", lean.stdout).groups())
+    peak, limit = map(
+        float, re.search(r"a peak of ([\d.]+) MiB, of a budget of ([\d.]+)", lean.stdout).groups()
+    )
     assert 0.8 * limit < peak <= limit
     assert (lean.folder / "adapter_model.safetensors").exists()
 

@@ -48,7 +48,7 @@ def allocations_of(work):
 @pytest.mark.parametrize(
     ("transform", "steps_before", "in_forward"),
     [
-        (lean, 0, "raised in forward"),  # The first step recomputes all that it can already.
+        (lean, 0, "ran again"),
         (lean, 1, "ran again"),
         pytest.param(lean, 4, "ran again", marks=pytest.mark.repeat),
         pytest.param(compiled_and_lean, 4, "ran again", marks=pytest.mark.repeat),

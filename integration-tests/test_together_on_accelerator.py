@@ -100,7 +100,7 @@ def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
     if mode != "eager":
         compile_blocks(model, mode="reduce-overhead" if mode == "cuda_graphs" else None)
     if "limit" in packages:
-        limit_memory(model, model.model.layers)
+        limit_memory(model)
     context = (lambda: tuning(tmp_path / "gemm.csv")) if is_tuned else contextlib.nullcontext
     # A CUDA graph is recorded on the second call of a shape. Each new shape would be tuned.
     lengths = (96, 96, 96, 96) if is_tuned else (96, 96, 96, 96, 200, 131)
@@ -111,7 +111,7 @@ def test_half_precision(packages, mode, dtype, tmp_path, monkeypatch):
         report = policy_report(model, model.model.layers, lambda: loss_and_gradient(model, ids, dtype))
         assert {decision.saved for decision in report.blocks[0]} == {True, False}
     if "limit" in packages:
-        assert {row.recomputed for row in memory_report(model).rows} == {0, 3}
+        assert {row.recomputed for row in memory_report(model).rows} == {0}
     if is_tuned:
         assert str(dtype)[6:] in {line.problem.dtype for line in tuning_report().lines if line.choice}
         assert any(line.choice.startswith("triton") for line in tuning_report().lines)

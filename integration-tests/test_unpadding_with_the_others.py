@@ -9,7 +9,8 @@ import transformers
 from leantrain_compile import compile_model, compile_report, unpad_model
 from leantrain_compile._unpadding.batch import Batch
 from leantrain_head import chunk_head, chunk_trainer
-from leantrain_sac import Policy, apply_policy, limit_memory, memory_report, policy_report
+from leantrain_sac import Policy, apply_policy, limit_memory, policy_report
+from limited_runs import assert_fits_and_is_exact
 from small_llama import CLASSES, assert_same_gradients, llama, tokenizer_of
 from tiny_models import tiny
 from trl_runs import CHUNK_BYTES, assert_same_run, build
@@ -51,14 +52,17 @@ def test_a_policy_recomputes_its_attention():
     assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
 
 
+@pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 def test_a_limit_tells_batches_of_one_padded_shape_apart():
-    reference = llama()
-    model = unpad_model(copy.deepcopy(reference))
-    limit_memory(model, model.model.layers, "1GiB")
-    for lengths in ((40, 2, 2), (40, 2, 2), (40, 40, 40)):
-        model.zero_grad()
-        model(**collated(*lengths)).loss.backward()
-    assert {(row.recomputed, row.passes) for row in memory_report(model).rows} == {(2, 2), (0, 1)}
+    def make():
+        model = unpad_model(llama())
+        return model, model.model.layers
+
+    batches = [(120, 2, 2), (120, 2, 2), (120, 120, 119), (120, 60, 2), (120, 119, 119), (120, 2, 2)]
+    options = {"loss": lambda model, lengths: model(**collated(*lengths)).loss, "optimizer": torch.optim.SGD}
+    rows = assert_fits_and_is_exact(make, batches, 0.3, **options).rows
+    assert any(row.plain == 2 for row in rows)
+    assert any(row.plain < 2 for row in rows)
 
 
 @pytest.mark.repeat(when=lambda whole_model: whole_model)

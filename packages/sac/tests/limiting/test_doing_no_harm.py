@@ -3,7 +3,6 @@
 import gc
 import random
 import sys
-import warnings
 
 import peft
 import pytest
@@ -43,7 +42,7 @@ def flops_of(make, shapes, budget):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize(("make", "factor"), [(llama, 3), (llama, 1000), (gpt2, 3), (mixture, 3)])
+@pytest.mark.parametrize(("make", "factor"), [(llama, 3), (llama, 500), (gpt2, 3), (mixture, 3)])
 def test_growing_batches_recompute_nothing_where_there_is_room(make, factor):
     plain_flops, plain = flops_of(make, GROWING, None)
     peak, losses = max(plain.peaks), plain.losses
@@ -52,7 +51,7 @@ def test_growing_batches_recompute_nothing_where_there_is_room(make, factor):
     assert (flops, limited.losses) == (plain_flops, losses)
     report = memory_report(limited.model)
     assert report.recomputed_share == 0
-    assert report.watched_steps <= (1 if factor == 1000 else 3)
+    assert report.watched_steps <= (1 if factor == 500 else 3)
 
 
 def test_compiled_blocks_with_room_take_one_graph():
@@ -195,7 +194,7 @@ def left_behind():
 
 
 @pytest.mark.parametrize("tries", [40, pytest.param(1500, marks=pytest.mark.repeat)])
-def test_ctrl_c_in_any_of_our_functions_leaves_nothing_behind(tries):
+def test_ctrl_c_in_any_of_our_functions_leaves_nothing_behind(tries, monkeypatch):
     def step(model, interrupted_at=None):
         def profile(frame, event, _):
             if event == "call" and "leantrain_sac" in frame.f_code.co_filename:
@@ -222,20 +221,18 @@ def test_ctrl_c_in_any_of_our_functions_leaves_nothing_behind(tries):
         torch.manual_seed(0)
         return limit_memory(own_model()[1][:2], budget=others + 2**20)
 
+    # Python only prints an interrupt inside a weak reference's callback, and pytest would keep its frames.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     x, others = torch.randn(9, 32), other_tensors()
     step(model := limited())
     expected, clean = [parameter.grad for parameter in model.parameters()], left_behind()
     places = step(limited())
     chances = sorted({(place, count) for place in set(places) for count in (1, 2, places.count(place))})
     for chance in random.Random(0).sample(chances, min(tries, len(chances))):
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # An interrupt inside a weak reference's callback is only printed.
-            step(model := limited(), chance)
-            assert (chance, left_behind()) == (chance, clean)
-            model.zero_grad()
-            step(model)
+        step(model := limited(), chance)
+        assert (chance, left_behind()) == (chance, clean)
+        model.zero_grad()
+        step(model)
         torch.testing.assert_close(
             [parameter.grad for parameter in model.parameters()], expected, msg=str(chance)
         )

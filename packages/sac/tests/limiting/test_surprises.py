@@ -1,4 +1,4 @@
-"""What no forecast foresees: new tensors, a model that takes more than before, and a full device."""
+"""What no prediction foresees: new tensors, a model that takes more than before, and a full device."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from leantrain_sac import BudgetError, PolicyWarning, limit_memory, memory_repor
 from leantrain_sac._memory.heap import Heap
 from limited_runs import (
     HERE,
+    assert_fits_and_is_exact,
     budget_between,
     ids_of,
     llama,
@@ -129,7 +130,7 @@ def test_there_is_no_retry_where_it_could_hang_or_go_wrong(obstacle, monkeypatch
     own_loss(limit_memory(model, blocks), (2, 9)).backward()
     model.zero_grad()
     run_out_once_in(model[2])
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError), pytest.warns(PolicyWarning, match="Later steps recompute"):
         own_loss(model, (2, 9))
 
 
@@ -138,7 +139,7 @@ def test_a_full_device_with_every_block_recomputed_raises_both_errors():
     model, blocks = own_model()
     limit_memory(model, blocks)
     with allocator_capped_at(2**21):
-        with pytest.raises(BudgetError, match=r"(?s)sim out of memory\..*of weights.*chunk_head") as error:
+        with pytest.raises(BudgetError, match=r"(?s)sim out of memory\..*of weights.*smaller batch") as error:
             own_loss(model, (8, 1000))
         assert isinstance(error.value, torch.OutOfMemoryError)
         del error

@@ -237,7 +237,7 @@ def test_a_full_host_keeps_the_rest_on_the_device(log, monkeypatch):
 )
 def test_a_plan_weighs_the_bandwidth_and_the_hosts_room(monkeypatch, bandwidth, host_inputs, offloads, runs):
     model, x = deep(16), hidden(2000)
-    copy_stream.copy_stream_for(x.device).bytes_per_second = bandwidth
+    copy_stream.copy_stream_for(x.device)._seconds_per_byte = 1 / bandwidth
     monkeypatch.setattr(offloader, "host_memory", lambda: (host_inputs * x.nbytes, 0))
     step = step_of(model, x)
     budget = measure_peak(step_of(apply_policy(copy.deepcopy(model), Policy()), x)) * 3 // 4

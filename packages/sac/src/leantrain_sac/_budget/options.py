@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from .._offloading import offloader
 from .._offloading.copy_stream import copy_stream_for
-from .._offloading.offloader import FEWEST_BYTES, free_host_bytes, on_the_host
 from .._policy import Policy
 from .._tiling.ops import TILED
 from .._tiling.parts import TILES
@@ -215,8 +215,8 @@ class Offloading(Option):
         if start > 0 or copy_stream_for(self.model.device) is None:
             return
         # What the first blocks keep weighs on all others, so those are the ones to offload.
-        needs = (sum(on_the_host(self._moved(call)) for call in calls) for calls in blocks[:-2])
-        free = free_host_bytes(self.model.device)
+        needs = (sum(offloader.on_the_host(self._moved(call)) for call in calls) for calls in blocks[:-2])
+        free = offloader.free_host_bytes(self.model.device)
         for count, need in enumerate(itertools.accumulate(needs), 1):
             for policy in _keeping_nothing(so_far) if 0 < need <= free else ():
                 yield (*[replace(policy, offload=True)] * count, policy)
@@ -232,7 +232,7 @@ class Offloading(Option):
             yield Cost(kept=-freed, nanoseconds=math.ceil(2 * visible))
 
     def precaution(self, settings: Settings, estimate: Estimate, room: float) -> tuple[Settings, Estimate]:
-        if estimate.peak() <= room or estimate.hidden < FEWEST_BYTES or self.model.blocks < 3:
+        if estimate.peak() <= room or estimate.hidden < offloader.FEWEST_BYTES or self.model.blocks < 3:
             return settings, estimate
         if copy_stream_for(self.model.device) is None:
             return settings, estimate
@@ -240,7 +240,7 @@ class Offloading(Option):
         return (*offloaded, *settings[-2:]), estimate._replace(inputs=2 * estimate.hidden)
 
     def _moved(self, call: CallMeasurements) -> int:
-        return call.call.input_bytes if call.call.input_bytes >= FEWEST_BYTES else 0
+        return call.call.input_bytes if call.call.input_bytes >= offloader.FEWEST_BYTES else 0
 
 
 class RunsOfBlocks(Option):
