@@ -24,6 +24,8 @@ NOT_TORCHS = {
         "_layout",
         "_ledger",
         "_leantrain_inert",
+        "_leantrain_chunk_bytes",
+        "_leantrain_usual_chunk_bytes",
         "_leantrain_joined",
         "_policy_key",
         "_tokenwise_results",
@@ -67,6 +69,10 @@ LEFT = {
 }
 
 
+def is_compat(file):
+    return "_compat" in (file.stem, file.parent.name) or file.stem == "torch_internals"
+
+
 def trees_of(package):
     return {file: ast.parse(file.read_text()) for file in modules_of(package)}
 
@@ -74,7 +80,7 @@ def trees_of(package):
 @pytest.mark.parametrize("package", SOURCES)
 def test_they_stand_in_compat_alone(package):
     trees = trees_of(package)
-    others = {file: tree for file, tree in trees.items() if file.name not in ("_compat.py", "_released.py")}
+    others = {file: tree for file, tree in trees.items() if file.name != "_released.py" and not is_compat(file)}
     own = set().union(*map(own_words_in, others.values()))
     for file, tree in others.items():
         assert words_in(tree) - own - NOT_TORCHS == OUTSIDE_COMPAT.get(file.name, set()), file
@@ -83,8 +89,9 @@ def test_they_stand_in_compat_alone(package):
 @pytest.mark.version_sensitive
 def test_this_torch_lacks_only_those_that_compat_does_without():
     missing = set()
-    for source in SOURCES.values():
-        tree = ast.parse((source / "_compat.py").read_text())
+    for package in SOURCES:
+        files = filter(is_compat, modules_of(package))
+        tree = ast.Module([node for file in files for node in ast.parse(file.read_text()).body], [])
         missing |= lacking(tree, NOT_TORCHS | {word for word in own_words_in(tree) if word})
     expected = {name for name, version in ARRIVED.items() if not torch_at_least(version)}
     expected |= {name for name, version in LEFT.items() if torch_at_least(version)}

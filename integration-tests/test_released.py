@@ -33,10 +33,23 @@ def gradients(model):
     return torch.autograd.grad(model(*batch())[0], list(model.parameters()))
 
 
+def is_stored(value):
+    if inspect.isclass(value):
+        return not issubclass(value, Warning)
+    return value.__module__.endswith("_losses")
+
+
+def test_the_source_of_every_public_name_can_be_read():
+    for value in map(pkgutil.resolve_name, NAMES):
+        if inspect.isclass(value) or inspect.isfunction(value):
+            assert value.__name__ in inspect.getsource(value)
+
+
 def test_every_name_stays_with_its_parameters_and_where_pickles_look_for_it():
     for name, released in NAMES.items():
         value = pkgutil.resolve_name(name)
-        if "module" in released:
+        # Pickles hold instances of classes. Of functions, only a loss may be among a model's attributes.
+        if "module" in released and is_stored(value):
             assert pickle.Unpickler(io.BytesIO()).find_class(released["module"], value.__name__) is value
         if "parameters" in released:
             now = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]

@@ -31,10 +31,12 @@ def torch_objects() -> list[object]:
 
 
 def _of_the_kinds(objects: list[object]) -> list[object]:
-    # There may be a million of them, so all loops run in C.
-    types = list(map(type, objects))
-    wanted = {kind for kind in set(types) if issubclass(kind, _KINDS)}
-    return list(itertools.compress(objects, map(wanted.__contains__, types)))
+    kinds: set[type] = set(_KINDS)
+    new = kinds.copy()
+    while new := {kind for base in new for kind in type.__subclasses__(base)} - kinds:
+        kinds |= new
+    # There may be a million objects, so they are visited once, by loops that run in C.
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def _reachable() -> list[object]:

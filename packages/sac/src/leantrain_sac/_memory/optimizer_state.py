@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,9 @@ class OptimizerNeeds(NamedTuple):
     state: int = 0
     state_to_come: int = 0
     temporaries: int = 0
+
+
+_trials: dict[Hashable, OptimizerNeeds] = {}
 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
@@ -84,6 +87,18 @@ def _trial_step(
     optimizer: Optimizer, group: dict[str, Any], shape: torch.Size, dtype: torch.dtype, count: int
 ) -> OptimizerNeeds:
     """Step a copy of the optimizer on `count` equal parameters. One that needs their values yields zeros."""
+    # The learning rate and the like change nothing here, but whether there is any momentum does.
+    options = tuple((name, value) for name, value in group.items() if isinstance(value, bool | None))
+    options += tuple((name, value != 0) for name, value in group.items() if type(value) in (int, float))
+    key = type(optimizer), options, shape, dtype, count
+    if key not in _trials:
+        _trials[key] = _step_on_the_meta_device(optimizer, group, shape, dtype, count)
+    return _trials[key]
+
+
+def _step_on_the_meta_device(
+    optimizer: Optimizer, group: dict[str, Any], shape: torch.Size, dtype: torch.dtype, count: int
+) -> OptimizerNeeds:
     storages = StorageCounter(torch.device("meta"))
     tracker = MemoryTracker(storages, lambda: storages.total)
     copy = object.__new__(type(optimizer))

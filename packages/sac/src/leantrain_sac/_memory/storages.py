@@ -31,7 +31,8 @@ class StorageCounter:
 
     def refresh(self) -> None:
         """Read all sizes again, since FSDP resizes storages without calling an operator."""
-        self.add(self)
+        known = [(key(), size) for key, size in self._sizes.copy().items()]
+        self.add([storage for storage, size in known if storage is not None and storage.nbytes() != size])
 
     def __iter__(self) -> Iterator[UntypedStorage]:
         return iter([storage for key in list(self._sizes) if (storage := key()) is not None])

@@ -142,10 +142,16 @@ class MemoryTracker(_compat.ObservingMode):
         if self._has_stopped or getattr(op, "is_view", False):
             return op(*args, **kwargs)
         inputs = tensors_in((args, kwargs) if kwargs else args)
-        given = set(storages_on(self.device, inputs))
+        # This runs for every operator of the step, so each input is examined only once.
+        dense = [tensor for tensor in inputs if _compat.has_plain_storage(tensor)]
+        given = (
+            [tensor.untyped_storage() for tensor in dense]
+            if len(dense) == len(inputs)
+            else [*storages_on(self.device, inputs)]
+        )
         if self.sees_compiled_code:
             # Compiled code allocates without operators, so its buffers show only when one receives them.
-            self.storages.add(given)
+            self.storages.add(storage for storage in given if storage.device == self.device)
         self.collectives += getattr(op, "namespace", "") == _compat.FUNCTIONAL_COLLECTIVES
         result = _compat.call_observing_inside(self, op, self.device, args, kwargs)
         outputs = tensors_in(result)
@@ -156,7 +162,7 @@ class MemoryTracker(_compat.ObservingMode):
         self._made.add(made)
         level = self.level()
         self._peak = max(self._peak, level)
-        self._bound = max(self._bound, max(level, self._older + self._made.total) + _scratch(op, inputs))
+        self._bound = max(self._bound, max(level, self._older + self._made.total) + _scratch(op, dense))
         if level > self._lowest_alarm:
             self._sound_the_alarms(level)
         return result
@@ -172,7 +178,7 @@ class MemoryTracker(_compat.ObservingMode):
 
 def _scratch(op: Any, inputs: list[Tensor]) -> int:
     """Estimate what an operator allocates and frees inside itself, which is mostly copies of its operands."""
-    dense = [tensor for tensor in inputs if tensor.ndim and _compat.has_plain_storage(tensor)]
+    dense = [tensor for tensor in inputs if tensor.ndim]
     kind = _kind_of(op)
     if kind == "copying":
         return sum(tensor.nbytes for tensor in dense)
