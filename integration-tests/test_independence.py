@@ -14,7 +14,7 @@ REQUIRED = {"torch", "typing_extensions"}
 OPTIONAL = {
     "triton": {"triton_tiles.py", "triton_gemm.py", *(path.name for path in ROOT.glob("kernels/*.py"))},
     "transformers": {"fused_call.py", "attention.py", "masks.py"},
-    "matplotlib": {"drawing.py"},
+    "matplotlib": {"drawing.py", "plan.py", "report.py"},
     "safetensors": {"weights.py"},
 }
 

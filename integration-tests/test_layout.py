@@ -42,8 +42,8 @@ def test_no_module_is_part_of_a_cycle(package):
 @each_package
 def test_a_folder_imports_only_from_those_below_it(package):
     folders, graph = documented_folders(package), imports_in(package)
-    folders.append("_common")
-    assert set(folders) - {"_kernels"} == {module.parts[0] for module in graph if module.parts[1:]}
+    folders += ["_compat", "_common"]
+    assert set(folders) - {"_kernels", "_compat"} == {m.parts[0] for m in graph if m.parts[1:]} - {"_compat"}
 
     def reached_from(module):
         return {module}.union(*map(reached_from, graph.get(module, ())))
@@ -66,7 +66,7 @@ def test_folders_are_small_and_modules_say_what_they_are_for(package):
 def test_tests_mirror_the_folders(package):
     tests = SOURCES[package].parents[1] / "tests"
     folders = {file.parent.name for file in modules_of(package) if file.parent != SOURCES[package]}
-    assert {f"_{file.parent.name}" for file in tests.glob("*/test_*.py")} == folders - {"_common"}
+    assert {f"_{file.parent.name}" for file in tests.glob("*/test_*.py")} == folders - {"_common", "_compat"}
 
 
 @each_package

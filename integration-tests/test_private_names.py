@@ -22,7 +22,7 @@ NOT_TORCHS = {
         "_is_unpadded",
         "_leantrain_on_host",
         "_layout",
-        "_ledger",
+        "_gradient_sync",
         "_leantrain_inert",
         "_leantrain_chunk_bytes",
         "_leantrain_usual_chunk_bytes",
@@ -80,7 +80,9 @@ def trees_of(package):
 @pytest.mark.parametrize("package", SOURCES)
 def test_they_stand_in_compat_alone(package):
     trees = trees_of(package)
-    others = {file: tree for file, tree in trees.items() if file.name != "_released.py" and not is_compat(file)}
+    others = {
+        file: tree for file, tree in trees.items() if file.name != "_released.py" and not is_compat(file)
+    }
     own = set().union(*map(own_words_in, others.values()))
     for file, tree in others.items():
         assert words_in(tree) - own - NOT_TORCHS == OUTSIDE_COMPAT.get(file.name, set()), file

@@ -54,7 +54,7 @@ def stock_model(lora: bool) -> torch.nn.Module:
     return with_lora(model, 8) if lora else model
 
 
-def twin(model: torch.nn.Module) -> torch.nn.Module:
+def replica(model: torch.nn.Module) -> torch.nn.Module:
     """With the same parameters, and so the same gradients."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
@@ -65,18 +65,18 @@ def setup_of(family: str, name: str, trainee: Trainee, ids: torch.Tensor) -> Set
 
 def peers(stock: torch.nn.Module, ids: torch.Tensor) -> Iterator[Setup]:
     yield setup_of("transformers", "stock", as_it_is(stock), ids)
-    yield setup_of("transformers", "its gradient checkpointing", checkpointed(twin(stock)), ids)
+    yield setup_of("transformers", "its gradient checkpointing", checkpointed(replica(stock)), ids)
     for name, options in {
         "chunked loss, compiled layers": {},
         "+ `activation_memory_budget` 0.7": {"ratio": 0.7},
         "+ checkpoints instead": {"recompute": True},
     }.items():
-        yield setup_of("torch by hand", name, by_hand(twin(stock), chunked=True, **options), ids)
+        yield setup_of("torch by hand", name, by_hand(replica(stock), chunked=True, **options), ids)
 
 
 def ours(stock: torch.nn.Module, ids: torch.Tensor, stock_peak: int, results: Path) -> Iterator[Setup]:
-    yield setup_of("leantrain", "`chunk_head`", as_it_is(chunk_head(twin(stock))), ids)
-    model = compile_model(chunk_head(twin(stock)), max_recompiles=15, strict=True)
+    yield setup_of("leantrain", "`chunk_head`", as_it_is(chunk_head(replica(stock))), ids)
+    model = compile_model(chunk_head(replica(stock)), max_recompiles=15, strict=True)
     yield (compiled := setup_of("leantrain", "+ `compile_model`", as_it_is(model), ids))
     step, blocks = compiled.step, find_blocks(model)
     yield Setup("leantrain", "+ `tuning`", model, step, functools.partial(tuning, results))

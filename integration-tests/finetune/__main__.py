@@ -48,7 +48,8 @@ def shares_of_the_loss(model: Module, batches: MicroBatches, options: Options) -
 
 def backward(model: Module, batches: MicroBatches, options: Options) -> torch.Tensor:
     """Compute the gradients of a step, and return this rank's part of its loss."""
-    shares, loss = shares_of_the_loss(model, batches, options), torch.zeros((), device=options.device)
+    shares = shares_of_the_loss(model, batches, options)
+    loss = torch.zeros((), device=options.device)
     for later in reversed(range(math.ceil(len(batches) / RANKS))):
         with contextlib.ExitStack() as stack:
             if RANKS > 1:
@@ -97,10 +98,8 @@ def train(
 ) -> Speedups:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, fused=True)
-    checkpoints, interruption = (
-        Checkpoints(model, optimizer, examples, folders, options),
-        Interruption(options),
-    )
+    checkpoints = Checkpoints(model, optimizer, examples, folders, options)
+    interruption = Interruption(options)
     history, done, batches_read = checkpoints.load() if options.resume else ([], 0, 0)
 
     def remaining_steps(skipped: int = batches_read) -> Iterator[data.Step]:
@@ -133,7 +132,8 @@ def train(
             with interruption.saving_if_it_breaks_the_step(checkpoints, step - 1, batches_read):
                 loss = backward(model, batches, options)
             metrics = update(model, optimizer, loss)
-        seconds, tokens = time.perf_counter() - start, sum(len(e.ids) for batch in batches for e in batch)
+        seconds = time.perf_counter() - start
+        tokens = sum(len(e.ids) for batch in batches for e in batch)
         speedups.note(seconds)
         batches_read += len(batches)
 

@@ -37,7 +37,8 @@ class Checkpoints:
     ) -> None:
         # 4-bit weights are made again from the original ones.
         self._model = torch.nn.ParameterList(optimizer.param_groups[0]["params"]) if options.qlora else model
-        self._optimizer, self._options = optimizer, options
+        self._optimizer = optimizer
+        self._options = options
         self._folders = folders
         self._data = f"{len(examples)} examples of {examples.lengths.sum()} tokens"
 
@@ -100,7 +101,9 @@ class Interruption:
     """
 
     def __init__(self, options: Options) -> None:
-        self._signal, self._request, self._options = 0, options.output / "stop", options
+        self._signal = 0
+        self._request = options.output / "stop"
+        self._options = options
         for number in () if options.stock else (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note)
 

@@ -13,7 +13,8 @@ class Log:
     """Only rank 0 writes. `history` is the lines of the steps before a checkpoint."""
 
     def __init__(self, history: list[str], done: int, last: int, folder: Path) -> None:
-        self._path, self._board = folder / "metrics.jsonl", None
+        self._path = folder / "metrics.jsonl"
+        self._board = None
         self._progress = tqdm(total=last, initial=done, unit="step", disable=RANK > 0)
         if RANK == 0:
             (draft := self._path.with_suffix(".draft")).write_text("".join(history))

@@ -18,7 +18,8 @@ class PeakMemory:
     """The allocator's peak, where the device tells it. Else resident memory, sampled every 5 ms."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.mib = device, 0
+        self.device = device
+        self.mib = 0
         self._allocator = allocator_of(device)
         self._done = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)

@@ -73,7 +73,8 @@ def _chunked(model: Module, options: Options) -> Module:
     from leantrain_head import chunk_head
 
     # The head's chunk varies with the labels, so under a small budget it has to be a small part.
-    budget, usual = options.memory_budget, 48 * 2**20 if options.device.type == "cpu" else 2**30
+    budget = options.memory_budget
+    usual = 48 * 2**20 if options.device.type == "cpu" else 2**30
     chunk_bytes = min(usual, 1 + budget // 16) if isinstance(budget, int) else None
     try:
         return model if options.no_chunk else chunk_head(model, chunk_bytes=chunk_bytes)
@@ -91,7 +92,8 @@ def _sharded_model(config: transformers.PretrainedConfig, options: Options) -> M
     # Memory that is never touched costs nothing. Beside it, adapters start as they do in one process.
     for weight in model.parameters():
         torch.utils.swap_tensors(weight, torch.nn.Parameter(torch.empty_like(weight, device="cpu")))
-    model, folder = _chunked(_with_adapters(model, options), options), options.model
+    model = _chunked(_with_adapters(model, options), options)
+    folder = options.model
     try:
         if not Path(folder).is_dir():
             folder = huggingface_hub.snapshot_download(folder, allow_patterns="model*.safetensors*")

@@ -15,7 +15,8 @@ import torch
 from accelerators import allocator_of, best_device
 from data import COLUMNS, FORMATS
 
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK = int(os.environ.get("RANK", 0))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
 NEVER = sys.maxsize  # as a number of steps
 
 
@@ -37,7 +38,8 @@ class Parser(argparse.ArgumentParser):
 
 def _parser() -> Parser:
     about = "Fine-tune a causal language model, fast and within a memory budget. Defaults are in brackets."
-    parser, optional = Parser("finetune", description=about), argparse.BooleanOptionalAction
+    parser = Parser("finetune", description=about)
+    optional = argparse.BooleanOptionalAction
     add = parser.add_argument
     add(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="on the Hub, or a folder [%(default)s]"
@@ -99,7 +101,10 @@ def parse_options() -> Options:
     for message in _conflicts(options):
         parser.error(message)
     if options.stock:
-        options.compile, options.tune, options.pad, options.memory_budget = False, False, True, "off"
+        options.compile = False
+        options.tune = False
+        options.pad = True
+        options.memory_budget = "off"
     # A traced block cannot adapt to its batch, and only Linux tells what memory a CPU has free.
     knows_free_memory = (
         sys.platform == "linux" if options.device.type == "cpu" else allocator_of(options.device)
@@ -109,7 +114,8 @@ def parse_options() -> Options:
     options.memory_budget = options.memory_budget or "auto"
     if options.tune is None and options.device.type not in ("cpu", "cuda"):
         options.tune = False  # The tuner brings no kernels for other devices.
-    options.steps, options.columns = options.steps or 20, dict(options.columns)
+    options.steps = options.steps or 20
+    options.columns = dict(options.columns)
     options.lora_alpha = options.lora_alpha or (options.lora and 2.0 * options.lora)
     options.bf16 |= options.bf16_weights
     options.adapters_only |= options.qlora  # merging into 4 bits would round most of the training away

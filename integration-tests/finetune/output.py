@@ -23,9 +23,12 @@ _TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "spe
 _TOKENIZER += ("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json")
 _TOKENIZER += ("additional_chat_templates",)
 # The successor's folder has these names in turn: as it trains, as the earlier run leaves, and as it moves in.
-_UNFINISHED, _COMPLETE, _ARRIVING = "unfinished", ".complete", ".arriving"
+_UNFINISHED = "unfinished"
+_COMPLETE = ".complete"
+_ARRIVING = ".arriving"
 # These files mark a successor that goes on from the folder's checkpoint, or that adapts the folder's model.
-_CONTINUES, _ADAPTS = ".continues", ".adapts"
+_CONTINUES = ".continues"
+_ADAPTS = ".adapts"
 _BIN = ".superseded"
 
 

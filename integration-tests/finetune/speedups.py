@@ -12,8 +12,10 @@ from models import blocks_of
 from options import RANKS, Options, notify
 
 _STEPS_TO_JUDGE = 3
-_COMPILING_SECONDS, _COMPILING_GAIN = 25, 0.2  # from a cold cache, and as a share of a step
-_TUNING_SHARE, _LEAST_SECONDS_TO_TUNE = 0.1, 60  # of what is left of the run
+_COMPILING_SECONDS = 25
+_COMPILING_GAIN = 0.2  # from a cold cache, and as a share of a step
+_TUNING_SHARE = 0.1
+_LEAST_SECONDS_TO_TUNE = 60  # of what is left of the run
 
 
 def without_compiling() -> contextlib.AbstractContextManager:
@@ -24,8 +26,11 @@ def without_compiling() -> contextlib.AbstractContextManager:
 
 class Speedups:
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
-        self._model, self._options, self._times = model, options, []
-        self.is_compiled, self._tuning_seconds = False, 0.0
+        self._model = model
+        self._options = options
+        self._times = []
+        self.is_compiled = False
+        self._tuning_seconds = 0.0
         if options.compile:
             self._compile()
         if options.tune is not False:
@@ -49,7 +54,8 @@ class Speedups:
         self._times = [*self._times[-20:], seconds]
 
     def before_a_step(self, steps_left: int) -> None:
-        options, is_known = self._options, len(self._times) >= _STEPS_TO_JUDGE
+        options = self._options
+        is_known = len(self._times) >= _STEPS_TO_JUDGE
         left = steps_left * statistics.median(self._times) if is_known else 0.0
         if options.compile is None and len(self._times) == _STEPS_TO_JUDGE:
             if RANKS > 1:

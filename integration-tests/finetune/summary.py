@@ -22,7 +22,8 @@ def summarize(model: torch.nn.Module, speedups: Speedups, folder: Path, options:
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     kind = "allocated" if allocator_of(options.device) else "resident in the process"
     speed = statistics.median(step["tokens_per_second"] for step in steps)
-    tenth, padding = steps[-max(1, len(steps) // 10) :], "padded" if options.pad else "without padding"
+    tenth = steps[-max(1, len(steps) // 10) :]
+    padding = "padded" if options.pad else "without padding"
     lines = {
         "speed": f"{speed:,.0f} tokens/s in the median step, {padding}",
         "loss": f"{statistics.mean(step['loss'] for step in tenth):.4f} in the last tenth of the steps",

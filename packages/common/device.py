@@ -22,7 +22,7 @@ def is_accelerator(device: torch.device) -> bool:
 
 def available_accelerator() -> str | None:
     """Return the type of this machine's accelerator, such as "cuda", without starting it."""
-    if hasattr(torch, "accelerator"):  # from torch 2.6
+    if hasattr(torch, "accelerator"):  # This exists from torch 2.6.
         device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         return None if device is None else device.type
     return next((kind for kind in ("cuda", "xpu", "mps") if module_of(kind).device_count()), None)

@@ -42,7 +42,7 @@ class Mixin(_Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         base, mixins = _taken_apart(type(self))
-        if not mixins:  # a class of torch's or the user's stands in front
+        if not mixins:  # A class of torch's or the user's stands in front.
             return super().__reduce_ex__(protocol)
         return new_joined, (base, *mixins), self.__getstate__()
 

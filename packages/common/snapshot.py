@@ -55,7 +55,7 @@ class Snapshot:
     def restore(self) -> None:
         for norms, undos in (*self._modules, ({}, self._undo)):
             changed = [name for name, (weight, norm) in norms.items() if not _norm(weight).equal(norm)]
-            if changed:  # then the module keeps its flags too, which may say that it has been initialised
+            if changed:  # The module then keeps its flags too, which may say that it has been initialised.
                 warnings.warn(
                     f"The measured step wrote to {changed[0]}, which is too large to be put back. Run one "
                     "real step first, or load the weights again.",

@@ -21,7 +21,8 @@ Step = list[list[int]]  # the examples of each micro-batch, of all ranks
 
 def plan_steps(lengths: np.ndarray, options: Options, size: int, skipped: int = 0) -> Iterator[Step]:
     """Yield steps of `size` micro-batches, after `skipped` micro-batches. Without epochs there is no end."""
-    shuffler, count = random.Random(options.seed), len(lengths)
+    shuffler = random.Random(options.seed)
+    count = len(lengths)
     if not options.epochs:
         order = _endless(count, 1 if options.pack else options.batch_size, shuffler)
         yield from _groups(itertools.islice(_batches(order, lengths, options), skipped, None), size)
@@ -78,9 +79,13 @@ def _endless(count: int, size: int, shuffler: random.Random) -> Iterator[int]:
 
 def _packed(order: Iterable[int], lengths: np.ndarray, tokens: int) -> Iterator[list[int]]:
     """Fill each batch with the first examples that fit. None is divided."""
-    order, waiting, lookahead = iter(order), [], min(max(256, tokens // 8), 2**16)
+    order = iter(order)
+    waiting = []
+    lookahead = min(max(256, tokens // 8), 2**16)
     while waiting := waiting + list(itertools.islice(order, lookahead - len(waiting))):
-        batch, others, room = [], [], tokens
+        batch = []
+        others = []
+        room = tokens
         for index, length in zip(waiting, lengths[waiting].tolist(), strict=True):
             (batch if length <= room else others).append(index)
             room -= length if length <= room else 0

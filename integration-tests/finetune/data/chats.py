@@ -26,7 +26,8 @@ from .layouts import REASONING, Chat, Message, Text, tools_in
 
 _MARK = re.compile(r"@@(\d+)@MARK@@")
 _PIECES = re.compile(r"<[^<>]*>|\w+|\W")  # so that <think> and a reply's <b> have nothing in common
-_ASK, _REPLY = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer1"}
+_ASK = {"role": "user", "content": "Question"}
+_REPLY = {"role": "assistant", "content": "Answer1"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"a": "b"}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _OF_TOOLS = re.compile(r"(?i)(available_)?(tool|function)s?(_?calls?|_?results?|_?responses?)?")
@@ -85,7 +86,8 @@ class Template:
             raise DataError(
                 "the chat template drops the list of tools. Use another model, or --columns tools="
             )
-        text, marked = self._render(messages, tools), [_marked(messages, n) for n in range(len(messages))]
+        text = self._render(messages, tools)
+        marked = [_marked(messages, n) for n in range(len(messages))]
         parts = _MARK.split(self._render(marked, tools))
         if "".join(parts[::2]) != text:
             raise DataError(
@@ -96,7 +98,8 @@ class Template:
         # A message's start has twice its number, and its end one more.
         places = dict(zip(map(int, parts[1::2]), itertools.accumulate(map(len, parts[::2])), strict=False))
         _check_the_others(messages, places, notes)
-        limits, spans = [*sorted(places.values()), len(text), len(text)], []
+        limits = [*sorted(places.values()), len(text), len(text)]
+        spans = []
         for first, turns in _runs_of_replies(messages):
             if (start := places.get(2 * first - 1)) is None:
                 raise DataError("the chat template drops the message before a reply. Add a user's message.")
@@ -195,7 +198,8 @@ class Template:
         return at - start
 
     def _turns(self, text: str, start: int, limit: int, count: int) -> list[tuple[int, int]]:
-        ends, spans = list(self._end.finditer(text, start, limit)), []
+        ends = list(self._end.finditer(text, start, limit))
+        spans = []
         for end in ends[:-1]:
             header = self._header.match(text, end.end(), limit) if len(spans) < count - 1 else None
             if header is not None:
@@ -235,7 +239,8 @@ def _runs_of_replies(messages: list[Message]) -> Iterator[tuple[int, list[Messag
 
 def _marked(messages: list[Message], number: int) -> Message:
     """Mark a message inside its white space and its outer tags, which templates may look at."""
-    message, content = messages[number], messages[number]["content"]
+    message = messages[number]
+    content = messages[number]["content"]
     if _is_reply(message) or not (content.strip() or any(map(_is_reply, messages[number + 1 : number + 2]))):
         return message
     end = (start := len(content) - len(content.lstrip())) + len(content.strip())

@@ -33,7 +33,8 @@ class Example(NamedTuple):
 
 class Examples(Sequence[Example]):
     def __init__(self, table: datasets.Dataset, rows: np.ndarray) -> None:
-        self._table, self._rows = table, rows
+        self._table = table
+        self._rows = rows
         self.lengths = table.data["length"].to_numpy()[rows]
 
     def __len__(self) -> int:

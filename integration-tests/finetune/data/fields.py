@@ -40,7 +40,8 @@ def is_trained(fields: Mapping[str, Any], *, is_text: bool = False) -> bool | No
     for given, value in fields.items():
         if value is None or value in ("", [], {}, "[]"):
             continue
-        name, flag = _snake_case(given), flag_of(value)
+        name = _snake_case(given)
+        flag = flag_of(value)
         if _MEDIA.fullmatch(name) and not is_text and flag is not False:
             stop(given, "holds media, and only text can be trained on")
         elif name in ("rejected", "bad") and (flag is None or fields.keys() & {"chosen", "good"}):

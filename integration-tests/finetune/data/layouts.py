@@ -164,7 +164,8 @@ def _suits(name: str, value: Any) -> bool:
 
 def _pair(fields: dict[str, Any], notes: list[str]) -> Text | Chat:
     if not any(isinstance(fields[name], list) for name in ("prompt", "completion")):
-        prompt, completion = _string(fields, "prompt"), _string(fields, "completion")
+        prompt = _string(fields, "prompt")
+        completion = _string(fields, "completion")
         notes += [] if completion else [_EMPTY]
         return Text(prompt + completion, [(len(prompt), len(prompt + completion))] if prompt else None)
     prompt, completion = (

@@ -70,7 +70,8 @@ def _json(file: File) -> Iterator[Row]:
 
 
 def _array(file: File) -> Iterator[Row]:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for line in lines_of(file, MOST_IN_AN_ARRAY):
         lines.append(line)
         if (size := size + len(line)) > MOST_IN_AN_ARRAY:
@@ -96,13 +97,15 @@ def _refuse_records(file: File, known: Collection[str]) -> None:
 
 
 def _paragraphs(file: File) -> Iterator[Row]:
-    lines, size = [], 0
+    lines = []
+    size = 0
     for number, line in enumerate(itertools.chain(lines_of(file), [""]), 1):
         is_blank = not line.strip()
         if lines and (is_blank or size > PIECE * (2 if line[0].isspace() else 1)):  # spaces join a break
             text = "".join(lines).strip("\n") if is_blank else "".join(lines)
             yield Row(f"{file.path}, line {number - len(lines)}", {"text": text}, goes_on=not is_blank)
-            lines, size = [], 0
+            lines = []
+            size = 0
         if not is_blank:
             lines.append(line)
             size += len(line)

@@ -65,7 +65,8 @@ def _records(
     lines: list[str] = []
     noted = (lines.append(line) or line for line in lines_of(file))
     reader = csv.reader(noted, delimiter=separator, quoting=quoting, skipinitialspace=is_spaced, strict=True)
-    number, is_first = 1, True
+    number = 1
+    is_first = True
     try:
         for cells in reader:
             if "".join(cells).strip() and not (is_first and cells[0].startswith("sep=")):
@@ -82,7 +83,8 @@ def _quotes_are_text(file: File) -> bool:
 
     Spreadsheets and pandas quote between tabs as in CSV. Databases and scripts write quotes as they are.
     """
-    widths, is_unescaped = set(), False
+    widths = set()
+    is_unescaped = False
     for _, cells, _ in _records(file, "\t", csv.QUOTE_NONE):
         widths.add(len(cells))
         is_unescaped |= any('"' in cell and not _is_quoted(cell) for cell in cells)
@@ -118,7 +120,8 @@ def _look_like_rows(lines: list[str], width: int) -> bool:
 def is_a_table(lines: list[str], known: Collection[str]) -> bool:
     """Tell whether the first lines of a text are a header and rows, perhaps under a title."""
     for start, separator in itertools.product(range(min(5, len(lines) - 1)), _SEPARATORS + "|"):
-        names, rows = _names_in(lines[start], separator), lines[start + 1 :]
+        names = _names_in(lines[start], separator)
+        rows = lines[start + 1 :]
         if len(names) < 2 or not all(re.fullmatch(r"[\w ./#():-]{0,30}", name) for name in names):
             continue
         if any(name in known for name in names) and separator in rows[0]:

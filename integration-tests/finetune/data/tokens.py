@@ -36,10 +36,13 @@ class Encoder:
         self, tokenizer: Tokenizer, max_length: int, columns: Mapping[str, str], ignored: Sequence[str]
     ) -> None:
         self._ignored = {name.lower() for name in ignored}
-        self._tokenizer, self._max_length, self._columns = tokenizer, max_length, columns
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+        self._columns = columns
         bare, framed = (tokenizer("a", add_special_tokens=each)["input_ids"] for each in (False, True))
         start = next(n for n in range(len(framed) + 1) if framed[n : n + len(bare)] == bare)
-        self._opening, self._closing = framed[:start], framed[start + len(bare) :]
+        self._opening = framed[:start]
+        self._closing = framed[start + len(bare) :]
         if tokenizer.eos_token_id not in (None, *self._closing[-1:]):
             self._closing.append(tokenizer.eos_token_id)
 
@@ -58,7 +61,8 @@ class Encoder:
 
     def entries(self, rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
         yield _entry()  # a table needs one
-        rest, size = None, self._max_length  # of a text that goes on
+        rest = None
+        size = self._max_length  # of a text that goes on
         for (text, notes, goes_on), tokens, ends in self._tokenized(self._pieces(rows)):
             has_opening = text.is_framed or tokens[: len(self._opening)] == self._opening
             has_closing = text.is_framed or goes_on or text.text.rstrip().endswith(self._ends)
@@ -119,11 +123,13 @@ class Encoder:
 
 
 def _in_batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for piece in pieces:
         if size > PIECE or len(batch) == 1000:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(piece)
         size += len(piece.text.text)
     if batch:
@@ -132,7 +138,8 @@ def _in_batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 def _divided(text: str) -> list[str]:
     """Divide a long text before spaces between words, where tokenizers begin a token anyway."""
-    starts, space = [0], re.compile(r"(?<=\w) \w")
+    starts = [0]
+    space = re.compile(r"(?<=\w) \w")
     while len(text) - starts[-1] > 2 * PIECE:
         found = space.search(text, starts[-1] + PIECE, starts[-1] + 2 * PIECE)
         starts.append(found.start() if found else starts[-1] + 2 * PIECE)
@@ -142,5 +149,6 @@ def _divided(text: str) -> list[str]:
 def _entry(ids: Sequence[int] = (), trained: list[bool] | None = None) -> dict[str, Any]:
     trained = [True] * len(ids) if trained is None else trained
     if not any(trained[1:]):  # nothing predicts the first token
-        ids, trained = [], []
+        ids = []
+        trained = []
     return {"ids": ids, "trained": trained, "length": len(ids), "notes": ""}

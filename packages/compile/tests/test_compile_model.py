@@ -108,10 +108,10 @@ def test_a_copy_is_compiled_and_keeps_its_gradients_to_itself(duplicate, whole_m
     model = compiled_copy(reference, whole_model=whole_model)
     step(model, features())
     model.zero_grad()
-    twin = duplicate(model)
-    assert_same_step(twin, reference, features())
+    replica = duplicate(model)
+    assert_same_step(replica, reference, features())
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert compile_report(twin).graphs == 1
+    assert compile_report(replica).graphs == 1
 
 
 def test_a_forward_that_was_patched_before_still_runs_and_comes_back():

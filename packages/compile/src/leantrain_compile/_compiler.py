@@ -55,7 +55,7 @@ class Options(NamedTuple):
     cpu_attention: bool = True
 
 
-def _call(function: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., Any], self: object, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs) if self is None else function(self, *args, **kwargs)
 
 
@@ -70,13 +70,17 @@ class Compiler:
     def __init__(self, options: Options, shared: bool) -> None:
         if type(options.max_recompiles) is not int or options.max_recompiles < 0:
             raise ValueError(f"max_recompiles must be a whole number from 0, got {options.max_recompiles!r}.")
-        self.options, self.shared = options, shared
-        self.graphs, self.seconds = 0, 0.0
+        self.options = options
+        self.shared = shared
+        self.graphs = 0
+        self.seconds = 0.0
         self.graph_breaks: list[Event] = []
         self.recompiles: list[Event] = []
         self._complaints: set[str] = set()
-        self.cache_was_requested = True  # false while the model makes one by default
-        self._graph_runs, self._weighted_runs, self._has_run = 0, 0, False
+        self.cache_was_requested = True  # This is false while the model makes one by default.
+        self._graph_runs = 0
+        self._weighted_runs = 0
+        self._has_run = False
         self._failed_guards: list[str] = []
         # Pieces after a graph break that get lists of changing lengths, as of a batch's images. Dynamo would
         # unroll them for each length, so further ones run eagerly.
@@ -84,7 +88,8 @@ class Compiler:
         self._backend = resolve_backend(options.backend, options.mode, options.options, options.dynamic)
         self._writes_through_data = False
         self.replays_cuda_graphs = shared and uses_cuda_graphs(self._backend)
-        self._call: tuple[str, Any] = "", None  # the name and the module of the one that is running
+        # These are the name and the module of the block that is running.
+        self._call: tuple[str, Any] = "", None
         self._recompiles_by_policy: dict[tuple[str | None, ...], int] = {}
         make_transformers_traceable()
         # Dynamo keeps graphs, limits and shape history by code object, so each compiler has its own.
@@ -106,12 +111,20 @@ class Compiler:
         return Compiler(self.options, self.shared)
 
     def run(
-        self, name: str, runs: BlockRuns, function: Callable[..., Any], module: Any, args: Any, kwargs: Any
+        self,
+        name: str,
+        runs: BlockRuns,
+        function: Callable[..., Any],
+        module: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         """Call the compiled function. Every step comes through here, so `_tracing` keeps the books."""
-        if torch.compiler.is_compiling():  # the user's own, which has come here after a graph break
+        if torch.compiler.is_compiling():  # The user's own `torch.compile` has come here after a graph break.
             return _call(function, module, *args, **kwargs)
-        graph_runs, weighted_runs, graphs = self._graph_runs, self._weighted_runs, self.graphs
+        graph_runs = self._graph_runs
+        weighted_runs = self._weighted_runs
+        graphs = self.graphs
         self._call = call = name, module
         try:
             if self._has_run:
@@ -119,7 +132,7 @@ class Compiler:
             else:
                 with self._head_start(args):
                     result = self._compiled(function, module, *args, **kwargs)
-        finally:  # checkpointing ends a recomputation early by raising through here
+        finally:  # Checkpointing ends a recomputation early by raising through here.
             self._call = name, None
             is_too_many = self.graphs > graphs and self._count_a_compilation(call)
         # After a break, Dynamo may give up on the block and still compile an activation inside it.
@@ -135,8 +148,11 @@ class Compiler:
 
     @contextmanager
     def _tracing(self, code: types.CodeType) -> Iterator[None]:
-        (name, module), log, start = self._call, DynamoLog(), time.perf_counter()
-        graphs, guards = self.graphs, len(self._failed_guards)
+        (name, module) = self._call
+        log = DynamoLog()
+        start = time.perf_counter()
+        graphs = self.graphs
+        guards = len(self._failed_guards)
         most_graphs = self._most_graphs(len({*self._recompiles_by_policy, _policies_of(module)}))
         is_refused = code in self._loops
         try:
@@ -155,9 +171,10 @@ class Compiler:
 
     def _count_a_compilation(self, call: tuple[str, Any]) -> bool:
         """Take in a call that has made graphs, and tell whether it was a recompile past the allowance."""
-        guards, (name, module) = self._failed_guards[:], call
+        guards = self._failed_guards[:]
+        (name, module) = call
         self._failed_guards.clear()
-        if guards:  # the first is of the graph that was used last
+        if guards:  # The first guard belongs to the graph that was used last.
             self.recompiles.append(Event(name, *explain_recompile(guards[0]), None, guards[0]))
         policies = _policies_of(module)
         used = self._recompiles_by_policy[policies] = self._recompiles_by_policy.get(policies, -1) + bool(
@@ -169,7 +186,8 @@ class Compiler:
         return max(1, policies) * (1 + self.options.max_recompiles) + _SPARE_GRAPHS
 
     def ran_eagerly(self, name: str, runs: BlockRuns, reason: str, *, expected: bool) -> None:
-        runs.eager, runs.eager_reason = runs.eager + 1, reason
+        runs.eager = runs.eager + 1
+        runs.eager_reason = reason
         if not expected:
             self._complain(reason, f"{name} ran eagerly, because {reason}")
 

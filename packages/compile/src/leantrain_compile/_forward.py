@@ -33,10 +33,13 @@ class CompiledForward:
     def __init__(
         self, module: nn.Module, name: str, compiler: Compiler, replaced: Callable[..., Any] | None
     ) -> None:
-        self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory until a collection
-        self.name, self.compiler, self.replaced = name, compiler, replaced
+        self._module = weakref.ref(module)  # A cycle would keep a deleted model's memory until a collection.
+        self.name = name
+        self.compiler = compiler
+        self.replaced = replaced
         self.runs = BlockRuns()
-        self._capture: OutputCapture | None = None  # made later: in a copy, the module is still empty here
+        # This is made later, since the module of a copy is still empty here.
+        self._capture: OutputCapture | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledForward, (self._module(), self.name, self.compiler, self.replaced)
@@ -115,7 +118,7 @@ class CompiledForward:
 class _RefuseShallowCopies:
     _leantrain_inert = True
 
-    def __call__(self, module: nn.Module, args: Any) -> None:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             return
         forward = module.__dict__.get("_compiled_forward")
@@ -126,7 +129,7 @@ class _RefuseShallowCopies:
             )
 
 
-def _stand_in(hidden: Any, block: nn.Module) -> Tensor | None:
+def _stand_in(hidden: object, block: nn.Module) -> Tensor | None:
     """Return a copy of a block's input that is like any other block's, or None if the input is already.
 
     The first block's input may be a view, or need no gradient. Either would give it a graph of its own.
@@ -144,7 +147,9 @@ def _stand_in(hidden: Any, block: nn.Module) -> Tensor | None:
 class CompiledFunction:
     def __init__(self, function: Callable[..., Any], compiler: Compiler) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.compiler, self.runs = function, compiler, BlockRuns()
+        self.function = function
+        self.compiler = compiler
+        self.runs = BlockRuns()
         self.name = getattr(function, "__name__", type(function).__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

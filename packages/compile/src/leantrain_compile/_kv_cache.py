@@ -29,7 +29,8 @@ class NoCacheForTraining:
     """This pre-hook gives a call that trains or computes a loss no cache, unless it asks for one."""
 
     def __init__(self, positional: list[str], compilers: list[Compiler]) -> None:
-        self.positional, self.compilers = positional, compilers
+        self.positional = positional
+        self.compilers = compilers
 
     @classmethod
     def install(cls, module: nn.Module, compilers: list[Compiler]) -> None:

@@ -24,7 +24,7 @@ def compile_model(
     model: _Model,
     blocks: Blocks | None = None,
     *,
-    backend: Any = "inductor",
+    backend: object = "inductor",
     whole_model: bool | None = None,
     dynamic: bool | None = True,
     fullgraph: bool = False,
@@ -66,7 +66,7 @@ def compile_model(
 def compile_loss(
     loss: _Loss,
     *,
-    backend: Any = "inductor",
+    backend: object = "inductor",
     dynamic: bool | None = True,
     fullgraph: bool = False,
     mode: str | None = None,
@@ -135,7 +135,7 @@ def _compile(model: nn.Module, chosen: list[nn.Module], options: Options) -> Non
     names = {module: name or type(module).__name__ for name, module in model.named_modules()}
     covered.update(part for module in chosen for part in module.modules() if part is not model)
     for compiler, group in zip(compilers, groups.values(), strict=True):
-        if not compiler.replays_cuda_graphs:  # which cannot run the layers' Python
+        if not compiler.replays_cuda_graphs:  # A CUDA graph cannot run the layers' Python.
             draw_factors_outside(group)
         for module in group:
             CompiledForward(module, names[module], compiler, vars(module).get("forward")).install()

@@ -29,14 +29,17 @@ class OutputCapture:
         # A checkpoint's second pass has no collector, but has to meet the graph of the first.
         if not is_in_backward():
             self._last_shape = _emptied(collector)
-        own = _emptied(self._last_shape)  # lists that grew from block to block would recompile each
+        own = _emptied(self._last_shape)  # Lists that grew from block to block would recompile each.
         if own is not None and collector is not None and "hidden_states" in own:
-            own["hidden_states"] = collector["hidden_states"]  # whose hook goes by their number
-        variable.global_var, variable.compiling = own, True
+            # The hook for hidden states goes by their number.
+            own["hidden_states"] = collector["hidden_states"]
+        variable.global_var = own
+        variable.compiling = True
         try:
             result = function(*args)
         finally:
-            variable.global_var, variable.compiling = None, False
+            variable.global_var = None
+            variable.compiling = False
         for key, values in (collector or {}).items():
             if own is not None and isinstance(values, list) and own[key] is not values:
                 values.extend(own[key])

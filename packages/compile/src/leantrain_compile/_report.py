@@ -14,8 +14,8 @@ class Event(NamedTuple):
     block: str
     cause: str
     remedy: str
-    location: str | None  # file:line, where Dynamo gives one
-    detail: str  # in Dynamo's own words
+    location: str | None  # This is "file:line", where Dynamo gives one.
+    detail: str  # These are Dynamo's own words.
 
     def __str__(self) -> str:
         return f"{self.block}{f' at {self.location}' if self.location else ''}: {self.cause}. {self.remedy}"
@@ -33,7 +33,7 @@ class CompileReport:
     """`compile_report` returns this. Print it."""
 
     graphs: int
-    compile_seconds: float  # of the calls that compiled; most backward graphs compile later
+    compile_seconds: float  # This counts the calls that compiled. Most backward graphs compile later.
     blocks: dict[str, BlockRuns]
     graph_breaks: list[Event]
     recompiles: list[Event]
@@ -86,7 +86,7 @@ _RECOMPILES = [
         "Set it before the first step.",
     ),
     (
-        r"self\._policy_key",  # set by leantrain-sac
+        r"self\._policy_key",  # leantrain-sac sets this attribute.
         "its checkpointing policy changed, or differs between blocks",
         "Each policy has graphs of its own, so allow for them in max_recompiles.",
     ),

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import define_random_op, keeps_empty_tensors_apart
+from ._compat import define_op, keeps_empty_tensors_apart
 
 _layers: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _tickets = itertools.count()
-_RANKS = (2, 3, 4, 5)  # of the inputs on which a layer is tried
+_RANKS = (2, 3, 4, 5)  # A layer is tried on inputs with so many dimensions.
 
 
 def draw_factors_outside(blocks: list[nn.Module]) -> None:
@@ -77,7 +77,7 @@ def _drop_samples(layers: list[nn.Module]) -> bool:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         try:
             draws = [_draws_for(layer, rank) for layer in layers for rank in _RANKS]
-        except Exception:  # whatever a layer does with such an input, it does something else
+        except Exception:  # Whatever a layer does with such an input, it does something else.
             return False
     return any(draws) and len(set(map(type, layers))) == 1
 
@@ -93,8 +93,10 @@ def _draws_for(layer: nn.Module, rank: int) -> bool:
         assert vars(trial) == vars(layer) | {"training": training}
         return result, torch.get_rng_state()
 
-    (result, state), (factors, same_state) = run(samples, True), run(_ones_for(samples), True)
-    (unchanged, first_state), [gradient] = run(samples, False), torch.autograd.grad(result.sum(), samples)
+    (result, state) = run(samples, True)
+    (factors, same_state) = run(_ones_for(samples), True)
+    (unchanged, first_state) = run(samples, False)
+    [gradient] = torch.autograd.grad(result.sum(), samples)
     expected = samples * factors, factors.expand_as(samples), same_state, samples
     torch.testing.assert_close((result, gradient, state, unchanged), expected)
     return not state.equal(first_state)
@@ -106,8 +108,9 @@ def _factors(samples: Tensor, ticket: Tensor, _: Tensor) -> Tensor:
     return factors
 
 
-_draw = define_random_op(
+_draw = define_op(
     "sample_factors(Tensor samples, Tensor ticket, Tensor unique) -> Tensor",
     _factors,
     lambda samples, *_: _ones_for(samples),
+    is_random=True,
 )

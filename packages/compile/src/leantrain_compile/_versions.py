@@ -27,7 +27,7 @@ class Version(NamedTuple):
     major: int
     minor: int
     patch: int
-    prerelease: bool = False  # a nightly, a release candidate, or a source or NGC build
+    prerelease: bool = False  # This marks a nightly, a release candidate, or a source or NGC build.
     nightly: datetime.date | None = None
 
 
@@ -77,7 +77,8 @@ def torch_at_least(version: str, *, nightly: str | datetime.date | None = None) 
             version says the same. Pre-releases without a date are not held to it.
     """
     # The module, not the package metadata, which may be absent or belong to another installation.
-    found, needed = parse_version(str(torch.__version__)), parse_version(version)
+    found = parse_version(str(torch.__version__))
+    needed = parse_version(version)
     first_day = needed.nightly if nightly is None else _parse_date(nightly)
     if found[:3] == needed[:3] and found.nightly is not None and first_day is not None:
         return found.nightly >= first_day
@@ -106,7 +107,7 @@ def refusing(missing: str | None) -> Callable[[_Function], _Function]:
         def refuse(*args: Any, **kwargs: Any) -> None:
             raise unsupported(target.__qualname__, missing)
 
-        if isinstance(target, type):  # stays a class, for isinstance and for subclasses
+        if isinstance(target, type):  # A class has to stay one, for isinstance and for subclasses.
             target.__init__ = refuse  # type: ignore[misc]
             return target
         return cast(_Function, refuse)

@@ -16,8 +16,10 @@ from ._capabilities import require_capability
 from ._common.atomic_write import write_atomically
 from ._compiler import CompileWarning
 
-_FORMAT, _VERSION = "leantrain-compile-cache", 1
-_MAX_HEADER_BYTES, _MAX_FILE_BYTES = 4096, 2**31
+_FORMAT = "leantrain-compile-cache"
+_VERSION = 1
+_MAX_HEADER_BYTES = 4096
+_MAX_FILE_BYTES = 2**31
 _REMEDY = "Write it again with save_compile_cache, and copy it as a binary file."
 
 

@@ -214,9 +214,9 @@ def test_twice_copied_pickled_saved_and_undone(tmp_path):
     assert model.training
     assert torch.get_rng_state().equal(state)
     batch = ragged()
-    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_same_step(twin, reference, batch)
-        assert not twin(**batch).logits[1, -1].any()
+    for replica in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same_step(replica, reference, batch)
+        assert not replica(**batch).logits[1, -1].any()
     model.save_pretrained(tmp_path)
     assert model.config._attn_implementation == "sdpa"
     assert "leantrain" not in (tmp_path / "config.json").read_text()

@@ -31,13 +31,15 @@ def step_in_pieces(optimizer: Optimizer, flat: Tensor, used: list[bool]) -> None
             "them, since it sees the block as one tensor. Pass use_orig_params=True to shard()."
         )
     assert flat.grad is not None
-    places, state = _compat.places_in_the_shard(flat), optimizer.state[flat]
+    places = _compat.places_in_the_shard(flat)
+    state = optimizer.state[flat]
     shared = {name: value for name, value in state.items() if not _is_per_element(value)}
     counters = _counters.setdefault(optimizer, {}).setdefault(
         flat, [_copied(shared) if state else None for _ in places]
     )
     # A double of the optimizer takes the pieces for its parameters, and runs no hooks.
-    double, pieces = object.__new__(type(optimizer)), {}
+    double = object.__new__(type(optimizer))
+    pieces = {}
     vars(double).update(vars(optimizer), state=type(optimizer.state)(dict))
     for index, place in enumerate(places):
         if used[index]:
@@ -62,7 +64,7 @@ def step_in_pieces(optimizer: Optimizer, flat: Tensor, used: list[bool]) -> None
                 state.setdefault(name, value)
 
 
-def _is_per_element(value: Any) -> bool:
+def _is_per_element(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Layout(NamedTuple):
     mode: str
-    mesh: "DeviceMesh"  # the last dimension shards, and one before it replicates
+    mesh: "DeviceMesh"  # The last dimension shards, and one before it replicates.
     param_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     reshard_after_forward: bool
@@ -51,7 +51,7 @@ def layout_of(model: nn.Module) -> Layout:
     return layout
 
 
-def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
+def mesh_for(model: nn.Module, mesh: object) -> "DeviceMesh":
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "shard needs a process group. Start the script with torchrun, and call "
@@ -61,7 +61,8 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
 
     kinds = {parameter.device.type for parameter in model.parameters()} - {"meta"}
     if not isinstance(mesh, DeviceMesh):
-        shape, ranks = (dist.get_world_size(),) if mesh is None else mesh, dist.get_world_size()
+        shape = (dist.get_world_size(),) if mesh is None else mesh
+        ranks = dist.get_world_size()
         if not isinstance(shape, tuple | list) or not all(type(size) is int and size > 0 for size in shape):
             raise TypeError(f"mesh must be a DeviceMesh, or a shape such as (2, 8); got {mesh!r}.")
         if math.prod(shape) != ranks or len(shape) not in (1, 2):
@@ -72,9 +73,9 @@ def mesh_for(model: nn.Module, mesh: Any) -> "DeviceMesh":
         kind = min(kinds - {"cpu"}, default=_device_type_of_the_group())
         own = _own_device(model, kind) if kind == available_accelerator() else torch.device("cpu")
         set_current_device(own)
-        with _compat.with_real_tensors():  # in a dry run too
+        with _compat.with_real_tensors():  # A dry run needs a real mesh too.
             mesh = init_device_mesh(kind, tuple(shape), mesh_dim_names=("replicate", "shard")[-len(shape) :])
-        set_current_device(own)  # older meshes choose by the global rank
+        set_current_device(own)  # Older meshes choose by the global rank.
     if mesh.ndim > 2 or (mesh.ndim == 2 and mesh.mesh_dim_names is None):
         raise ValueError("A mesh has one dimension, or two with mesh_dim_names: replicas, then shards.")
     if mesh.get_coordinate() is None:
@@ -133,14 +134,8 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def sharded_like(parameter: Any, local: Tensor) -> Tensor:
-    mesh, placements = parameter.device_mesh, parameter.placements
+    mesh = parameter.device_mesh
+    placements = parameter.placements
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
-
-
-def reshard(model: Any) -> None:
-    """Free the whole parameters that FSDP2's root still holds after a forward pass without backward."""
-    for unit in model.modules():
-        if _compat.is_fsdp2_unit(unit):
-            unit.reshard()

@@ -125,7 +125,7 @@ def blas_workspace(nbytes: int, *, may_shrink: bool) -> Iterator[None]:
     if not os.environ.keys().isdisjoint(variables) or (nbytes < own and not may_shrink):
         yield
         return
-    if resize is None:  # older releases read the variable, once
+    if resize is None:  # Older releases read the variable, once.
         os.environ[variables[0]] = str(nbytes // 1024)
         restore: Callable[[], object] = functools.partial(os.environ.pop, variables[0], None)
     else:

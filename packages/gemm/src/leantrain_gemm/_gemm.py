@@ -43,7 +43,7 @@ class Gemm(NamedTuple):
 
 
 Kernel = Callable[[Gemm], object]
-DEFAULT = "default"  # the name of torch's own kernel
+DEFAULT = "default"  # This is the name of torch's own kernel.
 
 
 def run_default(gemm: Gemm) -> None:

@@ -103,7 +103,8 @@ def layout_of(matrix: Tensor) -> str | None:
 
     None is for what no BLAS takes: a broadcast, overlapping or doubly strided matrix.
     """
-    (rows, columns), (row_step, column_step) = matrix.shape[-2:], matrix.stride()[-2:]
+    (rows, columns) = matrix.shape[-2:]
+    (row_step, column_step) = matrix.stride()[-2:]
     if (column_step == 1 or columns == 1) and (row_step >= columns or rows == 1):
         return "n"
     return "t" if (row_step == 1 or rows == 1) and (column_step >= rows or columns == 1) else None
@@ -151,7 +152,8 @@ def is_valid(problem: Problem) -> bool:
 
 
 def _addend_flag(gemm: Gemm) -> str | None:
-    addend, out = gemm.addend, gemm.out
+    addend = gemm.addend
+    out = gemm.out
     if addend is None or addend is out:
         return "" if addend is None else "accumulate"
     pairs = zip(reversed(addend.shape), reversed(out.shape), strict=False)

@@ -18,13 +18,13 @@ class GemmWarning(UserWarning):
     """Results could not be used or stored, a kernel failed its check, or some kernels cannot run."""
 
 
-def _switch(value: Any) -> bool:
+def _switch(value: object) -> bool:
     if str(value).lower() not in _SWITCHES:
         raise ValueError("1 or 0, true or false")
     return _SWITCHES[str(value).lower()]
 
 
-def _amount(value: Any) -> float:
+def _amount(value: object) -> float:
     try:
         amount = float(str(value))
     except ValueError:
@@ -40,11 +40,11 @@ def _count(value: Any) -> int:
     return int(value)
 
 
-def _amount_or_automatic(value: Any) -> float | None:
+def _amount_or_automatic(value: object) -> float | None:
     return None if str(value).lower() in ("none", "auto", "-1") else _amount(value)  # -1 is TunableOp's
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("text")
     return str(os.fspath(value))
@@ -52,10 +52,13 @@ def _text(value: Any) -> str:
 
 class _Setting(Generic[_Value]):
     def __init__(self, default: _Value, parse: Callable[[Any], _Value], tunableop: str = "") -> None:
-        self._default, self._parse, self._tunableop = default, parse, tunableop
+        self._default = default
+        self._parse = parse
+        self._tunableop = tunableop
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name, self._variables = name, [f"LEANTRAIN_GEMM_{name.upper()}"]
+        self._name = name
+        self._variables = [f"LEANTRAIN_GEMM_{name.upper()}"]
         if self._tunableop:
             self._variables.append(f"PYTORCH_TUNABLEOP_{self._tunableop}")
 
@@ -72,7 +75,7 @@ class _Setting(Generic[_Value]):
     def __delete__(self, settings: "Settings") -> None:
         vars(settings).pop(self._name, None)
 
-    def _checked(self, name: str, value: Any) -> _Value:
+    def _checked(self, name: str, value: object) -> _Value:
         try:
             return self._parse(value)
         except ValueError as error:
@@ -124,7 +127,7 @@ class Settings:
     packed_mib = _Setting(0.0, _amount)
     verbose = _Setting(False, _switch)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in _NAMES:
             raise AttributeError(f"There is no setting named {name!r}. There are: {', '.join(_NAMES)}.")
         super().__setattr__(name, value)

@@ -16,9 +16,10 @@ from ._checks import bad_target, is_outside
 from ._common.device import current_stream, has_streams, record_event
 
 _Result = TypeVar("_Result")
-_PADDING = -100  # among a model's labels
-_expected: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # an `Expectation` by target
-_known: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # the number that a forward found, by target
+_PADDING = -100  # This marks padding among a model's labels.
+_expected: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # Each target has its `Expectation` here.
+# Each target has the number that a forward pass found here.
+_known: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
 class _OnItsWay:
@@ -69,7 +70,8 @@ def over_counted(
     if (known := _known.get(target)) is not None and again:
         return work(order[:known])
     outside = is_outside(target, classes, ignore_index)
-    truth, expectation = _OnItsWay([(~ignored).sum(), outside.sum()]), _expected.pop(target, None)
+    truth = _OnItsWay([(~ignored).sum(), outside.sum()])
+    expectation = _expected.pop(target, None)
     guess = None if expectation is None else expectation.number()
     results = [] if guess is None else [work(order[:guess])]
     number, bad = truth.wait()

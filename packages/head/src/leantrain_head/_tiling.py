@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 MIB = 2**20
-MOST_COLUMNS = 2**15  # a power of two
+MOST_COLUMNS = 2**15  # This must be a power of two.
 ALIGNMENT = 16
 # Where the work makes tile-sized temporaries, a tile is a small part of the limit.
 _TILES_PER_CHUNK = 12
@@ -15,14 +15,14 @@ _TILES_PER_CHUNK = 12
 class Tiling(NamedTuple):
     rows: int
     columns: int
-    slots: int  # how many tiles the limit holds
+    slots: int  # The limit holds so many tiles.
 
 
 class _DeviceDefaults(NamedTuple):
     chunk_bytes: int
-    tile_bytes: int  # larger ones leave a CPU's cache, and on a GPU leave more of the limit unused
-    fewest_rows: int  # below this, three thin GEMMs take longer than four well-shaped ones
-    good_columns: int  # with fewer, adding up the hidden states' gradient takes longer than its GEMM
+    tile_bytes: int  # Larger ones leave a CPU's cache, and on a GPU leave more of the limit unused.
+    fewest_rows: int  # Below this, three thin GEMMs take longer than four well-shaped ones.
+    good_columns: int  # With fewer, adding up the hidden states' gradient takes longer than its GEMM.
 
 
 _CPU = _DeviceDefaults(chunk_bytes=48 * MIB, tile_bytes=4 * MIB, fewest_rows=32, good_columns=1024)
@@ -61,7 +61,8 @@ def choose_tiling(
         in_place: the work on a tile makes no temporaries, for which a part of the limit would stay free.
         column_bytes: what a tile needs beside its logits, for each class.
     """
-    defaults, room = _defaults_for(device), limit // itemsize
+    defaults = _defaults_for(device)
+    room = limit // itemsize
     if in_place:
         size = room // -(-limit // defaults.tile_bytes)
     else:

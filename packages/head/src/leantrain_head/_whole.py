@@ -43,7 +43,8 @@ def differentiable_gradients(
     warn_of_full_logits("a second derivative needs them")
     # Through views, or the gradient of a tied weight would take in the path through the hidden states.
     views = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in tensors]
-    wanted, result = [view for view in views if view.requires_grad], function(*views)
+    wanted = [view for view in views if view.requires_grad]
+    result = function(*views)
     if not result.requires_grad:
         return [None] * len(views)
     found = iter(torch.autograd.grad(result, wanted, upstream, create_graph=True, allow_unused=True))

@@ -84,7 +84,7 @@ def test_memory_alone_buys_gemms_and_a_16_bit_head_has_no_fp32_copy():
     assert 3.8 > gemms[0] > gemms[1] > gemms[2] > gemms[3] == 3
 
 
-def test_the_weights_gradient_lodges_the_tiles_of_a_short_batch():
+def test_the_weights_gradient_holds_the_tiles_of_a_short_batch():
     hidden, weight, target, _ = problem((32,), 32, 20_000)
     flops = gemm_flops(lambda: token_logprobs(hidden, weight, target, chunk_bytes=2**16).sum().backward())
     assert flops == 3 * 2 * 32 * 32 * 20_000

@@ -8,13 +8,14 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_SOURCE, _SINK = 0, 1
+_SOURCE = 0
+_SINK = 1
 
 
 class CutOperation(NamedTuple):
     reads: Sequence[int]
     makes: Sequence[int]
-    cost: int | None  # of recomputing it; None forbids that
+    cost: int | None  # This is the cost of recomputing it. None forbids that.
     forced: bool = False
 
 
@@ -54,7 +55,7 @@ class _Network:
     def __init__(self, nodes: int) -> None:
         self.edges: list[list[int]] = [[] for _ in range(nodes)]
         self.head: list[int] = []
-        self.room: list[float] = []  # edge ^ 1 is the reverse of edge
+        self.room: list[float] = []  # The reverse of an edge has the index `edge ^ 1`.
 
     def connect(self, tail: int, head: int, capacity: int | None) -> None:
         for start, end, room in ((tail, head, math.inf if capacity is None else capacity), (head, tail, 0)):
@@ -64,7 +65,8 @@ class _Network:
 
     def distances_to_sink(self) -> list[int | None]:
         distances: list[int | None] = [None] * len(self.edges)
-        distances[_SINK], queue = 0, deque([(_SINK, 0)])
+        distances[_SINK] = 0
+        queue = deque([(_SINK, 0)])
         while queue:
             node, distance = queue.popleft()
             for edge in self.edges[node]:
@@ -78,7 +80,9 @@ class _Network:
             self._fill_shortest_paths(distances)
 
     def _fill_shortest_paths(self, distances: list[int | None]) -> None:
-        edges, head, room = self.edges, self.head, self.room
+        edges = self.edges
+        head = self.head
+        room = self.room
         untried = [list(node_edges) for node_edges in edges]
         path: list[int] = []
         while path or untried[_SOURCE]:

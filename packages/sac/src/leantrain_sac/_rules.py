@@ -15,7 +15,7 @@ class OpCall(NamedTuple):
     """A predicate sees this. Under compile the tensors have no values, so read only shapes and dtypes."""
 
     op: OpOverload
-    module: str  # the innermost module's path in the block; "" for the block itself
+    module: str  # This is the innermost module's path in the block, or "" for the block itself.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -90,7 +90,7 @@ def packet_name(overload: str) -> str:
     return overload.rpartition(".")[0]
 
 
-def _checked_name(op: Any) -> str:
+def _checked_name(op: OpOverload) -> str:
     if not isinstance(op, str | OpOverload | OpOverloadPacket):
         raise TypeError(f"{op!r} is not an op. Name one as in 'aten.mm' or torch.ops.aten.mm.")
     name = str(op).removeprefix("torch.ops.").replace("::", ".")

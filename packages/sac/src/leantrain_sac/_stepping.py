@@ -37,14 +37,15 @@ _CLIPPING = (
     "step_in_backward cannot clip by the global norm, which is known only after the last gradient. Turn "
     f"clipping off (in TrainingArguments, max_grad_norm=0), {_REMEDY}"
 )
-_owners: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # the parameters that step in backward
+# The keys are the parameters that step in backward.
+_owners: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 _rehearsals: list[object] = []
 
 
 class _Norm(Tensor):
     """This norm of spent gradients may be logged, as by ``clip_grad_norm_(parameters, math.inf)``."""
 
-    def __rtruediv__(self, most: Any) -> Tensor:
+    def __rtruediv__(self, most: object) -> Tensor:
         if most != math.inf:
             raise RuntimeError(_CLIPPING)
         with _compat.subclasses_disabled():
@@ -55,7 +56,9 @@ class _Unclipped(Tensor):
     """This is the factor of a clipping without a bound. Only being clamped or moved keeps it one."""
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         with _compat.subclasses_disabled():
             result = function(*args, **(kwargs or {}))
             is_one = function is Tensor.to or (function is torch.clamp and kwargs == {"max": 1})
@@ -66,7 +69,9 @@ class _Spent(Tensor):
     known_norm: Tensor
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if function in (torch.linalg.vector_norm, torch.norm, Tensor.norm):
             if [*args[1:], *(value for value in kwargs.values() if value is not None)] in (
@@ -81,7 +86,9 @@ class _Spent(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:  # type: ignore[override]
         if _compat.is_in_backward():
             raise RuntimeError(_ACCUMULATION)
         if "unscale" in str(op):
@@ -91,7 +98,7 @@ class _Spent(Tensor):
             f"its parameter, {_REMEDY}"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return "a gradient that step_in_backward has spent"
 
 
@@ -114,7 +121,9 @@ _PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real")
 def _with_reads_noticed(kind: type[Tensor]) -> type[Tensor]:
     """Return the class that a weight has from its gradient's arrival until ``optimizer.step()``."""
 
-    def notice(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def notice(
+        cls: Any, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         name = getattr(function, "__name__", "")
         is_a_property = name == "__get__" and function.__self__.__name__ not in _PROPERTIES_WITH_VALUES
         for each in () if is_a_property or name in _METADATA else _compat.tree_leaves((args, kwargs)):
@@ -134,15 +143,15 @@ class SteppingInBackward:
     """`step_in_backward` returns this. `remove` undoes it."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)  # which holds this in turn, by its hook
+        self._optimizer = weakref.ref(optimizer)  # The optimizer holds this object in turn, by its hook.
         self._hooks = [optimizer.register_step_pre_hook(self._before_the_step)]
         self._groups: dict[Tensor, int] = {}
         self._is_first_step = True
-        self._waiting: dict[Tensor, Tensor] = {}  # the gradients that have not been applied
+        self._waiting: dict[Tensor, Tensor] = {}  # These gradients have not been applied.
         self._read_late: set[Tensor] = set()
-        self._sharers: Counter[object] = Counter()  # the number of weights on each storage
-        self._aliased: list[Tensor] = []  # the weights that wait only for an alias to go
-        self._spent: dict[Tensor, int] = {}  # with the write counts that their steps left
+        self._sharers: Counter[object] = Counter()  # This counts the weights on each storage.
+        self._aliased: list[Tensor] = []  # These weights wait only for an alias to go.
+        self._spent: dict[Tensor, int] = {}  # Each has the write count that its step left.
         self._options: list[Any] = []
         self._follow(optimizer)
 
@@ -155,21 +164,25 @@ class SteppingInBackward:
             _stop_noticing(parameter)
             waiting = self._waiting.pop(parameter, None)
             parameter.grad = None if waiting is None else waiting.to(parameter.device)
-        self._hooks, self._groups, self._spent = [], {}, {}
+        self._hooks = []
+        self._groups = {}
+        self._spent = {}
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Hook the parameters that train. One that is added or unfrozen later takes one ordinary step."""
         for index, group in enumerate(optimizer.param_groups):
             for parameter in group["params"]:
                 if parameter.requires_grad and parameter not in self._groups:
-                    self._groups[parameter], _owners[parameter] = index, weakref.ref(self)
+                    self._groups[parameter] = index
+                    _owners[parameter] = weakref.ref(self)
                     self._hooks.append(
                         parameter.register_post_accumulate_grad_hook(weakly(self._on_a_gradient))
                     )
         self._sharers = Counter(parameter.untyped_storage() for parameter in self._groups)
 
     def _on_a_gradient(self, parameter: Tensor) -> None:
-        optimizer, gradient = self._optimizer(), parameter.grad
+        optimizer = self._optimizer()
+        gradient = parameter.grad
         if optimizer is None or gradient is None:
             return
         if _rehearsals:
@@ -195,7 +208,8 @@ class SteppingInBackward:
         self._step_what_is_free(optimizer)
 
     def _step_what_is_free(self, optimizer: torch.optim.Optimizer) -> None:
-        candidates, self._aliased = self._aliased, []
+        candidates = self._aliased
+        self._aliased = []
         for parameter in candidates:
             if _compat.tensors_on(storage := parameter.untyped_storage()) > self._sharers[storage]:
                 self._aliased.append(parameter)
@@ -219,7 +233,9 @@ class SteppingInBackward:
                 f"that, {_REMEDY}"
             )
 
-    def _before_the_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    def _before_the_step(
+        self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if closure is None:
             return self._end_the_step(optimizer)

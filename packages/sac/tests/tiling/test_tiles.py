@@ -298,9 +298,9 @@ def test_copies_pickles_and_undoing():
     model, x = stack(2), torch.randn(20, 16)
     expected = outcome(copy.deepcopy(model), x)
     outcome(apply_policy(model, TILED), x)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        torch.testing.assert_close(outcome(twin, x), expected)
-        assert tiled_parts(twin[0]) == {"mlp"}
+    for replica in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        torch.testing.assert_close(outcome(replica, x), expected)
+        assert tiled_parts(replica[0]) == {"mlp"}
     assert type(remove_policy(model)[0].mlp) is nn.Sequential
     assert vars(model[0].mlp).keys() == vars(stack(1)[0].mlp).keys()
 

@@ -92,7 +92,8 @@ def _examples(
     """Yield each example's index, its inputs with a key for each head, and a mask if the window matters."""
     group = query.shape[1] // key.shape[1]
     for start, end in itertools.pairwise(bounds.tolist()):
-        span, mask = (slice(None), slice(None), slice(start, end)), None
+        span = (slice(None), slice(None), slice(start, end))
+        mask = None
         if 0 < window < end - start:
             mask = query.new_zeros(end - start, end - start)
             mask.masked_fill_(~visible_within(window, end - start, query.device), -torch.inf)

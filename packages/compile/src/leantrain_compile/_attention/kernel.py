@@ -15,7 +15,8 @@ from torch import Tensor
 
 from .._compat import build_library
 
-_TILE, LANES = 64, 16  # as in the C++ source, at its widest
+_TILE = 64
+LANES = 16  # The C++ source has this many at its widest.
 _MOST_PARTS = 16
 
 
@@ -56,7 +57,8 @@ def differentiate(
     bounds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     parts = _parts_for(len(key) * key.shape[1], torch.get_num_threads())
-    d_query, sums = by_token(query), key.new_zeros(2, len(key), parts, *key.shape[1:])
+    d_query = by_token(query)
+    sums = key.new_zeros(2, len(key), parts, *key.shape[1:])
     d_key, d_value = sums.flatten(2, 3)
     tensors = {"out": out, "logsumexp": logsumexp[..., None], "d_out": d_out, "d_query": d_query}
     run("differentiate", query, key, value, scale, bounds, parts, d_key=d_key, d_value=d_value, **tensors)
@@ -92,14 +94,16 @@ def run(
     parts: int = 1,
     **tensors: Tensor,
 ) -> None:
-    (batch, heads, queries, width), (_, key_heads, keys, _) = query.shape, key.shape
+    (batch, heads, queries, width) = query.shape
+    (_, key_heads, keys, _) = key.shape
     if not key.shape == value.shape == (batch, key_heads, keys, width) or heads % key_heads:
         raise ValueError(
             f"Attention got shapes that do not match: {query.shape}, {key.shape}, {value.shape}."
         )
     if bounds is not None:
         bounds = bounds.int().contiguous()
-        batch, queries = len(bounds) - 1, int(bounds.diff().max())
+        batch = len(bounds) - 1
+        queries = int(bounds.diff().max())
     tensors |= {"query": query, "key": key.contiguous(), "value": value.contiguous()}
     scratch = query.new_empty(torch.get_num_threads(), _TILE * (6 * width + 2 * _TILE))
     call = _Call(

@@ -20,11 +20,11 @@ from .kernel import LANES, attend, blank_results, by_token, differentiate, libra
 _NAMESPACE = re.sub(r"\W", "_", __name__)
 
 
-def with_attention(inductor: Any, inputs: list[Any]) -> Any:
+def with_attention(inductor: object, inputs: list[Any]) -> Any:
     """Return the inductor backend, made to use this attention where it applies."""
     if not runs_here() or not all(value.is_cpu for value in inputs if isinstance(value, Tensor)):
         return inductor
-    _operators()  # a graph from a cache calls them by name, and meets no pass
+    _operators()  # A graph from a cache calls them by name, and meets no pass.
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     fingerprint = hashlib.sha256(_NAMESPACE.encode() + source).hexdigest()
     return with_graph_pass(inductor, _swap_attention, fingerprint)
@@ -50,14 +50,16 @@ def _swap_attention(graph: Graph) -> None:
     }
     for node in graph.nodes:
         if node.op == "call_function" and node.target in swaps and _suits(given := arguments_of(node)):
-            library()  # here, the user's options for inductor's compiler are in force
+            library()  # Only here are the user's options for inductor's compiler in force.
             node.target, names = swaps[node.target]
-            node.args, node.kwargs = tuple(given[name] for name in names), {}
+            node.args = tuple(given[name] for name in names)
+            node.kwargs = {}
         elif getattr(node.target, "namespace", "") == examples.NAMESPACE and _fits(
             given := arguments_of(node)
         ):
             library()
-            node.args, node.kwargs = tuple((given | {"in_kernel": True}).values()), {}
+            node.args = tuple((given | {"in_kernel": True}).values())
+            node.kwargs = {}
 
 
 def _suits(given: dict[str, Any]) -> bool:

@@ -21,8 +21,8 @@ class Examples(NamedTuple):
 
     # The second size is the longest example's length. As a number it would make Dynamo compile again.
     bounds: Tensor
-    is_real: Tensor | None  # for each token, unless there are no leads
-    window: int  # the keys that a query sees, or 0 for all before it
+    is_real: Tensor | None  # This has an entry for each token, unless there are no leads.
+    window: int  # A query sees so many keys, or with 0 all before it.
 
     @classmethod
     def of(cls, layout: Layout, window: int) -> "Examples":
@@ -63,7 +63,7 @@ def _extend(sdpa: Callable[..., Any]) -> Callable[..., Any]:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attention_mask: Any,
+        attention_mask: object,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
@@ -94,6 +94,7 @@ def _within_examples(
     if mask.is_real is not None:
         # The padded mask hides all keys from a lead, which then gets zeros. Here it sees its own value.
         value = value * mask.is_real[:, None]
-    bounds, longest = mask.bounds[:, 0], mask.bounds.shape[1]
+    bounds = mask.bounds[:, 0]
+    longest = mask.bounds.shape[1]
     span = Span(bounds, longest, mask.window, options.get("scaling"), options.get("dropout", 0.0))
     return attend(query, key, value, span).transpose(1, 2).contiguous()

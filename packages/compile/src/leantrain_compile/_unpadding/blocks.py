@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._common.joining import Mixin, join, leave
-from .._compat import after_backward, is_in_backward, map_tensors, never_traced
+from .._compat import after_this_backward, is_in_backward, map_tensors, never_traced
 from .batch import Batch, Recordings
 from .inventory import TESTED, Inventories, code_of
 from .layout import Indices
@@ -29,8 +29,9 @@ _Finish = Callable[[Any], Any]
 
 
 class _Running(threading.local):
-    batch: Batch | None = None  # while the backbone runs
-    indices: Indices | None = None  # while a block runs its parts on the kept tokens, also again in backward
+    batch: Batch | None = None  # This is set while the backbone runs.
+    # This is set while a block runs its parts on the kept tokens, also again in backward.
+    indices: Indices | None = None
 
 
 running = _Running()
@@ -41,8 +42,8 @@ class Route:
     """Says what of a block the probe found to be tokenwise, and how that was called."""
 
     whole: Signature | None
-    parts: dict[str, Signature]  # by path
-    others: list[tuple[str, type]]  # the modules outside the parts, of a block that is not whole
+    parts: dict[str, Signature]  # The keys are paths inside the block.
+    others: list[tuple[str, type]]  # These are the modules outside the parts of a block that is not whole.
     uses_parts: bool = False  # A whole block does so only once a mask has come that we cannot serve.
 
     def change_in(self, block: nn.Module, inventories: Inventories) -> str | None:
@@ -175,7 +176,8 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     masks = [each for each in (*args, *kwargs.values()) if isinstance(each, DeferredMask)]
     route = block._route
     if route.whole is not None and masks:
-        batch, others = masks[0].batch, {name: each for name, each in kwargs.items() if name not in _BOUNDS}
+        batch = masks[0].batch
+        others = {name: each for name, each in kwargs.items() if name not in _BOUNDS}
         call = describe_call(args, others, batch.layout.shape)
         if Kind.MASK in leaves_of(call) and mixing_in(batch.inventories[block], call) is None:
             return _before_a_whole_block(batch, call, args, others)
@@ -195,18 +197,18 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     return args, kwargs, _before_the_parts(parts_batch)
 
 
-def _as_requested(item: Any) -> Any:
+def _as_requested(item: object) -> Any:
     return item.as_requested() if isinstance(item, DeferredMask) else item
 
 
-def _as_they_are(results: Any) -> Any:
+def _as_they_are(results: object) -> Any:
     return results
 
 
 def _before_a_whole_block(
-    batch: Batch, call: Signature, args: Any, kwargs: dict[str, Any]
+    batch: Batch, call: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any], _Finish]:
-    padded: dict[int, Tensor] = {}  # by the identity of its row
+    padded: dict[int, Tensor] = {}  # The keys are the identities of the flat rows.
     recordings = Recordings()
 
     def narrow(description: Signature, item: Any) -> Any:
@@ -223,7 +225,7 @@ def _before_a_whole_block(
         return padded[id(row)]
 
     @never_traced
-    def finish(rows: Any) -> Any:
+    def finish(rows: object) -> Any:
         results = map_tensors(widen, rows)
         recordings.widen(batch, padded)
         return results
@@ -245,7 +247,7 @@ def _before_the_parts(batch: Batch | None) -> _Finish:
     def resume(_: Tensor) -> None:
         """A checkpoint may now run the parts again, and other batches may have come between."""
         running.indices = indices
-        after_backward(functools.partial(_set_indices, None))
+        after_this_backward(functools.partial(_set_indices, None))
 
     def watch(result: Tensor) -> Tensor:
         if result.requires_grad:
@@ -253,7 +255,7 @@ def _before_the_parts(batch: Batch | None) -> _Finish:
         return result
 
     @never_traced
-    def finish(results: Any) -> Any:
+    def finish(results: object) -> Any:
         running.indices = None
         if batch is not None and indices is not None:
             recordings.widen(batch, {})

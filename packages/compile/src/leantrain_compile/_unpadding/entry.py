@@ -32,8 +32,8 @@ class _Notes(threading.local):
 
     def __init__(self) -> None:
         self.labels: dict[str, Tensor] = {}
-        self.drops_a_cache = False  # and has no labels, so that its caller may want that
-        self.copies: list[tuple[Tensor, Tensor]] = []  # tensors, each with its copy on the host
+        self.drops_a_cache = False  # This is true only without labels, when the caller may want the cache.
+        self.copies: list[tuple[Tensor, Tensor]] = []  # Each tensor stands beside its copy on the host.
 
 
 notes = _Notes()
@@ -43,7 +43,7 @@ class NoteLabels:
     """This pre-hook stands on the model, since its backbone sees no labels."""
 
     @never_traced
-    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         notes.labels = {name: kwargs[name] for name in _LABELS if isinstance(kwargs.get(name), Tensor)}
         notes.copies = []
         if notes.labels and (source := _source_of_the_layout(kwargs)) is not None:
@@ -92,16 +92,16 @@ def _on_the_host(*tensors: Tensor) -> list[Tensor]:
 class Unpad:
     """Holds the backbone's two hooks, and what the probe has found of the model."""
 
-    positional: list[str]  # the names of the backbone's arguments
+    positional: list[str]  # These are the names of the backbone's arguments.
     blocks: list[Any]
-    stacks: list[nn.ModuleList]  # which hold the blocks
-    later_modules: list[nn.Module]  # those outside the blocks that get their outputs, such as the last norm
+    stacks: list[nn.ModuleList]  # These lists hold the blocks.
+    later_modules: list[nn.Module]  # These get the blocks' outputs, as the last norm does.
     inventories: Inventories = dataclasses.field(default_factory=Inventories)
     may_start_late: bool = True  # Padding on the left does not reach real tokens.
     has_exact_leads: bool = True
     may_have_holes: bool = True
     is_probing: bool = False
-    has_skipped: bool = False  # in any batch
+    has_skipped: bool = False  # This tells whether any batch has skipped padding.
     was_read: bool = False  # A loss has read the padding.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -109,7 +109,7 @@ class Unpad:
         vars(self).update(state)
 
     @never_traced
-    def enter(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, backbone: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(self.positional, args, strict=False)) | kwargs
         given = {name: each for name, each in given.items() if each is not None}
         changes: dict[str, Any] = {}
@@ -119,7 +119,8 @@ class Unpad:
             )
         notes.drops_a_cache = _makes_a_needless_cache(backbone, given)
         if notes.drops_a_cache:
-            given["use_cache"] = changes["use_cache"] = False
+            given["use_cache"] = False
+            changes["use_cache"] = False
             notes.drops_a_cache = not notes.labels
         try:
             batch = self._batch_for(backbone, given)
@@ -128,7 +129,8 @@ class Unpad:
             notes.copies = []
         if isinstance(batch, str):
             warnings.warn(f"unpad_model left a batch as it was, because {batch}.", stacklevel=2)
-        running.batch = deferring.batch = None
+        running.batch = None
+        deferring.batch = None
         if isinstance(batch, Batch):
             running.batch = batch
             changes["attention_mask"] = batch.mask
@@ -139,9 +141,10 @@ class Unpad:
         return args, kwargs | changes
 
     @never_traced
-    def exit(self, backbone: nn.Module, args: Any, output: Any) -> None:
+    def exit(self, backbone: nn.Module, args: tuple[Any, ...], output: object) -> None:
         batch = running.batch
-        running.batch = deferring.batch = None
+        running.batch = None
+        deferring.batch = None
         if notes.drops_a_cache and dataclasses.is_dataclass(output):
             for name in {field.name for field in dataclasses.fields(output)}.intersection(_CACHES):
                 vars(output)[name] = _NoCache()
@@ -160,10 +163,12 @@ class Unpad:
 
     def _batch_for(self, backbone: Any, given: dict[str, Any]) -> Batch | str | None:
         """Return the batch, or the reason why it keeps its padding. With None it has nothing to gain."""
-        config, inputs = backbone.config.get_text_config(), given.get("input_ids", given.get("inputs_embeds"))
+        config = backbone.config.get_text_config()
+        inputs = given.get("input_ids", given.get("inputs_embeds"))
         if inputs is None or inputs.ndim < 2 or inputs.shape[1] < 2 or not inputs.numel():
             return None
-        shape, mask = (inputs.shape[0], inputs.shape[1]), given.get("attention_mask")
+        shape = (inputs.shape[0], inputs.shape[1])
+        mask = given.get("attention_mask")
         trains = backbone.training and torch.is_grad_enabled()
         if given.get("use_cache", getattr(config, "use_cache", False)) or any(
             name in given for name in _CACHES

@@ -18,7 +18,8 @@ from .._common.joining import is_mixin
 from .._compat import child_tables
 from .._forward import CompiledForward
 
-Read = tuple[int, tuple[str, ...]]  # a module's index, and the names that lead from it to an attribute
+# This is a module's index, and the names that lead from it to an attribute.
+Read = tuple[int, tuple[str, ...]]
 # A module with this attribute has shown on numbers that it is tokenwise. The value describes its results.
 TESTED = "_tokenwise_results"
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, types.FunctionType)
@@ -58,7 +59,8 @@ class Inventory:
         own = [(self.states[index], names[0]) for index, names in reads if len(names) == 1]
         own = [(state, name) for state, name in own if not isinstance(state.get(name), Tensor)]
         further = [(self.states[index][names[0]], names[1]) for index, names in reads if len(names) > 1]
-        states, names = [state for state, _ in own], [name for _, name in own]
+        states = [state for state, _ in own]
+        names = [name for _, name in own]
 
         def values() -> list[Any]:
             return [*map(dict.get, states, names), *[getattr(owner, name, None) for owner, name in further]]
@@ -88,7 +90,8 @@ class Inventories(dict[nn.Module, Inventory]):
 
 def code_of(module: nn.Module) -> tuple[Any, Any, Hashable]:
     """Return a module's own class, the function that is its `forward`, and its tested results if any."""
-    cls, state = _own_class(cast(Any, type(module))), vars(module)
+    cls = _own_class(cast(Any, type(module)))
+    state = vars(module)
     forward = state.get("forward")
     while forward is not None:
         if isinstance(forward, CompiledForward):
@@ -104,12 +107,12 @@ def code_of(module: nn.Module) -> tuple[Any, Any, Hashable]:
     return cls, function, state.get(TESTED)
 
 
-def _is_accelerates(forward: Any) -> bool:
+def _is_accelerates(forward: object) -> bool:
     return str(getattr(getattr(forward, "func", None), "__module__", None)).startswith("accelerate.")
 
 
 @functools.cache
-def _own_class(cls: Any) -> Any:
+def _own_class(cls: type) -> Any:
     """Return the class without what our packages and FSDP2 have put in front of it."""
 
     def is_added(base: type) -> bool:
@@ -118,7 +121,7 @@ def _own_class(cls: Any) -> Any:
     return next(each for each in cls.__mro__ if not any(map(is_added, each.__mro__)))
 
 
-def _summary(item: Any) -> Any:
+def _summary(item: object) -> Any:
     if isinstance(item, _PLAIN):
         return item
     if isinstance(item, dict):

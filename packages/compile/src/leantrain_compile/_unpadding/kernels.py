@@ -12,8 +12,8 @@ from .._attention.examples import attend_to_examples, visible_within
 from .._common.device import Timer, is_accelerator
 from .._compat import EFFICIENT_ATTENTION, FLASH_ATTENTION, has_kernel, traces_faithfully
 
-_TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # which allow for TF32
-_WIDTHS = (*range(8, 193, 8), 256)  # of a head, for which every GPU has their backward
+_TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # These allow for TF32.
+_WIDTHS = (*range(8, 193, 8), 256)  # Every GPU has the kernels' backward for heads of these widths.
 # Where torch's variable-length kernels have proved right, and faster than `in_rows`.
 Verdict = Literal["nowhere", "eager", "everywhere"]
 _verdicts: dict[str, dict[torch.dtype, Verdict]] = {}
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
     bounds: Tensor
     longest: int
-    window: int = 0  # the keys that a query sees, or 0 for all before it
+    window: int = 0  # A query sees so many keys, or with 0 all before it.
     scale: float | None = None
     dropout: float = 0.0
 
@@ -45,7 +45,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
 
 def in_rows(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
     """Give each example a row for attention alone. What fills a row comes last, so no real query sees it."""
-    bounds, tokens = span.bounds.long(), torch.arange(query.shape[2], device=query.device)
+    bounds = span.bounds.long()
+    tokens = torch.arange(query.shape[2], device=query.device)
     row = (tokens[:, None] >= bounds[1:]).sum(1)
     column = tokens - bounds[row]
 

@@ -14,8 +14,8 @@ from .._compat import assert_on_the_device
 class Indices(NamedTuple):
     """Holds what a part needs of a layout. These are tensors alone, so that one graph serves all batches."""
 
-    kept: Tensor  # for each token of the row, its place in the flattened batch
-    sources: Tensor  # for each place of the batch, a token of the row. Padding borrows the first.
+    kept: Tensor  # Each token of the row has its place in the flattened batch here.
+    sources: Tensor  # Each place of the batch has its token of the row here. Padding borrows the first.
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Layout:
 
     shape: tuple[int, int]
     device: torch.device
-    bounds: Tensor  # of the examples in the row. Each lead counts as one.
+    bounds: Tensor  # These divide the row into examples. Each lead counts as one.
     longest: int
     places: Tensor | None = None  # `Indices.kept` on the host, unless nothing is padded
     leads: int = 0
@@ -37,7 +37,8 @@ class Layout:
 
     @classmethod
     def of_mask(cls, real: Tensor, device: torch.device, *, with_leads: bool) -> "Layout":
-        shape, lengths = (real.shape[0], real.shape[1]), real.sum(1)
+        shape = (real.shape[0], real.shape[1])
+        lengths = real.sum(1)
         has_begun = real.cumsum(1) > 0
         is_lead = ~has_begun & real.roll(-1, 1)
         is_lead[:, -1] = False

@@ -57,10 +57,8 @@ class DeferredMask(Tensor):
 
     def _values(self) -> Tensor:
         if vars(self).get("_made") is None:
-            layout, mask = (
-                self.batch.layout,
-                self._build(allow_is_causal_skip=False, allow_is_bidirectional_skip=False),
-            )
+            layout = self.batch.layout
+            mask = self._build(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
             if layout.is_packed:
                 places = torch.arange(layout.slots, dtype=torch.int32, device=layout.device)
                 example = torch.bucketize(places, layout.bounds_on_the_device, right=True).view(layout.shape)
@@ -70,7 +68,9 @@ class DeferredMask(Tensor):
         return self._made
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:  # type: ignore[override]
         args, kwargs = map_tensors(
             lambda each: each._values() if isinstance(each, cls) else each, (args, kwargs)
         )
@@ -88,7 +88,7 @@ def register() -> None:
 
 def _extend(sdpa_mask: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(sdpa_mask)
-    def mask(*args: Any, **request: Any) -> Any:
+    def mask(*args: Any, **request: object) -> Any:
         if deferring.batch is None or args:
             return sdpa_mask(*args, **request)
         return _deferred(deferring.batch, sdpa_mask, request)

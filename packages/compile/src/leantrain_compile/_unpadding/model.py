@@ -27,7 +27,8 @@ def unpad_model(model: _Model) -> _Model:
     """
     if any(_is_up_to_date(module) for module in model.modules()):
         return model
-    backbones, problems = _backbones_of(model), []
+    backbones = _backbones_of(model)
+    problems = []
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("unpad_model probes the model, so it comes after the weights are loaded.")
     register()
@@ -89,7 +90,7 @@ def repad_model(model: _Model) -> _Model:
         remove_hooks(module, (NoteLabels, Unpad, HookOfAnOldPickle))
         vars(module).pop("_unpad", None)
         detach(module)
-        if vars(module).pop("_is_unpadded", False):  # which marks the backbone in an old pickle
+        if vars(module).pop("_is_unpadded", False):  # This attribute marks the backbone in an old pickle.
             module.config.get_text_config()._attn_implementation = "sdpa"  # type: ignore[union-attr, operator]
     return model
 

@@ -2,17 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common.device import current_stream, has_streams, record_event
-from .._compat import after_backward, tree_leaves
+from .._compat import after_this_backward, tree_leaves
 from .layout import Layout
 
 
-def watch_for_reads(output: Any, layout: Layout, refuse: Callable[[], None], *, also_frozen: bool) -> None:
+def watch_for_reads(output: object, layout: Layout, refuse: Callable[[], None], *, also_frozen: bool) -> None:
     for tensor in dict.fromkeys(each for each in tree_leaves(output) if isinstance(each, Tensor)):
         has_tokens = tensor.shape[:2] == layout.shape or tensor.shape[:1] == (layout.slots,)
         if has_tokens and tensor.is_floating_point() and (tensor.requires_grad or also_frozen):
@@ -37,4 +36,4 @@ def _inspect(layout: Layout, refuse: Callable[[], None], gradient: Tensor | None
         if finding:
             refuse()
 
-    after_backward(check)
+    after_this_backward(check)

@@ -36,7 +36,8 @@ class Probe:
         self._ids = torch.randint(eighth, 3 * eighth, shape, generator=source, device="cpu").to(self._device)
         self._expected = {rows: self._hidden(self._ids, rows) for rows in (_RIGHT, _LEFT, _HOLES)}
 
-        self.survey, real = Survey(blocks, shape), _mask_of(_RIGHT)
+        self.survey = Survey(blocks, shape)
+        real = _mask_of(_RIGHT)
         deferring.batch = Batch(
             Layout.of_mask(real, self._device, with_leads=False), real, Inventories(), is_probe=True
         )
@@ -50,7 +51,8 @@ class Probe:
             deferring.batch = None
 
     def _noting_later_modules(self, blocks: list[nn.Module]) -> ExitStack:
-        inside, hooks = {each for block in blocks for each in block.modules()}, ExitStack()
+        inside = {each for block in blocks for each in block.modules()}
+        hooks = ExitStack()
         self.later_modules: list[nn.Module] = []
 
         def note(module: nn.Module, _: Any) -> None:
@@ -83,11 +85,9 @@ class Probe:
         """
         other_ids = self._ids.clone()
         other_ids[0, 0] += 1
-        expected, actual, other = (
-            self._expected[rows],
-            self._hidden(self._ids, rows),
-            self._hidden(other_ids, rows),
-        )
+        expected = self._expected[rows]
+        actual = self._hidden(self._ids, rows)
+        other = self._hidden(other_ids, rows)
         near, same = tolerances_for(expected)
         return [
             distance(actual[each], expected[each]) <= near

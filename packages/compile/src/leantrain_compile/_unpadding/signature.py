@@ -23,10 +23,10 @@ class Tokens:
 
 
 class Kind(enum.Enum):
-    MASK = enum.auto()  # a mask that we can serve
+    MASK = enum.auto()  # This is a mask that we can serve.
     OTHER = (
         enum.auto()
-    )  # anything else that may differ between batches, and that a tokenwise module leaves alone
+    )  # This is anything else that may differ between batches, and that a tokenwise module leaves alone.
 
 
 def describe(item: Any, shape: tuple[int, int]) -> Signature:

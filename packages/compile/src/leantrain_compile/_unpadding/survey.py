@@ -13,7 +13,7 @@ from .inventory import TESTED, Inventory
 from .signature import Kind, Signature, Tokens, describe, describe_call, leaves_of, map_leaves
 from .trace import Mixing, mixing_in
 
-_REPEATS = 1000  # of one token, which would exceed the capacity of its experts
+_REPEATS = 1000  # So many copies of one token would exceed the capacity of its experts.
 _CAPACITY = Mixing(
     "routes a token by what the others have chosen, as experts with a capacity do", joins_rows=True
 )
@@ -82,13 +82,15 @@ class Survey:
             else:
                 yield from self._parts_of_a_whole(child, f"{prefix}{name}.")
 
-    def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self._is_testing:
             call = describe_call(args, kwargs, self._shape)
             # A module that is called in two ways is left alone.
             self._calls[module] = call if self._calls.get(module, call) == call else None
 
-    def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], results: Any) -> None:
+    def _after(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], results: object
+    ) -> None:
         if self._is_testing:
             return
         self._mixing.pop(module, None)
@@ -99,9 +101,12 @@ class Survey:
         elif module in self._judged and call is not None and _takes_tokens_alone(call):
             self._mixing[module] = self._judge(module, call, args, results)
 
-    def _judge(self, module: nn.Module, call: Signature, args: Any, results: Any) -> Mixing | None:
+    def _judge(
+        self, module: nn.Module, call: Signature, args: tuple[Any, ...], results: object
+    ) -> Mixing | None:
         """Numbers decide only where no trace can: for experts, and for a layer with its own kernel."""
-        mixing, described = _mixing_in_either_mode(module, call), describe(results, self._shape)
+        mixing = _mixing_in_either_mode(module, call)
+        described = describe(results, self._shape)
         is_a_layer = next(module.children(), None) is None
         if mixing is None or not (mixing.routes or (mixing.is_opaque and is_a_layer)):
             return mixing
@@ -119,7 +124,7 @@ class Survey:
         vars(module)[TESTED] = described
         return None
 
-    def _passes_on_numbers(self, module: nn.Module, args: Any, results: Any) -> bool:
+    def _passes_on_numbers(self, module: nn.Module, args: tuple[Any, ...], results: object) -> bool:
         """Call a module on the same tokens in one row and backwards, and then on one of them many times."""
         slots = self._shape[0] * self._shape[1]
         order = torch.cat([torch.arange(slots).flip(0), torch.zeros(_REPEATS, dtype=torch.int64)])
@@ -140,7 +145,8 @@ class Survey:
             if isinstance(wanted, Tensor):
                 if got.shape != wanted.shape:
                     return False
-                got, wanted = got.reshape(len(order), -1), wanted.reshape(len(order), -1)
+                got = got.reshape(len(order), -1)
+                wanted = wanted.reshape(len(order), -1)
                 tolerance = tolerances_for(wanted)[0]
                 # The repeats are compared within one call, where rounding cannot tip a router's choice.
                 repeats = got[slots - 1].expand(_REPEATS, -1)

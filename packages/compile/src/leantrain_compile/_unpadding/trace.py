@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from .. import _compat
 from .attention import TracedMask
 from .inventory import TESTED, Inventory, Read, code_of
+from .replicas import Replicas, is_quantised
 from .signature import Kind, Signature, Tokens, map_leaves
-from .twins import Twins, is_quantised
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Operators are named without the underscores at either end.
@@ -39,7 +39,7 @@ _MOST_TRACES = 4096
 class Mixing(NamedTuple):
     """Says why a module is not known to be tokenwise."""
 
-    reason: str  # which completes a sentence that begins with the module's name
+    reason: str  # This completes a sentence that begins with the module's name.
     is_opaque: bool = False  # It runs code that cannot be traced.
     routes: bool = False  # It hands its tokens to experts, which a test on numbers can still clear.
     joins_rows: bool = False  # Even padding on the right may then reach a real token.
@@ -84,7 +84,7 @@ class _Trace(_compat.TorchDispatchMode):
         self._mixing: Mixing | None = None
 
     def run(self, inventory: Inventory, call: Signature) -> tuple[Mixing | None, set[Read]]:
-        twins = Twins(inventory, self._stand_in)
+        replicas = Replicas(inventory, self._stand_in)
         args, kwargs = map_leaves(self._fake, call, call)
         inputs = [each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         # Experts get the indices that a router has chosen.
@@ -92,15 +92,15 @@ class _Trace(_compat.TorchDispatchMode):
         writes = list(map(_compat.write_count, inputs))
         try:
             with _SizesAsShapesOnly(self), self:
-                results = twins.modules[0](*args, **dict(kwargs))
-            self._check_the_end(results, twins)
+                results = replicas.modules[0](*args, **dict(kwargs))
+            self._check_the_end(results, replicas)
             if writes != list(map(_compat.write_count, inputs)):
                 self.stop("writes to its input")
         except _Stop:
             pass
         except Exception as error:
             self._mixing = self._mixing or Mixing(f"cannot be traced ({error!r:.100})", True, self._routes)
-        return self._mixing, twins.reads
+        return self._mixing, replicas.reads
 
     def stop(self, reason: str, *, is_opaque: bool = False, joins_rows: bool = False) -> NoReturn:
         self._mixing = self._mixing or Mixing(reason, is_opaque, self._routes and not joins_rows, joins_rows)
@@ -113,7 +113,7 @@ class _Trace(_compat.TorchDispatchMode):
     def without_guards(self) -> Any:
         return self._symbols.without_guards()
 
-    def _fake(self, description: Signature, _: Any = None) -> Any:
+    def _fake(self, description: Signature, _: object = None) -> Any:
         if isinstance(description, Tokens):
             leading = (math.prod(self._shape),) if description.is_flat else self._shape
             return torch.empty(*leading, *description.features, dtype=description.dtype, device="cpu")
@@ -128,7 +128,7 @@ class _Trace(_compat.TorchDispatchMode):
             return lambda *_, **__: self.stop("runs code that cannot be traced", is_opaque=True)
         return None
 
-    def _tested_results(self, results: Signature, tokens: Tensor, *_: Any, **__: Any) -> Any:
+    def _tested_results(self, results: Signature, tokens: Tensor, *_: object, **__: object) -> Any:
         if not self._leads_with_tokens(tokens):
             self.stop("hands on its tokens in another order")
         return map_leaves(self._fake, results, results)
@@ -145,17 +145,20 @@ class _Trace(_compat.TorchDispatchMode):
             tensor.shape[:1], [math.prod(self._shape)]
         )
 
-    def _check_the_end(self, results: Any, twins: Twins) -> None:
+    def _check_the_end(self, results: object, replicas: Replicas) -> None:
         self.check_the_guards()
         for each in results if type(results) is tuple else [results]:
             if each is not None and not (isinstance(each, Tensor) and self._leads_with_tokens(each)):
                 self.stop("returns something else than its tokens")
-        for item in _compat.tree_leaves([vars(twin) for twin in twins.modules]):
+        for item in _compat.tree_leaves([vars(replica) for replica in replicas.modules]):
             if _is_symbol(item) or (isinstance(item, Tensor) and _token_dims(item)):
                 self.stop("keeps something of each call")
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.overloadpacket.__name__.strip("_"), kwargs or {}
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = op.overloadpacket.__name__.strip("_")
+        kwargs = kwargs or {}
         inputs = [each for each in _tensors_in((args, kwargs)) if _token_dims(each)]
         if inputs and op.namespace != "prim":
             self._check_the_operator(op, name, inputs, _compat.arguments_by_name(op, args, kwargs))
@@ -210,7 +213,9 @@ class _SizesAsShapesOnly(TorchFunctionMode):
         super().__init__()
         self._trace = trace
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         self._trace.check_the_guards()
         name = getattr(function, "__name__", "")
         if name == "data_ptr":
@@ -237,11 +242,11 @@ def _is_view(op: Any) -> bool:
     return bool(op.is_view) or op.name().endswith("unsafe_view")
 
 
-def _is_symbol(item: Any) -> bool:
+def _is_symbol(item: object) -> bool:
     return isinstance(item, _SYMBOLIC)
 
 
-def _has_symbols(item: Any) -> bool:
+def _has_symbols(item: object) -> bool:
     if isinstance(item, slice):
         item = item.start, item.stop, item.step
     return any(map(_has_symbols, item)) if isinstance(item, tuple | list) else _is_symbol(item)
@@ -255,5 +260,5 @@ def _constant_sizes(tensor: Tensor) -> list[int]:
     return [int(size) for size in tensor.shape if not _compat.is_variable(size)]
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
+def _tensors_in(tree: object) -> list[Tensor]:
     return [each for each in _compat.tree_leaves(tree) if isinstance(each, Tensor)]

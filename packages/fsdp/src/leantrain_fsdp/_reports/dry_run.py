@@ -31,7 +31,7 @@ def dry_run(build: Callable[[], Callable[[], object]], world_size: int) -> Trace
             step = build()
             if not callable(step):
                 raise TypeError(f"build must return the step, a function; got {type(step).__name__}.")
-            step()  # the optimizer makes its state
+            step()  # The optimizer makes its state.
             memory.peak = memory.level
             step()
         with torch.compiler.set_stance(force_backend="aot_eager"):
@@ -57,7 +57,8 @@ class _StorageCounter(_compat.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.level = self.peak = 0
+        self.level = 0
+        self.peak = 0
         self._sizes: dict[weakref.ref[UntypedStorage], int] = {}
 
     @contextmanager
@@ -73,14 +74,16 @@ class _StorageCounter(_compat.TorchDispatchMode):
         with torch.compiler.set_stance("force_eager"), counting_resizes, self:
             yield
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         result = _compat.call_on_fake_tensors(op, args, kwargs or {})
         for tensor in result if isinstance(result, list | tuple) else [result]:
             if isinstance(tensor, Tensor) and not op.is_view and _compat.stands_for_memory(tensor):
                 self._count(tensor.untyped_storage())
-        if "c10d" in op.namespace and "wait" not in str(op):  # gloo works on a copy
+        if "c10d" in op.namespace and "wait" not in str(op):  # gloo works on a copy.
             buffers = [item.nbytes for item in (*args, result) if isinstance(item, Tensor)]
             self.peak = max(self.peak, self.level + max(buffers, default=0))
         return result

@@ -12,7 +12,7 @@ from .watching import operator_calls, watching_the_compiler
 
 class Collective(NamedTuple):
     kind: str
-    bytes: int  # of the unsharded tensor
+    bytes: int  # This is the size of the unsharded tensor.
     phase: str  # "backward" inside autograd, and otherwise "forward"
 
 
@@ -22,10 +22,10 @@ class TraceReport:
 
     graphs: int
     graph_breaks: list[str]
-    compiled_checkpoints: int  # regions that ran as a higher-order op of a graph
+    compiled_checkpoints: int  # These are regions that ran as a higher-order op of a graph.
     eager_checkpoints: int
     collectives: list[Collective]
-    peak_bytes: int | None = None  # from a dry run
+    peak_bytes: int | None = None  # Only a dry run gives this.
 
     def __str__(self) -> str:
         lines = [

@@ -29,7 +29,9 @@ class CompilerActivity:
 @contextmanager
 def watching_the_compiler() -> Iterator[CompilerActivity]:
     """Compile afresh, and count graphs, breaks, and the checkpoints that forward passes run."""
-    seen, breaks, tracker = CompilerActivity(), _compat.graph_break_counts(), ModuleTracker()
+    seen = CompilerActivity()
+    breaks = _compat.graph_break_counts()
+    tracker = ModuleTracker()
 
     def compile_and_count(graph: GraphModule, compile_graph: Callable[[], Any]) -> Any:
         parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
@@ -39,7 +41,7 @@ def watching_the_compiler() -> Iterator[CompilerActivity]:
         compiled = compile_graph()
         seen.graphs += 1
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> Any:
             seen.compiled_checkpoints += count * (not tracker.is_bw)
             return compiled(*inputs)
 

@@ -18,8 +18,8 @@ from .. import _compat
 from .._compat import FlatUnit
 from .._flat_steps import is_in_pieces, step_in_pieces
 from .._layout import Layout
+from .gradient_sync import GradientSync, hide_the_gradient, retire, retire_state_of
 from .hooked import UNCOMPILABLE, bases_of, reduce_dtype_of
-from .ledger import Ledger, hide_the_gradient, retire, retire_state_of
 
 _NEEDS_WHOLE_WEIGHTS = re.compile("Adafactor|LBFGS|Muon|Shampoo|LAMB|Lamb|LARS")
 
@@ -32,7 +32,9 @@ class Fsdp1Sharder:
     ) -> None:
         if model is not _compat.uncompiled(model):
             raise ValueError("Shard the model first, and then pass the wrapper to torch.compile.")
-        self.model, self.layout, self.use_orig_params = model, layout, use_orig_params
+        self.model = model
+        self.layout = layout
+        self.use_orig_params = use_orig_params
         self.units: list[_compat.FlatUnit] = []
         if not use_orig_params and any(map(_compat.is_compiled, model.modules())):
             raise ValueError(UNCOMPILABLE)
@@ -59,10 +61,10 @@ class Fsdp1Sharder:
     def shard_root(self) -> nn.Module:
         wrapper = self._wrap(self.model)
         vars(self.model)["_wrapper"] = weakref.ref(wrapper)
-        kind = _Fsdp1Ledger if self.use_orig_params else _FlatLedger
-        ledger = vars(self.model)["_ledger"] = kind(self.layout, wrapper, self.units)
+        kind = _Fsdp1GradientSync if self.use_orig_params else _FlatGradientSync
+        gradient_sync = vars(self.model)["_gradient_sync"] = kind(self.layout, wrapper, self.units)
         if self.use_orig_params:
-            vars(wrapper)["zero_grad"] = functools.partial(ledger.zero_grad, self.model)
+            vars(wrapper)["zero_grad"] = functools.partial(gradient_sync.zero_grad, self.model)
         return wrapper
 
     def _wrap(self, unit: nn.Module) -> nn.Module:
@@ -88,11 +90,12 @@ class Fsdp1Sharder:
         return wrapper
 
 
-class _Fsdp1Ledger(Ledger):
+class _Fsdp1GradientSync(GradientSync):
     def __init__(self, layout: Layout, wrapper: Any, units: list[FlatUnit]) -> None:
         super().__init__(layout, [parameter for unit in units for parameter in unit.parameters])
-        self._no_sync, self._units = weakref.WeakMethod(wrapper.no_sync), units
-        self._fresh = set[Tensor](self.parameters)  # which have had no gradient since theirs was None
+        self._no_sync = weakref.WeakMethod(wrapper.no_sync)
+        self._units = units
+        self._fresh = set[Tensor](self.parameters)  # These have had no gradient since theirs was None.
         for unit in units:
             unit.before_each_pass(functools.partial(self._review, unit))
             unit.on_gradients(functools.partial(self._note, unit))
@@ -135,16 +138,18 @@ class _Fsdp1Ledger(Ledger):
         self._fresh.difference_update(unit.parameters)
 
 
-class _FlatLedger(_Fsdp1Ledger):
+class _FlatGradientSync(_Fsdp1GradientSync):
     """Without `use_orig_params` the optimizer has the flat parameters, of which a piece may be unused."""
 
-    def __init__(self, layout: Layout, wrapper: Any, units: list[FlatUnit]) -> None:
+    def __init__(self, layout: Layout, wrapper: object, units: list[FlatUnit]) -> None:
         super().__init__(layout, wrapper, units)
-        self._used: dict[Tensor, list[bool]] = {}  # on this rank, since the flat gradient was None
+        # This tells which pieces this rank has used since the flat gradient was None.
+        self._used: dict[Tensor, list[bool]] = {}
         self._last_backward: dict[Tensor, int] = {}
 
     def _note(self, unit: FlatUnit, used: list[bool]) -> None:
-        (flat,), number = unit.parameters, _compat.backward_number()
+        (flat,) = unit.parameters
+        number = _compat.current_backward()
         if flat in self._used and not (unit.has_no_gradient() and self._last_backward[flat] != number):
             used = [now or before for now, before in zip(used, self._used[flat], strict=True)]
         self._used[flat] = used

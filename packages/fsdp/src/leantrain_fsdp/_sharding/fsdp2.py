@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _compat
-from .._layout import Layout, reshard
+from .._compat import reshard
+from .._layout import Layout
+from .gradient_sync import GradientSync, retire
 from .hooked import bases_of, reduce_dtype_of
-from .ledger import Ledger, retire
-from .receipts import Receipts
+from .placeholders import Placeholders
 from .units import refuse_scalars
 
 
@@ -26,7 +27,9 @@ class Fsdp2Sharder:
     def __init__(
         self, model: nn.Module, units: list[nn.Module], layout: Layout, use_orig_params: bool
     ) -> None:
-        self.model, self.root, self.layout = model, _compat.uncompiled(model), layout
+        self.model = model
+        self.root = _compat.uncompiled(model)
+        self.layout = layout
         self.units = [*units, self.root]
         self.fully_shard, self.precision = _compat.fsdp2()
         _refuse_containers(self.units)
@@ -37,10 +40,12 @@ class Fsdp2Sharder:
         self._shard(block, self.layout.reshard_after_forward)
 
     def shard_root(self) -> nn.Module:
-        self._shard(self.root, False)  # its backward comes straight after its forward
-        ledger = vars(self.root)["_ledger"] = _Fsdp2Ledger(self.layout, self.root, self.units)
+        self._shard(self.root, False)  # Its backward comes straight after its forward.
+        gradient_sync = vars(self.root)["_gradient_sync"] = _Fsdp2GradientSync(
+            self.layout, self.root, self.units
+        )
         for each in (self.model, self.root):
-            vars(each)["zero_grad"] = functools.partial(ledger.zero_grad, each)
+            vars(each)["zero_grad"] = functools.partial(gradient_sync.zero_grad, each)
         return self.model
 
     def _shard(self, unit: nn.Module, reshards: bool) -> None:
@@ -53,20 +58,23 @@ class Fsdp2Sharder:
         _compat.widen_fsdp2_backward_hooks(unit, bases_of)
 
 
-class _Fsdp2Ledger(Ledger):
+class _Fsdp2GradientSync(GradientSync):
     def __init__(self, layout: Layout, root: Any, units: list[nn.Module]) -> None:
         super().__init__(layout, root.parameters())
-        self._root, self._receipts = root, Receipts(self._drop)
+        self._root = root
+        self._placeholders = Placeholders(self._drop)
         self._records: dict[Any, Any] = {}  # FSDP2's own, of each parameter
-        self._trained: dict[Any, list[bool]] = {}  # of each group, as they were when it was last used
-        self._waiting: set[Any] = set()  # the groups that have held gradients back
+        # This tells which parameters of each group trained when it was last used.
+        self._trained: dict[Any, list[bool]] = {}
+        self._waiting: set[Any] = set()  # These groups have held gradients back.
         for group, unit in {group: each for each in units for group in _compat.fsdp2_groups(each)}.items():
             _compat.call_before(group, "pre_forward", self._before_forward)
             _compat.call_before(group, "reshard", self._follow_freezing)
             _compat.call_before(group, "pre_backward", self._before_backward)
             _compat.call_before(group, "post_backward", self._before_reduction)
             _compat.call_before(group, "post_backward", functools.partial(_compat.end_fsdp2_backward, unit))
-            _compat.call_before(group, "post_backward", lambda group: group not in self._trained)  # never run
+            # Such a group has never run.
+            _compat.call_before(group, "post_backward", lambda group: group not in self._trained)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -77,7 +85,7 @@ class _Fsdp2Ledger(Ledger):
             self._root.set_requires_gradient_sync(True)
 
     def held_back(self) -> list[Tensor]:
-        return self._receipts.outstanding()
+        return self._placeholders.outstanding()
 
     def reshard(self) -> None:
         for group in self._trained:
@@ -85,7 +93,7 @@ class _Fsdp2Ledger(Ledger):
                 reshard(self._root)
 
     def _before_forward(self, group: Any) -> None:
-        if group not in self._trained:  # only now are its parameters final
+        if group not in self._trained:  # Only now are its parameters final.
             self._trained[group] = [record.sharded_param.requires_grad for record in group.fsdp_params]
             self._records.update({record.sharded_param: record for record in group.fsdp_params})
             self.parameters = list(dict.fromkeys([*self.parameters, *self._records]))
@@ -93,7 +101,8 @@ class _Fsdp2Ledger(Ledger):
 
     def _follow_freezing(self, group: Any) -> None:
         """Take in a change of `requires_grad`, whether it was made on the shard or on its stand-in."""
-        trained, is_whole = self._trained.get(group, []), group.is_unsharded
+        trained = self._trained.get(group, [])
+        is_whole = group.is_unsharded
         for index, (record, before) in enumerate(zip(group.fsdp_params, trained, strict=False)):
             both = (record.sharded_param, record.unsharded_param) if is_whole else (record.sharded_param,)
             if both[0].requires_grad != before or both[-1].requires_grad != before:
@@ -105,11 +114,11 @@ class _Fsdp2Ledger(Ledger):
     def _before_backward(self, group: Any) -> None:
         parameters = [record.sharded_param for record in group.fsdp_params]
         if group.reduce_grads:
-            self._receipts.take_back(parameters if group in self._waiting else ())
+            self._placeholders.take_back(parameters if group in self._waiting else ())
         else:
             self._waiting.add(group)
-            self._receipts.review(parameters)
-            self._receipts.hand_out(parameters)
+            self._placeholders.review(parameters)
+            self._placeholders.hand_out(parameters)
 
     def _before_reduction(self, group: Any) -> None:
         if not (group.is_unsharded or (group in self._waiting and group.reduce_grads)):
@@ -137,13 +146,13 @@ class _Fsdp2Ledger(Ledger):
                 if record.unsharded_accumulated_grad is None:
                     record.to_accumulated_grad_if_needed()
 
-    def _drop(self, parameter: Tensor, to_none: bool, was_receipt: bool) -> None:
+    def _drop(self, parameter: Tensor, to_none: bool, was_placeholder: bool) -> None:
         record = self._records[parameter]
         if to_none:
             record.unsharded_param.grad = None
-            if record.unsharded_accumulated_grad is not None:  # which newer versions do not keep apart
+            if record.unsharded_accumulated_grad is not None:  # Newer versions do not keep this apart.
                 record.unsharded_accumulated_grad = None
-        elif was_receipt and not _whole_gradients(record):
+        elif was_placeholder and not _whole_gradients(record):
             self.filled.add(parameter)
         for gradient in _whole_gradients(record):
             gradient.zero_()

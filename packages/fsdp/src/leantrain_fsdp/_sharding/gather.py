@@ -59,7 +59,8 @@ class Bucket(NamedTuple):
 
     def average(self, packed: Tensor, local_rows: Sequence[int]) -> list[Tensor]:
         """Average over the ranks, and return this rank's part of each gradient, as views of one tensor."""
-        ranks, may_overflow = self.shards * self.replicas, packed.dtype == torch.float16
+        ranks = self.shards * self.replicas
+        may_overflow = packed.dtype == torch.float16
         total = reduce_scatter_sum(packed / ranks if may_overflow else packed, self.shards, self.shard_group)
         total = total if self.replicas == 1 else all_reduce(total, self.replica_group)
         mean = total.to(self.dtype) if may_overflow else total.to(self.dtype) / ranks
@@ -75,7 +76,9 @@ class Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, bucket: Bucket, unreduced: Tensor | None, *local: Tensor) -> Tensor:
-        ctx.bucket, ctx.reduces, ctx.rows = bucket, unreduced is None, [part.shape[0] for part in local]
+        ctx.bucket = bucket
+        ctx.reduces = unreduced is None
+        ctx.rows = [part.shape[0] for part in local]
         return bucket.gather(local)
 
     @staticmethod
@@ -112,7 +115,7 @@ class NoteUse(torch.autograd.Function):
         return weight.view_as(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: object, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         return gradient, None if gradient is None else gradient.new_empty(0, dtype=torch.float32)
 
 

@@ -19,7 +19,7 @@ def reduce_dtype_of(unit: nn.Module, layout: Layout) -> torch.dtype | None:
     return next((each.dtype for each in floats if each.requires_grad), floats[0].dtype) if floats else None
 
 
-def bases_of(outputs: Any) -> list[torch.Tensor]:
+def bases_of(outputs: object) -> list[torch.Tensor]:
     """Return the tensors of which a unit's outputs are views, for FSDP to hook as well."""
     # Workaround (no fix up to torch 2.16): a view that is edited in place loses its hooks, and the unit's
     # backward then runs on freed weights, https://github.com/pytorch/pytorch/issues/181832.
@@ -48,13 +48,14 @@ class _OrderGuard:
     def __init__(self, can_compile: bool) -> None:
         self.can_compile = can_compile
 
-    def __call__(self, block: nn.Module, args: Any) -> None:
+    def __call__(self, block: nn.Module, args: tuple[Any, ...]) -> None:
         _check_order(block, self.can_compile)
 
 
 @_compat.never_compiled
 def _check_order(block: nn.Module, can_compile: bool) -> None:
-    callers, has_graph = _compat.enclosing_calls(), any(map(_compat.is_compiled, block.modules()))
+    callers = _compat.enclosing_calls()
+    has_graph = any(map(_compat.is_compiled, block.modules()))
     if not can_compile and (has_graph or "compile" in callers):
         raise RuntimeError(UNCOMPILABLE)
     if "checkpoint" in callers and "compile" in callers[callers.index("checkpoint") :] and not has_graph:

@@ -15,8 +15,8 @@ from .._layout import Layout, find_layout, mesh_for, wrapper_of
 from .._storage.weights import Source, WeightLoader
 from .fsdp1 import Fsdp1Sharder
 from .fsdp2 import Fsdp2Sharder
+from .gradient_sync import retire
 from .hooked import guard_the_order
-from .ledger import retire
 from .traced import TracedSharder
 from .units import Blocks, find_units
 
@@ -32,7 +32,7 @@ def shard(
     blocks: Blocks,
     *,
     mode: Literal["fsdp2", "traced", "fsdp1"] = "fsdp2",
-    mesh: Any = None,
+    mesh: object = None,
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     reshard_after_forward: bool = True,
@@ -90,7 +90,7 @@ def shard(
     if overlapping is not None:
         overlapping.enable_overlap_scheduling = True
         overlapping.compute_estimator = (
-            "analytical"  # measuring is a collective, which a warm cache would skip
+            "analytical"  # Measuring is a collective, which a warm cache would skip.
         )
     if param_dtype is not None and cast_inputs:
         # Workaround (no fix up to torch 2.16): FSDP1 skips its own cast when a checkpoint runs the block
@@ -136,7 +136,7 @@ class _CastInputs:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._cast(args), self._cast(kwargs)
 
     def _cast(self, item: Any) -> Any:
@@ -147,5 +147,5 @@ class _CastInputs:
         parts = list(item.values() if type(item) is dict else item)
         cast = [self._cast(part) for part in parts]
         if all([new is old for new, old in zip(cast, parts, strict=True)]):
-            return item  # the block may add to it
+            return item  # The block may add to it.
         return dict(zip(item, cast, strict=True)) if type(item) is dict else type(item)(cast)

@@ -18,12 +18,12 @@ from .. import _compat
 from .._common.joining import Mixin, join
 from .._layout import Layout, is_dtensor, replace_tensors
 from .gather import Bucket, Gather, NoteUse, Unpack, always_recomputed
-from .ledger import Ledger, retire
-from .receipts import Receipts
+from .gradient_sync import GradientSync, retire
+from .placeholders import Placeholders
 from .units import refuse_scalars
 
-_Place = tuple[str, str]  # a module's path in the unit, and a name in that module
-_Indices = tuple[int, ...]  # of a bucket's parameters among those of its unit
+_Place = tuple[str, str]  # This is a module's path in the unit, and a name in that module.
+_Indices = tuple[int, ...]  # These are the positions of a bucket's parameters among those of its unit.
 
 
 class TracedSharder:
@@ -34,7 +34,9 @@ class TracedSharder:
     ) -> None:
         _compat.require_traced_sharding()
         refuse_scalars(model)
-        self.model, self.root, self.layout = model, _compat.uncompiled(model), layout
+        self.model = model
+        self.root = _compat.uncompiled(model)
+        self.layout = layout
         self.units = [_compat.unwrapped(unit) for unit in units]
         for unit in (*self.units, self.root):
             if "forward" in vars(unit) and not _compat.is_compiled(unit):
@@ -46,8 +48,8 @@ class TracedSharder:
         self._shard(_compat.unwrapped(block), self.layout.reshard_after_forward)
 
     def shard_root(self) -> nn.Module:
-        self._shard(self.root, False)  # its backward comes straight after its forward
-        ledger = _keep_a_ledger(self.root)
+        self._shard(self.root, False)  # Its backward comes straight after its forward.
+        gradient_sync = _keep_a_gradient_sync(self.root)
         layers = [
             part
             for part in self.root.modules()
@@ -56,7 +58,7 @@ class TracedSharder:
         for part in {inner for outer in (*layers, *self.units) for inner in outer.modules()}:
             if not isinstance(part, GatheringUnit) and (places := _places(part)):
                 hooks = _GatherOnRecompute(
-                    _GatherSettings(self.layout), places, ledger.markers_of(_read(part, places))
+                    _GatherSettings(self.layout), places, gradient_sync.markers_of(_read(part, places))
                 )
                 _compat.hook_around(part, hooks.gather, hooks.restore)
         _compat.repair_random_replay()
@@ -80,7 +82,8 @@ class TracedSharder:
         )
 
     def _shard_of(self, parameter: Tensor) -> nn.Parameter:
-        mesh, group = self.layout.mesh, self.layout.shard_group
+        mesh = self.layout.mesh
+        group = self.layout.shard_group
         rows = -(-len(parameter) // group.size())
         local = parameter.detach()[group.rank() * rows :][:rows]
         local = local.to(self.layout.device, memory_format=torch.contiguous_format, copy=True)
@@ -92,9 +95,11 @@ class _GatherSettings:
 
     def __init__(self, layout: Layout) -> None:
         *replicated, sharded = layout.groups
-        self.shards, self.shard_group = sharded.size(), sharded.group_name
+        self.shards = sharded.size()
+        self.shard_group = sharded.group_name
         self.replicas, self.replica_group = next(((g.size(), g.group_name) for g in replicated), (1, ""))
-        self.param_dtype, self.reduce_dtype = layout.param_dtype, layout.reduce_dtype
+        self.param_dtype = layout.param_dtype
+        self.reduce_dtype = layout.reduce_dtype
 
     def bucket(self, parameters: Sequence[Tensor]) -> Bucket:
         dtype = parameters[0].dtype
@@ -117,10 +122,11 @@ class GatheringUnit(Mixin):
     """This mixin gathers a unit's parameters around its `forward`. Sharding is never undone."""
 
     _gather_settings: _GatherSettings
-    _places: list[list[_Place]]  # of each parameter; several if it is tied
+    _places: list[list[_Place]]  # A tied parameter has several places.
     _regathers: bool
-    _unreduced: dict[_Indices, Tensor] | None  # under no_sync: leaves whose gradients are the packed sums
-    _markers: list[Tensor]  # of each parameter; see `NoteUse`
+    # Under no_sync, the gradients of these leaves are the packed sums.
+    _unreduced: dict[_Indices, Tensor] | None
+    _markers: list[Tensor]  # Each parameter has one. `NoteUse` explains them.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         shards = _read(self, self._places)
@@ -133,17 +139,17 @@ class GatheringUnit(Mixin):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_unreduced": None})
-        if "_ledger" in state:
-            _keep_a_ledger(self)
+        if "_gradient_sync" in state:
+            _keep_a_gradient_sync(self)
 
 
-def _keep_a_ledger(root: nn.Module) -> "_TracedLedger":
+def _keep_a_gradient_sync(root: nn.Module) -> "_TracedGradientSync":
     units = [unit for unit in root.modules() if isinstance(unit, GatheringUnit)]
-    ledger = vars(root)["_ledger"] = _TracedLedger(vars(root)["_layout"], units)
-    return ledger
+    gradient_sync = vars(root)["_gradient_sync"] = _TracedGradientSync(vars(root)["_layout"], units)
+    return gradient_sync
 
 
-class _TracedLedger(Ledger):
+class _TracedGradientSync(GradientSync):
     """Under `no_sync` the gradients of a bucket go to a *leaf* of their own, whole and packed."""
 
     def __init__(self, layout: Layout, units: list[GatheringUnit]) -> None:
@@ -154,7 +160,7 @@ class _TracedLedger(Ledger):
             for shard, marker in zip(_read(unit, unit._places), unit._markers, strict=True)
         }
         super().__init__(layout, self._markers)  # type: ignore[arg-type]
-        self._receipts = Receipts(self._drop)
+        self._placeholders = Placeholders(self._drop)
         self._leaves: dict[GatheringUnit, dict[_Indices, Tensor]] = {unit: {} for unit in units}
         self._sums: list[tuple[Tensor, Bucket, list[Any]]] = []
         self._is_holding = False
@@ -163,7 +169,7 @@ class _TracedLedger(Ledger):
             parameter.requires_grad_().register_hook(functools.partial(self._arrives, weakref.ref(parameter)))
             parameter.requires_grad_(trains)
             # A `zero_grad` since forward concerns the earlier uses, and not this one.
-            self._markers[parameter].register_hook(lambda _, own=(parameter,): self._receipts.review(own))
+            self._markers[parameter].register_hook(lambda _, own=(parameter,): self._placeholders.review(own))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """Leave it to the copy of the root to make its own, once that has parameters."""
@@ -182,7 +188,7 @@ class _TracedLedger(Ledger):
         return nullcontext()
 
     def held_back(self) -> list[Tensor]:
-        return self._receipts.outstanding()
+        return self._placeholders.outstanding()
 
     def _new_leaf(self, settings: _GatherSettings, parameters: list[Tensor]) -> Tensor:
         bucket = settings.bucket(parameters)
@@ -190,11 +196,11 @@ class _TracedLedger(Ledger):
         leaf = zero.expand(bucket.shards * sum(bucket.sizes())).requires_grad_()
 
         def arrives(_: Tensor) -> None:
-            self._receipts.review(parameters)
-            self._receipts.hand_out(parameters)
+            self._placeholders.review(parameters)
+            self._placeholders.hand_out(parameters)
             if self.syncs:
                 self._is_holding = True
-                _compat.after_backward(self._reduce_all)
+                _compat.after_this_backward(self._reduce_all)
 
         leaf.register_hook(arrives)
         self._sums.append((leaf, bucket, parameters))
@@ -203,13 +209,13 @@ class _TracedLedger(Ledger):
     def _arrives(self, reference: "weakref.ref[Tensor]", _: Tensor) -> None:
         parameter = reference()
         assert parameter is not None
-        if self._is_holding:  # as when other parameters have been unfrozen since
-            self._receipts.take_back([parameter])
-            hand_out = functools.partial(self._receipts.hand_out, [parameter])
-            _compat.after_backward(self._reduce_all if self.syncs else hand_out)
+        if self._is_holding:  # This happens when other parameters have been unfrozen since.
+            self._placeholders.take_back([parameter])
+            hand_out = functools.partial(self._placeholders.hand_out, [parameter])
+            _compat.after_this_backward(self._reduce_all if self.syncs else hand_out)
         if parameter.grad is None:
             self.filled.add(parameter)
-        _compat.after_backward(functools.partial(self._note_use, parameter))
+        _compat.after_this_backward(functools.partial(self._note_use, parameter))
 
     def _note_use(self, parameter: Tensor) -> None:
         if (marker := self._markers[parameter]).grad is not None:
@@ -220,7 +226,7 @@ class _TracedLedger(Ledger):
         """Reduce after backward, since after a compiled one the leaves' hooks run in any order."""
         if not self._is_holding:
             return
-        self._receipts.take_back()
+        self._placeholders.take_back()
         self._is_holding = False
         for unit in self._units:
             unit._unreduced = None
@@ -228,16 +234,17 @@ class _TracedLedger(Ledger):
             if leaf.grad is not None:
                 with torch.enable_grad():
                     local = [parameter.to_local() for parameter in parameters]
-                gradient, leaf.grad = leaf.grad, None
+                gradient = leaf.grad
+                leaf.grad = None
                 pairs = zip(local, bucket.average(gradient, list(map(len, local))), strict=True)
                 if trained := [pair for pair in pairs if pair[0].requires_grad]:
                     torch.autograd.backward(*zip(*trained, strict=True))
 
-    def _drop(self, parameter: Tensor, to_none: bool, was_receipt: bool) -> None:
-        marker = self._markers.get(parameter)  # none if the parameter has been replaced
+    def _drop(self, parameter: Tensor, to_none: bool, was_placeholder: bool) -> None:
+        marker = self._markers.get(parameter)  # There is none if the parameter has been replaced.
         if marker is not None and to_none:
             marker.grad = None
-        elif marker is not None and was_receipt and marker.grad is None:
+        elif marker is not None and was_placeholder and marker.grad is None:
             self.filled.add(parameter)
         for leaf, bucket, parameters in self._sums:
             for index, each in enumerate(parameters if leaf.grad is not None else ()):
@@ -254,10 +261,12 @@ class _GatherOnRecompute:
     _leantrain_inert = True
 
     def __init__(self, settings: _GatherSettings, places: list[list[_Place]], markers: list[Tensor]) -> None:
-        self.settings, self.places, self.markers = settings, places, markers
+        self.settings = settings
+        self.places = places
+        self.markers = markers
         self.shards: list[list[Tensor] | None] = []
 
-    def gather(self, module: nn.Module, args: Any) -> None:
+    def gather(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not torch.compiler.is_compiling():
             path, name = self.places[0][0]
             shards = _read(module, self.places) if is_dtensor(_store(module, path)[name]) else None
@@ -265,7 +274,7 @@ class _GatherOnRecompute:
             if shards is not None:
                 _write(module, self.places, _gathered(self.settings, shards, self.markers, None, False))
 
-    def restore(self, module: nn.Module, args: Any, output: Any) -> None:
+    def restore(self, module: nn.Module, args: tuple[Any, ...], output: object) -> None:
         if not torch.compiler.is_compiling() and self.shards and (shards := self.shards.pop()) is not None:
             _write(module, self.places, shards)
 

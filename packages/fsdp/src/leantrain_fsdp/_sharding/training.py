@@ -7,30 +7,33 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._layout import layout_of, local_part, reshard, wrapper_of
-from .ledger import Ledger
+from .._compat import reshard
+from .._layout import layout_of, local_part, wrapper_of
+from .gradient_sync import GradientSync
 
 
 @contextmanager
 def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
     """Backward passes in here send no gradients: each rank keeps their whole sum. The next one outside
     reduces it, unless `zero_grad` drops it first. Put the forward pass inside too."""
-    ledger = _ledger_of(model)
-    if not enabled or not ledger.syncs:
+    gradient_sync = _gradient_sync_of(model)
+    if not enabled or not gradient_sync.syncs:
         yield
         return
-    ledger.syncs = False
+    gradient_sync.syncs = False
     try:
-        with ledger.no_sync():
+        with gradient_sync.no_sync():
             yield
     finally:
-        ledger.syncs = True
+        gradient_sync.syncs = True
 
 
-def _ledger_of(model: nn.Module) -> Ledger:
-    layout_of(model)  # which refuses a model that is not sharded
-    ledger: Ledger = next(vars(part)["_ledger"] for part in model.modules() if "_ledger" in vars(part))
-    return ledger
+def _gradient_sync_of(model: nn.Module) -> GradientSync:
+    layout_of(model)  # This refuses a model that is not sharded.
+    gradient_sync: GradientSync = next(
+        vars(part)["_gradient_sync"] for part in model.modules() if "_gradient_sync" in vars(part)
+    )
+    return gradient_sync
 
 
 def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
@@ -51,10 +54,11 @@ def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients to a 2-norm of at most `max_norm`. Returns the norm before, alike on all ranks."""
-    layout, ledger = layout_of(model), _ledger_of(model)
+    layout = layout_of(model)
+    gradient_sync = _gradient_sync_of(model)
     reshard(model)
     parameters = list(wrapper_of(model).parameters())
-    ledger.refuse_if_held_back(parameters)
+    gradient_sync.refuse_if_held_back(parameters)
     local = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
     wide = [torch.promote_types(part.dtype, torch.float32) for part in local]
     norms = [

@@ -17,20 +17,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._compat import COMPILED_CHILD, EXTRA_STATE
-from .._layout import layout_of, reshard, wrapper_of
+from .._compat import COMPILED_CHILD, EXTRA_STATE, reshard
+from .._layout import layout_of, wrapper_of
 from . import manifest
 from .checksums import checksums_of
 from .ranks import on_each_rank, on_first_rank, rank_and_count
 from .values import as_json, in_one_piece, loadable
 
-_EXACT_EXTRA = "extra.pt"  # where JSON would change it, as it does tuples and numbers as keys
+_EXACT_EXTRA = "extra.pt"  # This file is for what JSON would change, such as tuples and numbers as keys.
 
 Folder = str | os.PathLike[str]
 
 
 def save_checkpoint(
-    folder: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+    folder: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, extra: object = None
 ) -> None:
     """Save a model and its optimizer.
 
@@ -45,7 +45,8 @@ def save_checkpoint(
 
     from .optimizer_state import state_of
 
-    folder, model = Path(folder), wrapper_of(model)
+    folder = Path(folder)
+    model = wrapper_of(model)
     state = {"model": _model_state(model)}
     if optimizer is not None:
         state["optimizer"] = state_of(model, optimizer)
@@ -63,12 +64,12 @@ def save_checkpoint(
     finally:
         if rank_and_count()[0] == 0:
             _clear_leftovers(folder)
-    on_each_rank(lambda: None)  # whatever comes next finds the folder tidy
+    on_each_rank(lambda: None)  # Whatever comes next finds the folder tidy.
 
 
-def _begin(folder: Path, extra: Any) -> tuple[str, Any]:
+def _begin(folder: Path, extra: object) -> tuple[str, Any]:
     """Make a folder of shards. Return its name, and `extra` as JSON has it."""
-    _clear_leftovers(folder)  # first, since they may be what fills the disk
+    _clear_leftovers(folder)  # They go first, since they may be what fills the disk.
     (shards := folder / f"shards-{uuid.uuid4().hex}").mkdir(parents=True)
     readable, is_exact = as_json(extra)
     if not is_exact:
@@ -104,10 +105,14 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
     fields = on_first_rank(lambda: manifest.read(Path(folder)))
     if optimizer is not None and not fields.get("optimizer"):
         raise ValueError(f"{folder} was saved without an optimizer. Load only the model.")
-    shards, files, model = Path(folder) / fields["shards"], fields.get("files", {}), wrapper_of(model)
+    shards = Path(folder) / fields["shards"]
+    files = fields.get("files", {})
+    model = wrapper_of(model)
     _verify(shards, files)
-    reader, own_state = SafeReader(shards), _model_state(model)
-    own_names, weights = {_plain_name(name): name for name in own_state}, _renamed(own_state, _plain_name)
+    reader = SafeReader(shards)
+    own_state = _model_state(model)
+    own_names = {_plain_name(name): name for name in own_state}
+    weights = _renamed(own_state, _plain_name)
     weights = {name: value for name, value in weights.items() if not name.endswith(EXTRA_STATE)}
     reader.check(weights)
     extra = fields.get("extra")
@@ -126,7 +131,7 @@ def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Opt
         tree = StoredTree(reader.read_metadata(), weights, chosen)
         return tree.nested(read(tree.flat)) if tree.flat else {}
 
-    def with_own_names(state: Any) -> Any:
+    def with_own_names(state: object) -> Any:
         return _renamed(state, lambda name: own_names.get(name, name))
 
     if optimizer is not None:

@@ -15,8 +15,11 @@ import torch
 from .ranks import on_each_rank, rank_and_count
 
 # A piece stays in a core's cache, and is too small for torch to start threads of its own.
-_ROWS, _COLUMNS = 128, 255
-_PIECE, _PIECES_A_RUN, _THREADS = 8 * _ROWS * _COLUMNS, 128, 4
+_ROWS = 128
+_COLUMNS = 255
+_PIECE = 8 * _ROWS * _COLUMNS
+_PIECES_A_RUN = 128
+_THREADS = 4
 
 
 def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
@@ -35,7 +38,9 @@ def _checksum(path: Path) -> str:
 
 
 def _hash_of_run(path: Path, start: int) -> bytes:
-    piece, sums, digest = bytearray(_PIECE), bytearray(8 * (_ROWS + _COLUMNS)), hashlib.sha256()
+    piece = bytearray(_PIECE)
+    sums = bytearray(8 * (_ROWS + _COLUMNS))
+    digest = hashlib.sha256()
     words = torch.frombuffer(piece, dtype=torch.int64).view(_ROWS, _COLUMNS)
     rows, columns = torch.frombuffer(sums, dtype=torch.int64).split([_ROWS, _COLUMNS])
     with path.open("rb") as file:

@@ -7,8 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "leantrain-fsdp-checkpoint", 1
-NAME, MOST_BYTES = "checkpoint.json", 16 * 2**20
+FORMAT = "leantrain-fsdp-checkpoint"
+VERSION = 1
+NAME = "checkpoint.json"
+MOST_BYTES = 16 * 2**20
 SHARDS = re.compile(r"shards-[0-9a-f]{32}")
 
 

@@ -68,11 +68,12 @@ def restore(model: nn.Module, optimizer: Optimizer, stored: dict[str, Any]) -> N
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     frozen = [each for each in parameters if not each.requires_grad and each.is_floating_point()]
     take_own_counters(model, optimizer, stored["state"])
-    groups_before, given = optimizer.param_groups, list[dict[str, Any]]()
+    groups_before = optimizer.param_groups
+    given = list[dict[str, Any]]()
     for name in (
         (name for group in stored["param_groups"] for name in group["params"]) if stored["state"] else ()
     ):
-        stored["state"].setdefault(name, {})  # older versions want an entry for each
+        stored["state"].setdefault(name, {})  # Older versions want an entry for each.
     # torch would drop the state of frozen parameters.
     watching = optimizer.register_load_state_dict_pre_hook(lambda _, state: given.append(state))
     with watching, _trained(frozen, True), without_trial_steps():

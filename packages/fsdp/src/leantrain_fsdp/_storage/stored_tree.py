@@ -20,7 +20,8 @@ class StoredTree:
     """Holds `flat`, with a place to load each of the checkpoint's `chosen` entries into."""
 
     def __init__(self, metadata: Metadata, weights: dict[str, Any], chosen: Callable[[_Path], bool]) -> None:
-        self._entries, self._weights = metadata.state_dict_metadata, weights
+        self._entries = metadata.state_dict_metadata
+        self._weights = weights
         self._paths = {key: path for key, path in metadata.planner_data.items() if chosen(path)}
         self.flat = {key: self._place_for(self._entries[key], path) for key, path in self._paths.items()}
 
@@ -35,7 +36,8 @@ class StoredTree:
             dtype = weight.dtype
         if entry.size == weight.shape:
             return torch.empty_like(weight, dtype=dtype)
-        whole = torch.zeros(entry.size, dtype=dtype, device=weight.device)  # such as Adafactor's factors
+        # Adafactor's factors are of this kind.
+        whole = torch.zeros(entry.size, dtype=dtype, device=weight.device)
         return type(weight).from_local(whole, weight.device_mesh) if is_dtensor(weight) else whole
 
     def nested(self, flat: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +50,7 @@ class StoredTree:
         return {name: _with_lists(branch) for name, branch in tree.items()}
 
 
-def _with_lists(tree: Any) -> Any:
+def _with_lists(tree: object) -> Any:
     if type(tree) is not dict or not tree:
         return tree
     if all(type(key) is int for key in tree) and sorted(tree) == list(range(len(tree))):

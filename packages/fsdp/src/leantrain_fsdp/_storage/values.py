@@ -38,7 +38,7 @@ def loadable(value: Any, path: str) -> Any:
     return value
 
 
-def in_one_piece(value: Any) -> Any:
+def in_one_piece(value: object) -> Any:
     """Wrap the dicts that torch would take apart and not put together again. It leaves tuples whole."""
     if type(value) is dict and value and all(isinstance(key, str) for key in value):
         return {key: in_one_piece(item) for key, item in value.items()}
@@ -51,7 +51,7 @@ def unwrapped(value: Any) -> Any:
     return value[1] if is_wrapped else value
 
 
-def as_json(value: Any) -> tuple[Any, bool]:
+def as_json(value: object) -> tuple[Any, bool]:
     """Return as much of `value` as JSON holds, and whether that is all."""
     try:
         approximation = json.loads(json.dumps(value))

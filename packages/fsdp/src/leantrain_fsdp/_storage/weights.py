@@ -19,7 +19,8 @@ from .._compat import CHECKPOINTED_CHILD, COMPILED_CHILD
 from .._layout import replace_tensors
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
-_INDEX, _MOST_INDEX_BYTES = "model.safetensors.index.json", 100 * 2**20
+_INDEX = "model.safetensors.index.json"
+_MOST_INDEX_BYTES = 100 * 2**20
 _ADAPTER = re.compile(r"lora_(embedding_)?[AB]\.")
 # What wrappers and PEFT add to a name.
 _ADDED = {COMPILED_CHILD, CHECKPOINTED_CHILD, "base_layer", "original_module", "modules_to_save"}
@@ -37,7 +38,8 @@ class WeightLoader:
     """
 
     def __init__(self, model: nn.Module, source: Source | None, device: torch.device) -> None:
-        self.model, self.device = model, device
+        self.model = model
+        self.device = device
         stored = {} if source is None else _catalogue(source)
         named = [
             *model.named_parameters(remove_duplicate=False),
@@ -94,7 +96,8 @@ class WeightLoader:
 
     def _initialised(self, buffers: list[Tensor], names: dict[Tensor, str]) -> dict[Tensor, Tensor]:
         """Make buffers that no file holds, such as rotary frequencies, with the model's initialisers."""
-        from_zeros, from_ones = self._initialised_from(0, buffers), self._initialised_from(1, buffers)
+        from_zeros = self._initialised_from(0, buffers)
+        from_ones = self._initialised_from(1, buffers)
         for buffer, content in from_zeros.items():
             if content.is_meta or not content.equal(from_ones[buffer]):
                 raise ValueError(
@@ -122,7 +125,8 @@ def _initialise(model: nn.Module, path: str) -> None:
     module: Any = model.get_submodule(path)
     parts = path.split(".")
     parents: list[Any] = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
-    owner = next((parent for parent in parents if hasattr(parent, "_init_weights")), None)  # transformers
+    # The models of transformers have this method.
+    owner = next((parent for parent in parents if hasattr(parent, "_init_weights")), None)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()
@@ -139,7 +143,7 @@ def _keys_for(name: str) -> list[str]:
     copies = {index + 1 for index, part in enumerate(parts) if part == "modules_to_save"}
     plain = ".".join(part for index, part in enumerate(parts) if part not in _ADDED and index not in copies)
     base = plain.removeprefix("base_model.model.")
-    return [name, plain, base, base.partition(".")[2]]  # the last for files that hold only the trunk
+    return [name, plain, base, base.partition(".")[2]]  # The last name is for files that hold only the trunk.
 
 
 def _catalogue(source: Source) -> dict[str, _StoredTensor]:
@@ -152,7 +156,8 @@ def _catalogue(source: Source) -> dict[str, _StoredTensor]:
 
     def stored(file: Path, name: str, shape: list[int]) -> _StoredTensor:
         def read() -> Tensor:
-            with safe_open(file, "pt") as opened:  # anew, so that pages of earlier blocks are unmapped
+            # The file is opened anew, so that the pages of earlier blocks are unmapped.
+            with safe_open(file, "pt") as opened:
                 tensor: Tensor = opened.get_tensor(name)
                 return tensor
 

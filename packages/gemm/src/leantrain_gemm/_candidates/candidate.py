@@ -33,7 +33,8 @@ thread = _ThreadState()
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Inside, this thread's products are neither intercepted nor cast."""
-    before, thread.in_kernel = thread.in_kernel, True
+    before = thread.in_kernel
+    thread.in_kernel = True
     try:
         with autocast_disabled():
             yield

@@ -13,7 +13,7 @@ from .._settings import MIB, settings
 from . import openblas, packed_weights
 from .candidate import Candidate
 
-_TILE_MIB = 16  # malloc gives larger ones fresh pages on every call
+_TILE_MIB = 16  # malloc gives larger ones fresh pages on every call.
 
 
 def candidates() -> list[Candidate]:
@@ -89,7 +89,7 @@ def _onednn(gemm: Gemm) -> None:
     if _may_overflow(gemm):
         run_default(gemm)
         return
-    dense = gemm.b.is_contiguous() or gemm.b.mT.is_contiguous()  # it reads a padded weight very slowly
+    dense = gemm.b.is_contiguous() or gemm.b.mT.is_contiguous()  # It reads a padded weight very slowly.
     gemm.store(_compat.onednn_linear(gemm.a, (gemm.b if dense else gemm.b.clone()).mT))
 
 
@@ -102,7 +102,8 @@ def _upcast(wide_kernel: Kernel, gemm: Gemm) -> None:
         out = gemm.out[place]
         total = torch.empty_like(out, dtype=torch.float32, memory_format=torch.contiguous_format)
         for depth in inner:
-            a, b = gemm.a[(*batch, rows, depth)], gemm.b[(*batch, depth, columns)]
+            a = gemm.a[(*batch, rows, depth)]
+            b = gemm.b[(*batch, depth, columns)]
             wide_kernel(Gemm(a.float(), b.float(), total, total if depth.start else None))
         addend, *scales = (
             None if part is None else part.expand_as(gemm.out)[place]

@@ -21,7 +21,9 @@ from .._compat import openmp_parallel
 from .._gemm import Gemm
 from .._problem import layout_of
 
-_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
+_ROW_MAJOR = 101
+_AS_IT_IS = 111
+_TRANSPOSED = 112
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _lock = threading.Lock()
 
@@ -45,8 +47,10 @@ def _library() -> _Library | None:
     def function(name: str, result: Any, *arguments: Any) -> Any:
         return ctypes.CFUNCTYPE(result, *arguments)((f"{prefix}{name}64_", library))
 
-    def product(name: str, real: Any) -> Any:
-        option, size, matrix = ctypes.c_int, ctypes.c_int64, (ctypes.c_void_p, ctypes.c_int64)
+    def product(name: str, real: object) -> Any:
+        option = ctypes.c_int
+        size = ctypes.c_int64
+        matrix = (ctypes.c_void_p, ctypes.c_int64)
         return function(name, None, *[option] * 3, *[size] * 3, real, *matrix, *matrix, real, *matrix)
 
     return _Library(
@@ -66,7 +70,8 @@ def version() -> str | None:
 
 
 def run(gemm: Gemm) -> None:
-    library, threads = _library(), torch.get_num_threads()
+    library = _library()
+    threads = torch.get_num_threads()
     assert library is not None
     if gemm.addend is not None and gemm.addend is not gemm.out:
         gemm.out.copy_(gemm.addend)
@@ -85,9 +90,11 @@ def run(gemm: Gemm) -> None:
 def _pieces(gemm: Gemm, threads: int) -> Iterator[tuple[Any, ...]]:
     """Yield OpenBLAS's arguments for each block of the result."""
     a, b, out = map(_Matrix.of, gemm[:3])
-    (m, n), k = gemm.out.shape[-2:], gemm.a.shape[-1]
+    (m, n) = gemm.out.shape[-2:]
+    k = gemm.a.shape[-1]
     batch = len(gemm.out) if gemm.out.dim() == 3 else 1
-    alpha, beta = gemm.alpha, 0 if gemm.addend is None else gemm.beta
+    alpha = gemm.alpha
+    beta = 0 if gemm.addend is None else gemm.beta
     height, width = _block_size(m, n, 1 if batch % threads == 0 or batch > 4 * threads else threads)
     for item, row, column in itertools.product(range(batch), range(0, m, height), range(0, n, width)):
         sizes = min(height, m - row), min(width, n - column), k
@@ -104,13 +111,14 @@ def _block_size(m: int, n: int, blocks: int) -> tuple[int, int]:
 
 class _Matrix(NamedTuple):
     address: int
-    steps: tuple[int, ...]  # in bytes: to the next matrix, row and column
+    steps: tuple[int, ...]  # These are the bytes to the next matrix, row and column.
     order: int
     leading: int
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Matrix":
-        (rows, columns), strides = tensor.shape[-2:], (0, *tensor.stride())[-3:]
+        (rows, columns) = tensor.shape[-2:]
+        strides = (0, *tensor.stride())[-3:]
         steps = tuple(stride * tensor.itemsize for stride in strides)
         if layout_of(tensor) == "n":
             return cls(tensor.data_ptr(), steps, _AS_IT_IS, max(strides[1], columns))

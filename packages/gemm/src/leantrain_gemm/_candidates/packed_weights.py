@@ -51,7 +51,7 @@ def run(gemm: Gemm) -> None:
     if view not in views or not fingerprint.equal(views[view].fingerprint):
         views.pop(view, None)
         packed = _Packed(*_compat.onednn_pack(weight, len(gemm.a)), fingerprint)
-        if held_bytes() + packed.nbytes <= settings.packed_mib * MIB:  # padding may have made it larger
+        if held_bytes() + packed.nbytes <= settings.packed_mib * MIB:  # Padding may have made it larger.
             views[view] = packed
     else:
         packed = views[view]

@@ -15,10 +15,10 @@ from .._settings import GemmWarning, announce_change, settings
 from . import cpu, vendor
 from .candidate import Candidate
 
-_GPU_NAMES = r"cublas(lt)?|rocblas|hipblaslt|tunableop|triton\..*"  # listing them would start the GPU
+_GPU_NAMES = r"cublas(lt)?|rocblas|hipblaslt|tunableop|triton\..*"  # Listing them would start the GPU.
 
 
-_registered: dict[str, tuple[str, Candidate]] = {}  # each with its device type
+_registered: dict[str, tuple[str, Candidate]] = {}  # Each candidate stands beside its type of device.
 
 
 def register_candidate(

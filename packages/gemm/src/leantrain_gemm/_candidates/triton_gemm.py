@@ -17,8 +17,8 @@ from .._problem import Problem
 from .._settings import MIB, settings
 from .candidate import Candidate
 
-_GROUP_ROWS = 8  # of tiles, which share their columns through the L2 cache
-_NARROW_BYTES = 2**31  # that 32-bit offsets reach
+_GROUP_ROWS = 8  # So many rows of tiles share their columns through the L2 cache.
+_NARROW_BYTES = 2**31  # 32-bit offsets reach this far.
 
 
 class Gpu(NamedTuple):
@@ -30,10 +30,10 @@ class Gpu(NamedTuple):
 class Config(NamedTuple):
     rows: int
     columns: int
-    depth_bytes: int  # so that one space serves all dtypes
+    depth_bytes: int  # The depth is in bytes, so that one search space serves all dtypes.
     warps: int
     stages: int
-    splits: int = 1  # of k
+    splits: int = 1  # The dimension k is split into so many parts.
     persistent: bool = False
 
     @property
@@ -158,7 +158,8 @@ def _launch(gpu: Gpu, config: Config, gemm: Gemm) -> Any:
 
 def _launch_kernel(gpu: Gpu, config: Config, gemm: Gemm, target: Tensor) -> Any:
     a, b, out = gemm[:3]
-    (batch, m, n), k = (1, *out.shape)[-3:], a.shape[-1]
+    (batch, m, n) = (1, *out.shape)[-3:]
+    k = a.shape[-1]
     addend, scale_a, scale_b = (
         None if part is None else part.expand_as(out)
         for part in (gemm.addend, *(gemm.scales or (None, None)))

@@ -22,7 +22,8 @@ from .._settings import settings
 from .candidate import Candidate
 
 TUNABLEOP = "tunableop"
-_switches = threading.RLock()  # torch's are for the whole process, and each thread must restore the user's
+# torch's switches are for the whole process, and each thread must restore the user's.
+_switches = threading.RLock()
 
 
 def candidates() -> list[Candidate]:
@@ -74,7 +75,7 @@ def _run_solution(gemm: Gemm) -> None:
 def _search(gemm: Gemm) -> str:
     """Let TunableOp choose among the vendor's solutions. The note is the row that it would write."""
     with _switches, ExitStack() as stack:
-        tunable.get_results()  # its first use settles the name of the user's file, and reads that
+        tunable.get_results()  # Its first use settles the name of the user's file, and reads that.
         stack.callback(tunable.set_filename, tunable.get_filename())
         tunable.set_filename(os.devnull)
         for read, write, ours in (
@@ -91,7 +92,8 @@ def _search(gemm: Gemm) -> str:
             run_default(gemm)
     problem = problem_of(gemm, float32_precision(True) if gemm.a.dtype == torch.float32 else "")
     assert problem is not None
-    wanted, rows = entry_for(problem).problem, cast(list[Any], tunable.get_results())
+    wanted = entry_for(problem).problem
+    rows = cast(list[Any], tunable.get_results())
     for entry in itertools.starmap(TunableOpEntry, rows):
         if entry.problem == wanted and entry.solution != "Default":
             return " ".join(map(str, entry[:3]))

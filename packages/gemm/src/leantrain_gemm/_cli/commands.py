@@ -49,7 +49,8 @@ def run(options: argparse.Namespace) -> None:
     if not options.script.exists():
         raise ValueError(f"There is no script {options.script}.")
     if options.record:
-        settings.tune, settings.record = False, True
+        settings.tune = False
+        settings.record = True
     sys.argv = [str(options.script), *options.arguments]
     sys.path.insert(0, str(options.script.absolute().parent))
     with tuning(options.results):
@@ -122,6 +123,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         options.command(options)
     except (ValueError, OSError) as error:
-        if "in_script" in options:  # the script's own errors keep their tracebacks
+        if "in_script" in options:  # The script's own errors keep their tracebacks.
             raise
         sys.exit(f"leantrain-gemm: {error}")

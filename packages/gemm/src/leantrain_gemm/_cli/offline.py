@@ -24,7 +24,7 @@ from .conversion import Content
 
 class Job(NamedTuple):
     problem: Problem
-    cpu_threads: int  # of the run that recorded it; 0 if that was on a GPU, or is unknown
+    cpu_threads: int  # The run that recorded it had so many. This is 0 if that was on a GPU, or is unknown.
 
 
 def jobs_in(contents: list[Content]) -> list[Job]:
@@ -63,7 +63,7 @@ def tune(jobs: list[Job], contents: list[Content], output: Path, devices: list[s
             pool.shutdown(cancel_futures=True)
 
 
-_worker: list[Any] = []  # this process's tuner and device
+_worker: list[Any] = []  # This holds the process's tuner and device.
 
 
 def _start_worker(take_device: Any, contents: list[Content], output: Path) -> None:
@@ -71,11 +71,12 @@ def _start_worker(take_device: Any, contents: list[Content], output: Path) -> No
     _worker[:] = Tuner(output), device
     for content in contents:
         if device.type == "cuda" and isinstance(content, TunableOpFile) and content.validators:
-            vendor.offer(content)  # its solutions then compete without a new search
+            vendor.offer(content)  # Its solutions then compete without a new search.
 
 
 def _tune_one(job: Job) -> Result:
-    (tuner, device), threads = _worker, torch.get_num_threads()
+    (tuner, device) = _worker
+    threads = torch.get_num_threads()
     precision = next((flag for flag in ("tf32", "bf16") if flag in job.problem.flags), "ieee")
     torch.set_num_threads(min(job.cpu_threads, os.cpu_count() or 1) or threads)
     try:

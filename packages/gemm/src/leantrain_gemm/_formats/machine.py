@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 
 class Machine(NamedTuple):
-    device: str  # its type, a space, and its name
-    libraries: str  # name=version, separated by spaces
+    device: str  # This is its type, a space, and its name.
+    libraries: str  # These are pairs of the form name=version, separated by spaces.
     threads: int  # 0 on a GPU
 
     def keys(self) -> dict[str, str]:
@@ -29,6 +29,7 @@ def difference(stored: Machine, here: Machine) -> str | None:
 
     A library that only one side has is no difference: it only adds or removes candidates.
     """
-    theirs, ours = stored.keys(), here.keys()
+    theirs = stored.keys()
+    ours = here.keys()
     differing = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
     return "; ".join(f"{key} is {theirs[key]} there, and {ours[key]} here" for key in differing) or None

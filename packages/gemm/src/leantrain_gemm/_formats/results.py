@@ -14,9 +14,11 @@ from .._problem import Problem, in_order, is_valid
 from .machine import Machine
 from .rows import PathLike, Row, as_line, locked, read_rows, write_lines
 
-FORMAT, VERSION = "leantrain-gemm", 1
+FORMAT = "leantrain-gemm"
+VERSION = 1
 COLUMNS = [*Machine._fields, *Problem._fields, "choice", "milliseconds", "note"]
-WRONG, FAILED = "wrong", "failed"
+WRONG = "wrong"
+FAILED = "failed"
 
 
 class Result(NamedTuple):
@@ -29,7 +31,7 @@ class Result(NamedTuple):
     problem: Problem
     choice: str = ""
     timings: dict[str, float | str] = {}  # noqa: RUF012 - of each candidate: milliseconds, WRONG or FAILED
-    note: str = ""  # the chosen candidate's own
+    note: str = ""  # The chosen candidate writes and reads this.
 
     def milliseconds(self, name: str) -> float:
         timing = self.timings.get(name)
@@ -69,7 +71,9 @@ class ResultsFile:
         if identity == self._file_identity:
             return False
         stored = parse_results(self.path, read_rows(self.path)) if identity else []
-        self.results, self._lines, self._file_identity = {}, {}, identity
+        self.results = {}
+        self._lines = {}
+        self._file_identity = identity
         self.remember(stored)
         return True
 
@@ -110,7 +114,8 @@ def parse_results(path: PathLike, rows: list[Row]) -> list[Result]:
             f"{path} is not a results file: it has no line '{FORMAT},{VERSION}'. Choose another path. "
             "If it is TunableOp's, pass it to `leantrain-gemm tune`."
         )
-    results, columns = [], COLUMNS
+    results = []
+    columns = COLUMNS
     start = next(index for index, row in enumerate(rows) if is_results_file([row]))
     for row in rows[start:]:
         lowered = [cell.lower() for cell in row.cells]

@@ -26,8 +26,8 @@ PathLike = str | os.PathLike[str]
 
 
 class Row(NamedTuple):
-    number: int  # of its line
-    cells: list[str]  # without spaces around them, and without empty ones at the end
+    number: int  # This is the number of its line.
+    cells: list[str]  # The cells have no spaces around them, and empty ones at the end are left out.
 
 
 def read_rows(path: PathLike) -> list[Row]:
@@ -88,10 +88,11 @@ def locked(path: Path) -> Iterator[None]:
             except BlockingIOError:
                 time.sleep(0.005)
                 continue
-            except OSError as error:  # as on Lustre without its `flock` option. Writing stays atomic.
+            except OSError as error:  # Lustre without its `flock` option has no locks. Writing stays atomic.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else its holder has replaced it
+            # Otherwise the lock's holder has replaced the file.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 yield
                 return
     raise TimeoutError(errno.ETIMEDOUT, "Another process keeps it locked", str(path))

@@ -26,12 +26,13 @@ class TunableOpEntry(NamedTuple):
     params: str
     solution: str | None = None
     milliseconds: float | None = None
-    remark: str = ""  # what follows, such as the BLAS log
+    remark: str = ""  # This is whatever follows, such as the BLAS log.
 
     @property
     def problem(self) -> Problem | None:
         """Return the row's product, or None if it is not tuned here, as with complex numbers or wildcards."""
-        op, params = _OP.fullmatch(self.op), _PARAMS.fullmatch(self.params)
+        op = _OP.fullmatch(self.op)
+        params = _PARAMS.fullmatch(self.params)
         if op is None or params is None or "_".join(types := _TYPE.findall(op[2])) != op[2]:
             return None
         right, left, n, m, k, batch, suffix = params.groups("")
@@ -55,7 +56,9 @@ def entry_for(
     """Return the row under which torch 2.7 and later look up these dense operands."""
     names = {ours: theirs for theirs, ours in _TYPES.items()}
     types = ["tf32"] if "tf32" in problem.flags else [names[name] for name in problem.dtype.split(":")]
-    (batch, m, n, k), (left, right), bias = problem.sizes, list(problem.layout), "bias" in problem.flags
+    (batch, m, n, k) = problem.sizes
+    (left, right) = list(problem.layout)
+    bias = "bias" in problem.flags
     leading = f"ld_{n if right == 'n' else k}_{k if left == 'n' else m}_{n}"
     params = f"{right}{left}_{n}_{m}_{k}{f'_B_{batch}' if batch else ''}_{leading}"
     kind = "GemmStridedBatched" if batch else "GemmAndBias" if bias else "Gemm"
@@ -113,7 +116,8 @@ def _entry(path: PathLike, row: Row) -> TunableOpEntry:
     op, params, *rest = row.cells
     # The BLAS log has commas of its own, and no quotes.
     start = next((index for index, cell in enumerate(rest) if cell.startswith(("- {", "BLAS_PARAMS"))), 2)
-    (solution, time, *_), remark = (*rest[:start], "", ""), ", ".join(rest[start:])
+    (solution, time, *_) = (*rest[:start], "", "")
+    remark = ", ".join(rest[start:])
     try:
         return TunableOpEntry(
             op, params, solution or None, float(time.replace(",", ".")) if time else None, remark

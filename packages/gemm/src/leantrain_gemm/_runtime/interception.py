@@ -28,7 +28,7 @@ class Interception:
     def __init__(self) -> None:
         self.router: Router | None = None
         self._registration: ExitStack | None = None
-        self._multipliers: set[int] = set()  # the threads that have come through the kernels
+        self._multipliers: set[int] = set()  # These threads have come through the kernels.
 
     def is_registered(self) -> bool:
         return self._registration is not None
@@ -44,7 +44,7 @@ class Interception:
 
     @functools.cached_property
     def _kernels(self) -> dict[str, Callable[..., Any]]:
-        def through(method: Callable[..., Tensor | None], *first: Any) -> Callable[..., Tensor | None]:
+        def through(method: Callable[..., Tensor | None], *first: object) -> Callable[..., Tensor | None]:
             def kernel(*args: Any, **kwargs: Any) -> Tensor | None:
                 self._multipliers.add(threading.get_ident())
                 return None if (router := self.router) is None else method(router, *first, *args, **kwargs)
@@ -56,11 +56,11 @@ class Interception:
     def _another_thread_may_multiply(self) -> bool:
         """One that waits in Python's own library does not. Nor does a logger's or a notebook's thread."""
         frames = sys._current_frames()
-        self._multipliers.intersection_update(frames)  # a later thread may get the number of a dead one
+        self._multipliers.intersection_update(frames)  # A later thread may get the number of a dead one.
         for thread, frame in frames.items():
             home = frame.f_globals.get("__name__", "")
             if home.partition(".")[0] in _WAITING or home.startswith(_compat.COMPILE_WORKERS):
-                may_multiply = frame.f_code.co_name == "run"  # whose target may be a function of torch
+                may_multiply = frame.f_code.co_name == "run"  # A thread's target may be a function of torch.
             else:
                 may_multiply = thread in self._multipliers or _imports_torch(frame)
             if may_multiply and thread != threading.get_ident():

@@ -35,7 +35,8 @@ class Router:
     """
 
     def __init__(self, tuner: Tuner) -> None:
-        self.tuner, self.calls = tuner, 0
+        self.tuner = tuner
+        self.calls = 0
         self.forget()
 
     def forget(self) -> None:
@@ -61,7 +62,9 @@ class Router:
             addend = out
         return self._route(rank, a, b, out, addend, alpha, beta)
 
-    def _add_in_place(self, rank: int, total: Tensor, a: Tensor, b: Tensor, **scalars: Any) -> Tensor | None:
+    def _add_in_place(
+        self, rank: int, total: Tensor, a: Tensor, b: Tensor, **scalars: object
+    ) -> Tensor | None:
         return self._add(rank, total, a, b, out=total, **scalars)
 
     def _scale(
@@ -102,7 +105,9 @@ class Router:
         self.calls += 1
         if out is not None and scales is None and _is_transposed(out, rank, a, b):
             return self._route_transposed(rank, a, b, out, addend, alpha, beta)
-        dtype, shape, other = a.dtype, a.shape, b.shape
+        dtype = a.dtype
+        shape = a.shape
+        other = b.shape
         precision = float32_precision(a.is_cuda) if dtype is torch.float32 else ""
         frozen = self._may_pack and a.is_cpu and _compat.is_frozen_weight(b)
         key: tuple[Any, ...] = (
@@ -130,7 +135,7 @@ class Router:
             try:
                 with plain_torch():
                     return self._first_call(key, gemm, precision, "frozen" if frozen else "")
-            except GemmWarning:  # which the user has made an error
+            except GemmWarning:  # The user has made this warning an error.
                 raise
             except Exception as error:
                 self._routes[key] = _Route(None, None)
@@ -181,7 +186,7 @@ class Router:
             )
             return None
         problem = problem_of(gemm, *flags)
-        if problem is not None and not gemm.beta:  # then even a NaN in the addend is ignored
+        if problem is not None and not gemm.beta:  # With a beta of 0, even a NaN in the addend is ignored.
             problem = problem_of(gemm := gemm._replace(addend=None), *flags)
         if problem is None:
             self._routes[key] = _Route(None, None)
@@ -200,11 +205,13 @@ class Router:
         Tuning saw another length, perhaps, and no padding.
         """
         is_right = spot_check(gemm, problem) if settings.check else lambda: True
-        before, is_done = gemm.out.clone() if gemm.addend is gemm.out else None, False
+        before = gemm.out.clone() if gemm.addend is gemm.out else None
+        is_done = False
         try:
             candidate.kernel(gemm)
-            is_done, fault = is_right(), f"gave a wrong result for {problem}"
-        except torch.OutOfMemoryError:  # which is no fault of the kernel
+            is_done = is_right()
+            fault = f"gave a wrong result for {problem}"
+        except torch.OutOfMemoryError:  # That is no fault of the kernel.
             raise
         except Exception as error:
             fault = f"failed for {problem} ({type(error).__name__}: {error})"

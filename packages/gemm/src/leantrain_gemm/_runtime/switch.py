@@ -26,12 +26,14 @@ from .interception import Interception
 from .routing import Router
 from .withdrawal import Withdrawal
 
-_MOST_FILES = 16  # that stay loaded
+_MOST_FILES = 16  # So many stay loaded.
 
 _lock = threading.RLock()
-_routers: dict[Path, Router] = {}  # the one that was used last comes last
-_requests: dict[object, Router] = {}  # the last one holds
-_interception, _withdrawal, _installed = Interception(), Withdrawal(), ExitStack()
+_routers: dict[Path, Router] = {}  # The one that was used last comes last.
+_requests: dict[object, Router] = {}  # The last one holds.
+_interception = Interception()
+_withdrawal = Withdrawal()
+_installed = ExitStack()
 _settings_seen = ""
 _ENABLE = "enable"
 
@@ -92,7 +94,7 @@ def _request(request: object, path: PathLike | None) -> None:
             listeners.extend((_forget_routes, _install))
             if sys.platform != "win32":
                 os.register_at_fork(after_in_child=_after_a_fork)
-        if _all_settings() != _settings_seen:  # a variable may have changed; a bad one raises here
+        if _all_settings() != _settings_seen:  # A variable may have changed; a bad one raises here.
             _forget_routes()
         if not settings.enabled:
             return
@@ -166,7 +168,8 @@ def log_shown() -> Iterator[None]:
     if not settings.verbose:
         yield
         return
-    handler, level = logging.StreamHandler(sys.stderr), logger.level
+    handler = logging.StreamHandler(sys.stderr)
+    level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:

@@ -4,14 +4,16 @@ from .routing import Router
 
 # What intercepting adds to a product: about 12 microseconds in a tight loop, and 80 on cold caches.
 _ROUTING_SECONDS = 40e-6
-_PATIENCE, _REST = 3, 200  # reviews
+_PATIENCE = 3
+_REST = 200  # This counts reviews.
 
 
 class Withdrawal:
     """Rests the router after some steps in which it cost more than it saved. Then it tries one step again."""
 
     def __init__(self) -> None:
-        self._losses = self._rest = 0
+        self._losses = 0
+        self._rest = 0
         self._before: tuple[Router, int, int, float] | None = None
 
     def is_resting(self) -> bool:
@@ -25,8 +27,10 @@ class Withdrawal:
         usages = list(router.tuner.usages.values())
         saved = sum(usage.calls * usage.seconds_saved_by_a_call() for usage in usages)
         now = router, router.calls, sum(bool(usage.result.choice) for usage in usages), saved
-        before, self._before, self._rest = self._before, now, 0
-        if before is None or before[0] is not router or before[2] != now[2]:  # shapes are still being tuned
+        before = self._before
+        self._before = now
+        self._rest = 0
+        if before is None or before[0] is not router or before[2] != now[2]:  # Shapes are still being tuned.
             self._losses = 0
         elif calls := now[1] - before[1]:
             self._losses = self._losses + 1 if saved - before[3] < calls * _ROUTING_SECONDS else 0

@@ -13,8 +13,10 @@ from torch import Tensor
 from .._gemm import Gemm
 from .._problem import Problem
 
-_SAMPLED_LINES, _LEAST_TERMS = 12, 1024
-_PIECES, _LEAST_PIECE = 16, 4096  # so that comparing needs a fraction of a result
+_SAMPLED_LINES = 12
+_LEAST_TERMS = 1024
+_PIECES = 16
+_LEAST_PIECE = 4096  # Comparing in pieces needs only a fraction of a result's memory.
 
 
 def _precisions(problem: Problem) -> tuple[float, float]:
@@ -23,7 +25,7 @@ def _precisions(problem: Problem) -> tuple[float, float]:
     summing = min(rounding, torch.finfo(torch.float32).eps) * math.sqrt(problem.k)
     if "bf16" in problem.flags:
         rounding = 2**-7
-    elif "tf32" in problem.flags or problem.is_scaled:  # fp8 matrix units add up in about 14 bits
+    elif "tf32" in problem.flags or problem.is_scaled:  # fp8 matrix units add up in about 14 bits.
         rounding = max(rounding, 2**-10)
     return 2 * rounding, 4 * summing
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._gemm import Gemm
 from .._problem import Problem
 
-_PERIOD = 65_521  # a prime, so that neighbouring rows differ
-_ALIGNMENT = 64  # elements
+_PERIOD = 65_521  # This is a prime, so that neighbouring rows differ.
+_ALIGNMENT = 64  # This counts elements.
 
 
 def set_bytes(problem: Problem) -> int:
@@ -25,7 +25,9 @@ class Operands:
     """
 
     def __init__(self, problem: Problem, device: torch.device, copies: int) -> None:
-        self._problem, self._device, self._turn = problem, device, 0
+        self._problem = problem
+        self._device = device
+        self._turn = 0
         self._buffers: list[Tensor] = []
         left, right, result = problem.dtypes
         m, n, k = problem.sizes[1:]
@@ -35,7 +37,8 @@ class Operands:
             1 if "frozen" in problem.flags else copies, (*batch, k, n), right, problem.layout[1]
         )
         self._out = self._copies(copies, (*batch, m, n), result)
-        self._addend = self._scales = None
+        self._addend = None
+        self._scales = None
         if "matrix" in problem.flags:
             self._addend = self._copies(copies, (*batch, m, n), result)
         elif "bias" in problem.flags:
@@ -79,7 +82,8 @@ class Operands:
 
 def _fill(buffer: Tensor, seed: int) -> None:
     """Fill a buffer with a repeating random pattern, since copying is many times faster than drawing."""
-    period, generator = min(len(buffer), _PERIOD), torch.Generator().manual_seed(seed)
+    period = min(len(buffer), _PERIOD)
+    generator = torch.Generator().manual_seed(seed)
     dtype = torch.promote_types(buffer.dtype, torch.float32) if buffer.itemsize > 1 else torch.float32
     pattern = torch.randn(period, generator=generator, dtype=dtype, device="cpu").to(buffer)
     whole = len(buffer) - len(buffer) % period

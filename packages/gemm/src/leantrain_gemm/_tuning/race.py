@@ -15,10 +15,11 @@ from .._gemm import DEFAULT
 # Evidence is the likelihood ratio of "wins this share of rounds" to "wins half". For a kernel that is no
 # better, the chance that it ever reaches x is at most 1/x, whatever the noise (Ville's inequality).
 _WINNING_SHARE = 0.85
-_TO_REPLACE, _TO_PRUNE = 200, 8
-_RACING_SHARE = 1 / 3  # of the limits
+_TO_REPLACE = 200
+_TO_PRUNE = 8
+_RACING_SHARE = 1 / 3  # The race may take this share of the limits.
 
-Sampler = Callable[[], float]  # runs a kernel, and gives its seconds
+Sampler = Callable[[], float]  # A sampler runs a kernel, and returns its seconds.
 
 
 class Limits(NamedTuple):
@@ -70,12 +71,14 @@ def race(samplers: Mapping[str, Sampler], limits: Limits, min_gain: float) -> Ou
             for name in alive
             if math.isfinite(times[name][-1])
             and (name == leader or limits.allow(times[name], _RACING_SHARE))
-            and min(ratios(name, leader)) < 1 + 2 / len(times[name]) ** 1.5  # not hopeless
+            # The candidate still has a chance.
+            and min(ratios(name, leader)) < 1 + 2 / len(times[name]) ** 1.5
             and _evidence([ratio > 1 for ratio in ratios(name, leader)]) < _TO_PRUNE
             and _evidence([ratio * (1 + min_gain) > 1 for ratio in ratios(name, DEFAULT)]) < _TO_PRUNE
         ]
 
-    finalist, wins = min(alive, key=relative, default=DEFAULT), list[bool]()
+    finalist = min(alive, key=relative, default=DEFAULT)
+    wins = list[bool]()
     while finalist != DEFAULT and limits.allow(times[DEFAULT]) and limits.allow(times[finalist]):
         run_round([DEFAULT, finalist])
         wins.append(times[finalist][-1] * (1 + min_gain) < times[DEFAULT][-1])

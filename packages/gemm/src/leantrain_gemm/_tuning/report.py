@@ -11,7 +11,7 @@ from .tuner import ResultUsage
 
 class ReportLine(NamedTuple):
     problem: Problem
-    choice: str  # empty if the shape is not tuned
+    choice: str  # This is empty if the shape is not tuned.
     default_ms: float
     chosen_ms: float
     calls: int

@@ -42,7 +42,7 @@ def stopwatch_for(device: torch.device) -> Stopwatch:
             from .._candidates.triton_gemm import instruction_cache_flush
 
             return Stopwatch(device, instruction_cache_flush(device))
-        except Exception as error:  # as when Triton or its C compiler is missing
+        except Exception as error:  # Triton or its C compiler may be missing.
             warnings.warn(f"The instruction cache is not flushed: {error}", GemmWarning, stacklevel=2)
     return Stopwatch(device)
 

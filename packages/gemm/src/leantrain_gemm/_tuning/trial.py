@@ -19,8 +19,8 @@ from .operands import Operands, set_bytes
 from .race import Limits, race
 from .stopwatch import stopwatch_for
 
-_SAMPLES_NEEDED = 20  # for a race and its confirmation
-_SCALARS = ((1.0, 1.0), (-0.5, 1.5))  # alpha and beta
+_SAMPLES_NEEDED = 20  # A race and its confirmation take so many.
+_SCALARS = ((1.0, 1.0), (-0.5, 1.5))  # These are pairs of alpha and beta.
 
 
 def measure(problem: Problem, device: torch.device, candidates: dict[str, Candidate]) -> Result:
@@ -38,7 +38,9 @@ def measure(problem: Problem, device: torch.device, candidates: dict[str, Candid
 
 class _Trial:
     def __init__(self, problem: Problem, device: torch.device, candidates: dict[str, Candidate]) -> None:
-        self.problem, self.device, self.candidates = problem, device, dict(candidates)
+        self.problem = problem
+        self.device = device
+        self.candidates = dict(candidates)
         self.stopwatch = stopwatch_for(device)
         self.verdicts: dict[str, float | str] = {}
         self.notes: dict[str, str] = {}
@@ -52,7 +54,7 @@ class _Trial:
         """Return the bytes left for operands, beside the check's reference and a kernel's workspace."""
         workspace = min(settings.workspace_mib * MIB, 4 * set_bytes(part))
         if self.device.type == "cpu" and part.dtypes[2].itemsize < 4:
-            workspace = max(workspace, 2 * part.nbytes[2])  # oneDNN may add up the whole result in float32
+            workspace = max(workspace, 2 * part.nbytes[2])  # oneDNN may add up the whole result in float32.
         return settings.scratch_mib * MIB - 1.25 * part.nbytes[2] - workspace
 
     def _part_within_limits(self) -> Problem:
@@ -76,7 +78,7 @@ class _Trial:
         try:
             yield
         except torch.OutOfMemoryError:
-            raise  # says nothing about the kernel
+            raise  # That says nothing about the kernel.
         except Exception as error:
             self._withdraw(name, FAILED, f"{type(error).__name__}: {error}")
 
@@ -93,7 +95,7 @@ class _Trial:
                 if note := candidate.prepare(self.operands.for_checking()):
                     self.notes[name] = note
                 if not settings.check:
-                    candidate.kernel(self.operands.for_checking())  # a first call is slow
+                    candidate.kernel(self.operands.for_checking())  # A first call is slow.
 
     def check(self) -> None:
         for alpha, beta in _SCALARS[: 1 if self.problem.is_scaled else None]:
@@ -105,7 +107,7 @@ class _Trial:
                     if not agrees(gemm.out, expected, self.part):
                         self._withdraw(name, WRONG, "Its result differs from torch's.")
                 if name not in self.candidates:
-                    self.operands.refill()  # it may have written anywhere
+                    self.operands.refill()  # It may have written anywhere.
             del expected
 
     def race(self) -> Result:

@@ -27,7 +27,9 @@ class ResultUsage:
     """Counts the calls that a tuning result served in this process, and the time that finding it took."""
 
     def __init__(self, result: Result, calls: int = 0) -> None:
-        self.result, self.calls, self.tuning_seconds = result, calls, 0.0
+        self.result = result
+        self.calls = calls
+        self.tuning_seconds = 0.0
 
     def seconds_saved_by_a_call(self) -> float:
         result = self.result
@@ -49,7 +51,7 @@ class Tuner:
         self._index()
 
     def after_a_fork(self) -> None:
-        self._lock = threading.RLock()  # the thread that may have held the old one is gone
+        self._lock = threading.RLock()  # The thread that may have held the old one is gone.
 
     def refresh(self) -> bool:
         """Read the file again if another process or a person has changed it, and tell whether one had."""
@@ -76,7 +78,8 @@ class Tuner:
         with self._lock:
             result, seconds = self._result_for(problem, device, tune)
             usage = self.usages.setdefault((result.machine, result.problem), ResultUsage(result))
-            usage.result, usage.tuning_seconds = result, usage.tuning_seconds + seconds
+            usage.result = result
+            usage.tuning_seconds = usage.tuning_seconds + seconds
         candidate = candidates_for(problem, device).get(result.choice)
         if result.choice not in ("", DEFAULT, *candidates_for(result.problem, device)):
             self.warn(f"The kernel {result.choice} is absent or excluded, so torch's own runs in its place.")
@@ -90,7 +93,7 @@ class Tuner:
             pending = [] if torch.are_deterministic_algorithms_enabled() else list(self._pending)
             for problem, device in pending:
                 del self._pending[problem, device]
-                self.usages.pop((machine_of(device), problem), None)  # its calls so far saved nothing
+                self.usages.pop((machine_of(device), problem), None)  # Its calls so far saved nothing.
                 self.choose(problem, device, tune=True)
                 if time.monotonic() >= deadline:
                     break
@@ -100,7 +103,7 @@ class Tuner:
         machine = machine_of(device)
         known = self._find(problem, machine)
         if known is None or not known.choice:
-            self.refresh()  # another rank may have tuned it by now
+            self.refresh()  # Another rank may have tuned it by now.
             known = self._find(problem, machine)
         result = known or Result(machine, problem)
         if not result.choice:

@@ -62,10 +62,10 @@ def _flatten(formula: Formula) -> Formula:
 
 
 def _map_traced(function: Callable[..., Tensor], formulas: Sequence[Formula], mask: Tensor | None) -> Tensor:
-    from torch.utils.checkpoint import checkpoint  # slow to import on older releases
+    from torch.utils.checkpoint import checkpoint  # This is slow to import on older releases.
 
     tokens = formulas[0].shape[0]
-    size = tokens // _TRACED_CHUNKS + 2  # never 0 or 1, which the compiler would specialise on
+    size = tokens // _TRACED_CHUNKS + 2  # The size is never 0 or 1, on which the compiler would specialise.
 
     def run(rows: Tensor) -> Tensor:
         return function(*[f.with_inputs([t[rows] for t in f.inputs]).evaluate() for f in formulas])
@@ -91,8 +91,10 @@ class _ChunkLoop:
         counted: Tensor | None = None,
         temporaries: int = 0,
     ) -> None:
-        self.function, self.roots = function, [(formula.root, formula.device) for formula in formulas]
-        self.tokens, self.device = formulas[0].shape[0], formulas[0].device
+        self.function = function
+        self.roots = [(formula.root, formula.device) for formula in formulas]
+        self.tokens = formulas[0].shape[0]
+        self.device = formulas[0].device
         self.autocast = autocast_dtype(self.device)
         self.input_needs = [tensor.requires_grad for formula in formulas for tensor in formula.inputs]
         self.trainable = trainable_tensors(formulas)
@@ -113,7 +115,7 @@ class _ChunkLoop:
             if result is None:
                 result = part.new_zeros(self.tokens, *part.shape[1:])
             result[rows] = part
-        assert result is not None  # even no tokens split into one, empty, chunk
+        assert result is not None  # Even no tokens split into one, empty, chunk.
         return result
 
     def backward(self, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor | None]:
@@ -134,7 +136,8 @@ class _ChunkLoop:
         return [*(totals.get(i) for i in range(len(inputs))), *evaluator.totals.values()]
 
     def _whole(self, *tensors: Tensor) -> Tensor:
-        rows, count = torch.cat(self.chunks), len(self.input_needs)
+        rows = torch.cat(self.chunks)
+        count = len(self.input_needs)
         evaluator = Evaluator(dict(zip(map(id, self.trainable), tensors[count:], strict=True)))
         part = self._run(evaluator, [tensor[rows.to(tensor.device)] for tensor in tensors[:count]])
         return part.new_zeros(self.tokens, *part.shape[1:]).index_copy(0, rows, part)
@@ -170,7 +173,8 @@ class _AccumulatingEvaluator(Evaluator):
 
     def backward(self, output: Tensor, upstream: Tensor, inputs: list[Tensor]) -> list[Tensor | None]:
         """Add this chunk's share to the totals, and return the gradients of `inputs`."""
-        projections, self.projections = self.projections, []
+        projections = self.projections
+        self.projections = []
         if not output.requires_grad:
             return [None] * len(inputs)
         by = [*self.leaves.values(), *(result for result, _, _ in projections), *inputs]

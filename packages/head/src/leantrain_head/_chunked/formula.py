@@ -28,9 +28,13 @@ class Node:
         kwargs: dict[str, Any] | None = None,
         autocast: torch.dtype | None = None,
     ) -> None:
-        self.name, self.function, self.args, self.kwargs = name, function, tuple(args), kwargs or {}
+        self.name = name
+        self.function = function
+        self.args = tuple(args)
+        self.kwargs = kwargs or {}
         self.autocast = autocast
-        self._trained = [tensor for tensor in self._own_tensors() if tensor.requires_grad]  # as of now
+        # Parameters may be frozen later, so this is decided now.
+        self._trained = [tensor for tensor in self._own_tensors() if tensor.requires_grad]
 
     def count(self) -> int:
         return 1 + sum([arg.count() for arg in self.args if isinstance(arg, Node)])
@@ -56,7 +60,7 @@ class Node:
                 found.append(arg)
         return found
 
-    def is_like(self, other: Any) -> bool:
+    def is_like(self, other: object) -> bool:
         """Tell whether another node does the same to its per-token inputs."""
         if not isinstance(other, Node) or len(self.args) != len(other.args):
             return False
@@ -76,13 +80,11 @@ class Formula:
     def __init__(
         self, root: Node, inputs: Sequence[Tensor], classes: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.root, self.inputs, self.classes, self.dtype, self.device = (
-            root,
-            tuple(inputs),
-            classes,
-            dtype,
-            device,
-        )
+        self.root = root
+        self.inputs = tuple(inputs)
+        self.classes = classes
+        self.dtype = dtype
+        self.device = device
 
     @staticmethod
     def of(tensor: Tensor) -> "Formula":

@@ -13,7 +13,8 @@ class LayerAsItWas:
     """Holds the attributes of a layer's modules, and puts them in place for the time of a call."""
 
     def __init__(self, layer: nn.Module, forward: Callable[[Tensor], Tensor], classes: int) -> None:
-        self._forward, self.parameters = forward, list(layer.parameters())
+        self._forward = forward
+        self.parameters = list(layer.parameters())
         tables = [vars(module) for module in layer.modules()]
         inner = [item for table in tables for item in table.values() if isinstance(item, dict | list | set)]
         self._contents = [(container, content_of(container)) for container in (*tables, *inner)]

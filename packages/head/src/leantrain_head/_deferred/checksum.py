@@ -45,7 +45,8 @@ class WeightGuard(Checksum):
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._writes = tensor, write_count(tensor)
+        self.tensor = tensor
+        self._writes = write_count(tensor)
         self.row_sums = self._sums_now()
         self.still_holds: Callable[[], bool] | None = None
 
@@ -91,8 +92,7 @@ def _sum_bits(tensor: Tensor) -> Tensor:
 
 
 _checksum_op = define_op(
-    "checksums",
-    "(Tensor tensor) -> Tensor",
+    "checksums(Tensor tensor) -> Tensor",
     run=_sum_bits,
     shapes=lambda tensor: tensor.new_empty(_row_count(tensor), dtype=torch.int64),
 )

@@ -19,12 +19,12 @@ class HeadPass:
         self.chunk_bytes = chunk_bytes
         self.owner: nn.Module | None = None  # This is the model, until the head is called.
         self.for_loss = for_loss
-        self.reported = reported  # shared with the other passes of this model
+        self.reported = reported  # The other passes of this model share this list.
         self.expects_chunking = for_loss or torch.is_grad_enabled()
-        self.accounted_for = False  # something was chunked, or the reason why not is known
+        self.accounted_for = False  # Something was chunked, or the reason why not is known.
         self.backward_hooks: list[Callable[..., Any]] = []
         # In the eager forward of a step with labels, nothing may wait for the device or sum a weight.
-        self.is_hurried = for_loss and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        self.must_not_wait = for_loss and torch.is_grad_enabled() and not torch.compiler.is_compiling()
         self.expectation: Expectation | None = None
         self._guards: list[WeightGuard] = []
 
@@ -37,14 +37,15 @@ class HeadPass:
         self.owner = None
 
     def guard(self, weight: Tensor) -> Checksum:
-        if not self.is_hurried or torch.compiler.is_compiling() or weight.numel() == 0:
+        if not self.must_not_wait or torch.compiler.is_compiling() or weight.numel() == 0:
             return Checksum(weight)
         self._guards.append(guard := WeightGuard(weight))
         return guard
 
     def end_the_forward(self) -> None:
         """From here on, whoever reads the logits wants them, and may have changed the weights."""
-        self.expects_chunking = self.is_hurried = False
+        self.expects_chunking = False
+        self.must_not_wait = False
         while self._guards:
             self._guards.pop().close()
 
@@ -52,7 +53,8 @@ class HeadPass:
         """Warn, once for each reason, that logits which should have been chunked were computed whole."""
         if not self.expects_chunking:
             return
-        self.accounted_for, self.expects_chunking = True, False
+        self.accounted_for = True
+        self.expects_chunking = False
         if torch.compiler.is_compiling():
             warn_of_full_logits(reason)
         elif reason not in self.reported:

@@ -142,10 +142,8 @@ def distillation_loss(
     check_reduction(reduction, denominator)
     if not 0 < beta < 1:
         raise ValueError(f"beta must lie strictly between 0 and 1, got {beta}; its limits are the two KLs.")
-    (students, student_source), (teachers, teacher_source) = (
-        formula_and_source("student", student),
-        formula_and_source("teacher", teacher),
-    )
+    (students, student_source) = formula_and_source("student", student)
+    (teachers, teacher_source) = formula_and_source("teacher", teacher)
     if teachers.shape != students.shape or teachers.device != students.device:
         raise ValueError(
             f"teacher is {teachers.shape} on {teachers.device} but student is {students.shape} on "
@@ -159,7 +157,8 @@ def distillation_loss(
 
     def diverge(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
         dtype = accumulation_dtype(student_logits.dtype)
-        log_q, log_p = student_logits.log_softmax(-1, dtype), teacher_logits.log_softmax(-1, dtype)
+        log_q = student_logits.log_softmax(-1, dtype)
+        log_p = teacher_logits.log_softmax(-1, dtype)
         if divergence != "jensen_shannon":
             return _kl(log_p, log_q) if divergence == "forward_kl" else _kl(log_q, log_p)
         mixture = torch.lerp(log_q.exp(), log_p.exp(), beta)

@@ -25,7 +25,7 @@ class Operation(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def argument(self, position: int, name: str, default: Any = None) -> Any:
+    def argument(self, position: int, name: str, default: object = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
@@ -193,9 +193,13 @@ def _contiguous(source: LogitsSource, op: Operation) -> LogitsSource:
 def _as_view(
     view: LogitsSource, base: LogitsSource, function: Callable[..., Tensor], args: tuple[Any, ...]
 ) -> LogitsSource:
-    view.base, view.view, view.contiguous = base, (function, args), base.contiguous
-    view.writes, view.writes_known = base.writes, base.writes_known
-    view.aliased = base.aliased = True
+    view.base = base
+    view.view = (function, args)
+    view.contiguous = base.contiguous
+    view.writes = base.writes
+    view.writes_known = base.writes_known
+    view.aliased = True
+    base.aliased = True
     return view
 
 
@@ -238,9 +242,11 @@ def _index(source: LogitsSource, op: Operation) -> LogitsSource | None:
         return None
     dimensions = sum([_dimensions_indexed(item) for item in index])
     if dimensions == len(formula.shape) or any([item is Ellipsis for item in index[:-1]]):
-        tokens, classes = index[:-1], index[-1]
+        tokens = index[:-1]
+        classes = index[-1]
     else:
-        tokens, classes = index, slice(None)
+        tokens = index
+        classes = slice(None)
     if not isinstance(classes, slice):
         return None
     formula = formula.with_inputs([tensor[(*tokens, slice(None))] for tensor in formula.inputs])
@@ -256,7 +262,8 @@ def _index(source: LogitsSource, op: Operation) -> LogitsSource | None:
 
 def _select(source: LogitsSource, op: Operation) -> LogitsSource | None:
     """Do `select`, `index_select` and `narrow` along the tokens, as indexing."""
-    dim, ndim = op.argument(1, "dim"), len(source.formula.shape)
+    dim = op.argument(1, "dim")
+    ndim = len(source.formula.shape)
     item = op.argument(2, "start" if op.name == "narrow" else "index")
     if not isinstance(dim, int) or not -ndim <= dim < ndim or dim % ndim == ndim - 1:
         return None
@@ -271,11 +278,14 @@ def _select(source: LogitsSource, op: Operation) -> LogitsSource | None:
 
 def _split(source: LogitsSource, op: Operation) -> list[LogitsSource] | None:
     """Cut along the tokens, as `unbind`, `split`, `chunk` and `tensor_split` do."""
-    shape, unbinds = source.formula.shape, op.name == "unbind"
+    shape = source.formula.shape
+    unbinds = op.name == "unbind"
     dim = op.argument(1 if unbinds else 2, "dim", 0)
     if not isinstance(dim, int) or not -len(shape) <= dim < len(shape) or dim % len(shape) == len(shape) - 1:
         return None
-    dim, start, parts = dim % len(shape), 0, []
+    dim = dim % len(shape)
+    start = 0
+    parts = []
     for piece in op.function(_shaped_like(source.formula), *op.args[1:], **op.kwargs):
         end = start + (1 if unbinds else piece.shape[dim])
         index = (*[slice(None)] * dim, start if unbinds else slice(start, end))
@@ -284,11 +294,12 @@ def _split(source: LogitsSource, op: Operation) -> list[LogitsSource] | None:
     return [part for part in parts if part is not None] if start == shape[dim] else None
 
 
-def _join(sources: Any, op: Operation) -> LogitsSource | None:
+def _join(sources: object, op: Operation) -> LogitsSource | None:
     """Put together along the tokens what one formula gives on several inputs, as `stack` and `cat` do."""
     if not isinstance(sources, list) or not all([isinstance(each, LogitsSource) for each in sources]):
         return None
-    first, dim = sources[0].formula, op.argument(1, "dim", op.kwargs.get("axis", 0))
+    first = sources[0].formula
+    dim = op.argument(1, "dim", op.kwargs.get("axis", 0))
     ndim = len(first.shape) + (op.name == "stack")
     if not isinstance(dim, int) or not -ndim <= dim < ndim or dim % ndim == ndim - 1:
         return None
@@ -310,7 +321,7 @@ def _join(sources: Any, op: Operation) -> LogitsSource | None:
     return _combine(sources, first.with_inputs(inputs))
 
 
-def _dimensions_indexed(item: Any) -> int:
+def _dimensions_indexed(item: object) -> int:
     if isinstance(item, list):
         return _dimensions_indexed(torch.tensor(item))
     if isinstance(item, Tensor):
@@ -371,14 +382,16 @@ def _best(source: LogitsSource, op: Operation) -> Any:
         options["k"] = op.argument(1, "k")
     else:
         options = {"keepdim": True}
-    find, formula = getattr(torch, op.name), source.checked_formula().detach()
+    find = getattr(torch, op.name)
+    formula = source.checked_formula().detach()
     indices = map_chunks(
         lambda logits: find(logits, dim=-1, **options)[1], [formula], source.head_pass.chunk_bytes
     )
     values = _gather(source, Operation("gather", torch.gather, (source, -1, indices), {}))
     assert values is not None
     if op.name != "topk" and not op.argument(2, "keepdim"):
-        values, indices = values.squeeze(-1), indices.squeeze(-1)
+        values = values.squeeze(-1)
+        indices = indices.squeeze(-1)
     return getattr(torch.return_types, op.name)((source.hand_out(values), indices))
 
 
@@ -393,7 +406,8 @@ def _gather(source: LogitsSource, op: Operation) -> Tensor | None:
 
 
 def _cross_entropy(source: LogitsSource, op: Operation) -> Tensor | None:
-    formula, target = source.checked_formula(), op.argument(1, "target")
+    formula = source.checked_formula()
+    target = op.argument(1, "target")
     if op.name == "nll_loss":
         if formula.root.name != "log_softmax":
             return None

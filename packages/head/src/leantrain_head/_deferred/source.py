@@ -23,7 +23,8 @@ class HookWatch:
     """Tells whether someone waits for the gradient of some logits, and whether a result passes them by."""
 
     def __init__(self) -> None:
-        self.is_hooked = self.is_passed = False
+        self.is_hooked = False
+        self.is_passed = False
 
 
 def _refuse_ignored_hooks(passed: list[HookWatch], gradient: Tensor | None) -> None:
@@ -36,7 +37,8 @@ class LogitsSource:
 
     def __init__(self, formula: Formula, checksums: Sequence[Checksum], head_pass: HeadPass) -> None:
         self.formula = formula if torch.is_grad_enabled() else formula.detach()
-        self.checksums, self.head_pass = tuple(checksums), head_pass
+        self.checksums = tuple(checksums)
+        self.head_pass = head_pass
         self.values: Tensor | None = None
         # A view takes its values from its base, so that a write to either shows in both.
         self.base: LogitsSource | None = None
@@ -46,9 +48,9 @@ class LogitsSource:
         # All aliases share one list of the writes to any of them. Only the writer's formula has the last.
         self.writes: list[tuple[Callable[[Tensor], Tensor], Callable[..., Tensor], tuple[Any, ...]]] = []
         self.writes_known = 0
-        self.unwritten: Formula | None = None  # of a base, from before those writes
+        self.unwritten: Formula | None = None  # A base keeps its formula from before those writes here.
         self.hooks = HookWatch()
-        self.earlier_hooks: list[HookWatch] = []  # of the logits that these were made from
+        self.earlier_hooks: list[HookWatch] = []  # These belong to the logits from which this one was made.
 
     def is_computed(self) -> bool:
         """Tell whether the values exist, or are the only way to see what was written to an alias."""
@@ -71,7 +73,8 @@ class LogitsSource:
     def _path_from_the_base(self) -> Callable[[Tensor], Tensor]:
         if self.base is None or self.view is None:
             return lambda values: values
-        before, (function, args) = self.base._path_from_the_base(), self.view
+        before = self.base._path_from_the_base()
+        (function, args) = self.view
         return lambda values: function(before(values), *args)
 
     def hand_out(self, result: Tensor, *, is_own_values: bool = False) -> Tensor:
@@ -85,12 +88,12 @@ class LogitsSource:
 
     def checked_formula(self) -> Formula:
         for checksum in self.checksums:
-            checksum.assert_unchanged(on_the_device=self.head_pass.is_hurried)
+            checksum.assert_unchanged(on_the_device=self.head_pass.must_not_wait)
         return self.formula
 
     def loss_options(self) -> dict[str, Any]:
         """Return what `head_cross_entropy` takes from the pass."""
-        if not self.head_pass.is_hurried or torch.compiler.is_compiling():
+        if not self.head_pass.must_not_wait or torch.compiler.is_compiling():
             return {"chunk_bytes": self.head_pass.chunk_bytes}
         head_pass = self.head_pass
         return {

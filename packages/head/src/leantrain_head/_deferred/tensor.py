@@ -69,7 +69,11 @@ class DeferredLogits(Tensor):
     @classmethod
     @compiled_if_dynamo_traces_subclasses
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return _dispatch(func, tuple(args), kwargs or {})
 
@@ -94,14 +98,22 @@ class _EagerLogits(DeferredLogits):
     @classmethod
     @never_compiled
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return _dispatch(func, tuple(args), kwargs or {})
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: tuple[type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         # Autograd is off at this depth, so these values must not be kept for later use.
         def values(logits: _EagerLogits) -> Tensor:
@@ -135,7 +147,8 @@ class _EagerLogits(DeferredLogits):
             history = self.grad_fn
         if history is not self.own_history and is_inert_ddp_sink(history):
             # It copied the logits with autograd off. Bypassing it only takes switching that on again.
-            self.source.formula, self.own_history = self.source.formula.before_last_step(), history
+            self.source.formula = self.source.formula.before_last_step()
+            self.own_history = history
         return torch.is_grad_enabled() and history is not self.own_history
 
 
@@ -191,7 +204,7 @@ def _dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     name = operation_name(function)
     if name.startswith("."):
         reads_values = name in _PROPERTIES_WITH_VALUES or args[0].source.values is not None
-        traced_form = type(args[0]) is DeferredLogits  # whose NaN is outside the autograd graph
+        traced_form = type(args[0]) is DeferredLogits  # Its NaN is outside the autograd graph.
         if name == ".requires_grad" and traced_form and not (reads_values or dynamo_is_inspecting()):
             return args[0].source.formula.requires_grad
     else:
@@ -208,7 +221,8 @@ def _dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     listed = args[0] if args and isinstance(args[0], (list, tuple)) else ()
     deferred = [arg for arg in (*args, *listed, *kwargs.values()) if isinstance(arg, DeferredLogits)]
     if deferred and all([logits.pending_source() is not None for logits in deferred]):
-        first, head_pass = deferred[0], deferred[0].source.head_pass
+        first = deferred[0]
+        head_pass = deferred[0].source.head_pass
         if name == "register_hook" and _is_machinery(args[1]):
             if is_fsdp_hook(args[1]):
                 head_pass.backward_hooks.append(args[1])
@@ -242,7 +256,7 @@ def _derived(source: LogitsSource, parents: list[DeferredLogits]) -> DeferredLog
     return defer(source)
 
 
-def _source_of(arg: Any) -> Any:
+def _source_of(arg: object) -> Any:
     if isinstance(arg, (list, tuple)) and any([isinstance(item, DeferredLogits) for item in arg]):
         return [_source_of(item) for item in arg]
     return arg.source if isinstance(arg, DeferredLogits) else arg
@@ -253,7 +267,8 @@ class _PlaceInGraph(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, source: LogitsSource, kind: tuple[Any, ...], *parents: Tensor) -> Tensor:
-        ctx.source, ctx.parent_count = source, len(parents)
+        ctx.source = source
+        ctx.parent_count = len(parents)
         ctx.set_materialize_grads(False)
         logits: _EagerLogits = tensor_without_storage(_EagerLogits, *kind)
         logits.source = source
@@ -271,9 +286,9 @@ class _PlaceInGraph(torch.autograd.Function):
 
 class _WithHistoryOf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, values: list[Tensor]) -> Tensor:
+    def forward(ctx: object, logits: Tensor, values: list[Tensor]) -> Tensor:
         return values[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, upstream: Tensor) -> tuple[Tensor, None]:
         return upstream, None

@@ -71,12 +71,13 @@ class _TokenValuesFunction(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         operands = Operands(hidden, weight, bias, target, class_weight)
         summary = ops.forward(operands, settings, needs)
-        ctx.settings, ctx.needs = settings, needs
+        ctx.settings = settings
+        ctx.needs = needs
         if torch.compiler.is_compiling():
             ctx.save_for_backward(*operands, summary)
         else:
             ctx.save_for_backward(*operands)
-            ctx.summary = summary  # out of reach of hooks that would put a copy in its place
+            ctx.summary = summary  # Here it is out of reach of hooks that would put a copy in its place.
             ctx.set_materialize_grads(False)
         return *token_values(summary), Summary(*summary.unbind()).predicted.long()
 
@@ -116,7 +117,8 @@ class _LossSumFunction(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         operands = Operands(hidden, weight, bias, target, class_weight)
         summary, *gradients = ops.at_once(operands, settings, needs)
-        ctx.settings, ctx.needs = settings, needs
+        ctx.settings = settings
+        ctx.needs = needs
         if torch.compiler.is_compiling():
             ctx.save_for_backward(*gradients)
         else:
@@ -138,7 +140,8 @@ class _LossSumFunction(torch.autograd.Function):
         note_a_chunked_loss()
         # Scaled in place and handed over, so that no second weight-sized tensor exists.
         # Another backward through a retained graph has to make them again.
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         gradients = gradients or ops.at_once(Operands(*ctx.saved_tensors), ctx.settings, ctx.needs)[1:]
         return _to_inputs([gradient.mul_(scale) for gradient in gradients], ctx.needs)
 
@@ -147,7 +150,8 @@ def _with_a_graph(
     ctx: Any, result_of: Callable[[TokenValues], Tensor], upstream: Tensor
 ) -> tuple[Tensor | None, ...]:
     """Do a backward in plain operators, on the full logits."""
-    operands, settings = Operands(*ctx.saved_tensors[:5]), ctx.settings
+    operands = Operands(*ctx.saved_tensors[:5])
+    settings = ctx.settings
     if settings.group is not None:
         raise RuntimeError(
             "A loss over a sharded vocabulary has no second derivative. Gather the weight for that step."

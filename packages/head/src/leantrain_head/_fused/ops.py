@@ -63,20 +63,17 @@ def _at_once_shapes(operands: Operands, settings: Settings, needs: Sequence[bool
 
 
 _forward_op = define_op(
-    "summarize",
-    f"({_ARGUMENTS}) -> Tensor",
+    f"summarize({_ARGUMENTS}) -> Tensor",
     run=lambda *flat: run_forward(*_regroup(flat)),
     shapes=lambda *flat: _summary_shape(*_regroup(flat)),
 )
 _backward_op = define_op(
-    "differentiate",
-    f"({_ARGUMENTS}, Tensor summary, Tensor upstream) -> (Tensor, Tensor, Tensor)",
+    f"differentiate({_ARGUMENTS}, Tensor summary, Tensor upstream) -> (Tensor, Tensor, Tensor)",
     run=lambda *flat: tuple(run_backward(*_regroup(flat))),
     shapes=lambda *flat: _backward_shapes(*_regroup(flat)[:3]),
 )
 _at_once_op = define_op(
-    "sum_at_once",
-    f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"sum_at_once({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     run=lambda *flat: tuple(run_at_once(*_regroup(flat))),
     shapes=lambda *flat: _at_once_shapes(*_regroup(flat)),
 )

@@ -1,7 +1,7 @@
 """Find *room* for a sweep's tiles, and keep as many of them for backward as there is room for.
 
 There are two places. The *scratch* is the memory that `chunk_bytes` allows. And the weight's gradient, which
-nothing fills until backward, *lodges* the first tiles: each beyond what is written while it is still needed.
+nothing fills until backward, holds the first tiles: each beyond what is written while it is still needed.
 """
 
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._tiling import ALIGNMENT, Tiling
 
-Place = tuple[int, int]  # of a tile: its first column and its first row
+Place = tuple[int, int]  # This is a tile's first column and its first row.
 
 
 class Room:
@@ -25,26 +25,31 @@ class Room:
         keeps: bool,
         gradient: Tensor | None = None,
     ) -> None:
-        """Without `keeps`, all tiles take turns in one slot. `gradient` may lodge some."""
-        self.tiling, self._dtype, self._device = tiling, dtype, weight.device
+        """Without `keeps`, all tiles take turns in one slot. `gradient` may hold some."""
+        self.tiling = tiling
+        self._dtype = dtype
+        self._device = weight.device
         self._stride = tiling.columns + (-tiling.columns % ALIGNMENT if tiling.columns > ALIGNMENT else 0)
-        self.lodged = {} if gradient is None else self._lodgings(tokens, gradient)
+        self.in_the_gradient = {} if gradient is None else self._places_in(tokens, gradient)
         self.gradient = gradient
         self.strips = range(0, len(weight), tiling.columns)
         self.blocks = range(0, tokens, tiling.rows)
         others = [
-            (column, row) for column in self.strips for row in self.blocks if (column, row) not in self.lodged
+            (column, row)
+            for column in self.strips
+            for row in self.blocks
+            if (column, row) not in self.in_the_gradient
         ]
         # The last tile is in the slot that those which are not kept have used before it.
         self._slots = {place: slot for slot, place in enumerate(others[::-1][: tiling.slots if keeps else 0])}
         self._scratch: Tensor | None = None
 
     def holds(self, place: Place) -> bool:
-        return place in self.lodged or place in self._slots
+        return place in self.in_the_gradient or place in self._slots
 
     def tile(self, place: Place, rows: int, columns: int, *, by_columns: bool) -> Tensor:
-        if place in self.lodged:
-            memory = self.lodged[place]
+        if place in self.in_the_gradient:
+            memory = self.in_the_gradient[place]
         else:
             if self._scratch is None:
                 shape = max(1, len(self._slots)), self.tiling.rows * self._stride
@@ -56,15 +61,17 @@ class Room:
 
     def strips_for_backward(self) -> list[int]:
         """Order the strips so that no kept tile is overwritten. Take each strip's blocks backwards."""
-        lodged = [column for column in self.strips if (column, 0) in self.lodged]
-        return [*lodged, *self.strips[len(lodged) :][::-1]]
+        in_the_gradient = [column for column in self.strips if (column, 0) in self.in_the_gradient]
+        return [*in_the_gradient, *self.strips[len(in_the_gradient) :][::-1]]
 
-    def give_up(self, *, lodged_too: bool) -> None:
-        self._slots, self._scratch = {}, None
-        if lodged_too:
-            self.lodged, self.gradient = {}, None
+    def give_up(self, *, in_the_gradient_too: bool) -> None:
+        self._slots = {}
+        self._scratch = None
+        if in_the_gradient_too:
+            self.in_the_gradient = {}
+            self.gradient = None
 
-    def _lodgings(self, tokens: int, gradient: Tensor) -> dict[Place, Tensor]:
+    def _places_in(self, tokens: int, gradient: Tensor) -> dict[Place, Tensor]:
         rows, columns, _ = self.tiling
         memory = gradient.view(-1).view(torch.uint8)
         written = columns * gradient.shape[1] * gradient.element_size()

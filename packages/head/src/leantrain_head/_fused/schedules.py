@@ -30,7 +30,8 @@ from .._whole import note_a_chunked_loss
 from .room import Room
 from .sweep import Kept, Operands, Sweep
 
-_TERMS = slice(Coefficients._fields.index("softmax"), None)  # those that are in units of the gradient
+# These coefficients are in units of the gradient.
+_TERMS = slice(Coefficients._fields.index("softmax"), None)
 
 
 class _Waiting(NamedTuple):
@@ -47,7 +48,8 @@ _waiting: defaultdict[torch.device, MutableMapping[torch.UntypedStorage, _Waitin
 
 def run_forward(operands: Operands, settings: Settings, needs: Sequence[bool]) -> Tensor:
     """Return the summary, and prepare the gradients that `needs` asks for: of hidden, weight and bias."""
-    sweep, (_, weight, _, target, _) = _start(operands, settings, needs), operands
+    sweep = _start(operands, settings, needs)
+    (_, weight, _, target, _) = operands
     keeps = any(needs[1:]) or (needs[0] and not suits_exponentials(settings))
 
     def over(counted: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def run_forward(operands: Operands, settings: Settings, needs: Sequence[bool]) -
             room = _room_for_all(sweep, len(counted), keeps=keeps, gradient=gradient)
             summary[:, counted], kept = sweep.forward(*sweep.tokens_at(counted), room)
             if not keeps:
-                room.give_up(lodged_too=True)
+                room.give_up(in_the_gradient_too=True)
             if any(needs):
                 _waiting[sweep.device][summary.untyped_storage()] = _Waiting(counted, kept)
         return summary
@@ -76,22 +78,23 @@ def run_backward(
     waiting = _waiting[summary.device].pop(summary.untyped_storage(), None)
     if waiting is not None and waiting.kept.has_exponentials and not suits_exponentials(settings):
         waiting = None
-    sweep, (hidden, _, _, target, _) = _start(operands, settings, needs), operands
+    sweep = _start(operands, settings, needs)
+    (hidden, _, _, target, _) = operands
 
     def over(counted: Tensor, kept: Kept | None = None) -> list[Tensor]:
         if len(counted) == 0:
             return [gradient.zero_() for gradient in empty_gradients(operands, settings, needs, hidden.dtype)]
         kept = kept or Kept(_room_for_all(sweep, len(counted), keeps=False))
-        lodging = kept.room.gradient
+        reused = kept.room.gradient
         totals = empty_gradients(
-            operands, settings, (False, needs[1] and lodging is None, needs[2]), hidden.dtype
+            operands, settings, (False, needs[1] and reused is None, needs[2]), hidden.dtype
         )
-        totals[1] = totals[1] if lodging is None else lodging
+        totals[1] = totals[1] if reused is None else reused
         totals[2].zero_()
         by = coefficients(summary[:, counted], TokenValues(*upstream[:, counted]), settings.scale)
         lift = _lift_for(sweep, by)
         rows = sweep.backward(*sweep.tokens_at(counted), _lifted(by, lift), kept, totals[1:], lift)
-        kept.room.give_up(lodged_too=True)
+        kept.room.give_up(in_the_gradient_too=True)
         totals[0] = totals[0] if rows is None else rows
         totals[0] = _finished(sweep, totals, lift)[0].to(hidden.dtype)
         if needs[0] and len(counted) < len(target):
@@ -106,14 +109,17 @@ def run_backward(
 
 def run_at_once(operands: Operands, settings: Settings, needs: Sequence[bool]) -> list[Tensor]:
     """Return the summary, then the gradients of the summed cross-entropy, all in the accumulation dtype."""
-    sweep, target = _start(operands, settings, needs), operands.target
-    if sweep.dtype.itemsize < sweep.weight.itemsize:  # once, as autocast does it, and not for each block
+    sweep = _start(operands, settings, needs)
+    target = operands.target
+    # The weight is cast once, as autocast does it, and not for each block.
+    if sweep.dtype.itemsize < sweep.weight.itemsize:
         sweep.weight = sweep.weight.to(sweep.dtype)
     weights = target_weights(target, operands.class_weight, settings.ignore_index)
 
     def over(counted: Tensor) -> list[Tensor]:
         summary = blank_summary(len(target), sweep.wide, sweep.device)
-        totals, lift = empty_gradients(operands, settings, needs, sweep.wide), None
+        totals = empty_gradients(operands, settings, needs, sweep.wide)
+        lift = None
         if len(counted) == 0:
             return [summary, *[total.zero_() for total in totals]]
         totals[0].zero_()
@@ -158,12 +164,13 @@ def _start(operands: Operands, settings: Settings, needs: Sequence[bool]) -> Swe
     """Take the room from earlier sweeps that still wait, so that their tiles share one limit."""
     note_a_chunked_loss()
     for waiting in list(_waiting[operands.hidden.device].values()):
-        waiting.kept.room.give_up(lodged_too=needs[1])
+        waiting.kept.room.give_up(in_the_gradient_too=needs[1])
     return Sweep(operands, settings, needs)
 
 
 def _room_for_all(sweep: Sweep, tokens: int, *, keeps: bool, gradient: Tensor | None = None) -> Room:
-    (classes, width), limit = sweep.weight.shape, byte_limit(sweep.settings.chunk_bytes, sweep.device)
+    (classes, width) = sweep.weight.shape
+    limit = byte_limit(sweep.settings.chunk_bytes, sweep.device)
     # The weighted sums and one copy of the hidden states count too, as far as that leaves good tiles.
     beside = tokens * width * (sweep.wide.itemsize + sweep.dtype.itemsize) if any(sweep.needs) else 0
     limit = max(limit - beside, limit // 2)
@@ -175,7 +182,8 @@ def _room_for_all(sweep: Sweep, tokens: int, *, keeps: bool, gradient: Tensor | 
 
 def _room_for_rows(sweep: Sweep, tokens: int, gradient: Tensor | None) -> tuple[Room, int]:
     """Return room for some whole rows and their number, or else what room there is for all tokens."""
-    classes, limit = len(sweep.weight), byte_limit(sweep.settings.chunk_bytes, sweep.device)
+    classes = len(sweep.weight)
+    limit = byte_limit(sweep.settings.chunk_bytes, sweep.device)
     rows = whole_rows(tokens, sweep.vocabulary.widest * sweep.dtype.itemsize, limit, sweep.device)
     if rows is None:
         return _room_for_all(sweep, tokens, keeps=True, gradient=gradient), tokens
@@ -185,7 +193,8 @@ def _room_for_rows(sweep: Sweep, tokens: int, gradient: Tensor | None) -> tuple[
 
 
 def _tiling(sweep: Sweep, tokens: int, classes: int, limit: int, *, in_blocks: bool) -> Tiling:
-    weight, dtype = sweep.weight, sweep.dtype
+    weight = sweep.weight
+    dtype = sweep.dtype
     cast = dtype.itemsize if weight.dtype != dtype else 0
     summed = sweep.wide.itemsize if sweep.needs[1] and sweep.sums_strips(weight.dtype, in_blocks) else 0
     return choose_tiling(

@@ -35,9 +35,9 @@ class Kept:
     """Holds what forward leaves for backward."""
 
     room: Room
-    shifts: dict[Place, Tensor] = field(default_factory=dict)  # of the tiles that hold exponentials
+    shifts: dict[Place, Tensor] = field(default_factory=dict)  # Only tiles that hold exponentials have one.
     weighted: Tensor | None = None
-    last_shift: Tensor | None = None  # that of `weighted`
+    last_shift: Tensor | None = None  # This is the shift of `weighted`.
 
     @property
     def has_exponentials(self) -> bool:
@@ -48,19 +48,25 @@ class Sweep:
     """Holds a head, and sweeps it for any of its tokens."""
 
     def __init__(self, operands: Operands, settings: Settings, needs: Sequence[bool]) -> None:
-        self.operands, self.settings, self.needs = operands, settings, needs
-        self.weight, self.device = operands.weight, operands.hidden.device
+        self.operands = operands
+        self.settings = settings
+        self.needs = needs
+        self.weight = operands.weight
+        self.device = operands.hidden.device
         self.vocabulary = Vocabulary.locate(self.weight, operands.target, settings.group)
         self.engine = engine.engine_for(self.device, settings.dtype)
-        self.dtype, self.wide = self.engine.gemm_dtype, accumulation_dtype(settings.dtype)
+        self.dtype = self.engine.gemm_dtype
+        self.wide = accumulation_dtype(settings.dtype)
         self.bias = None if operands.bias is None else operands.bias.to(self.dtype)
         self.smoothing = self._smoothing_weights(operands.class_weight)
 
     def tokens_at(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the hidden states and the targets of some rows, which are all in order if they are all."""
-        hidden, target = self.operands.hidden, self.operands.target
+        hidden = self.operands.hidden
+        target = self.operands.target
         if len(rows) < len(target):
-            hidden, target = hidden.index_select(0, rows), target[rows]
+            hidden = hidden.index_select(0, rows)
+            target = target[rows]
         return hidden.to(self.dtype).contiguous(), target.contiguous()
 
     def sums_strips(self, dtype: torch.dtype, in_blocks: bool) -> bool:
@@ -69,7 +75,8 @@ class Sweep:
 
     def forward(self, hidden: Tensor, target: Tensor, room: Room) -> tuple[Tensor, Kept]:
         """Return the summary of these tokens over the whole vocabulary."""
-        kept, size = Kept(room), room.tiling.rows
+        kept = Kept(room)
+        size = room.tiling.rows
         overwrites = any(self.needs) and suits_exponentials(self.settings)
         if overwrites and self.needs[0]:
             kept.weighted = torch.zeros_like(hidden, dtype=self.wide)
@@ -114,7 +121,8 @@ class Sweep:
             by: the coefficients, which `lift` has multiplied. Only a 16-bit total is divided by it again.
             adds: the totals hold the sums of other tokens. The bias's always starts from what it holds.
         """
-        (needs_hidden, needs_weight, needs_bias), room = self.needs, kept.room
+        (needs_hidden, needs_weight, needs_bias) = self.needs
+        room = kept.room
         whole = with_whole_target(by, self.settings.softcap)
         blocks = [slice(row, row + room.tiling.rows) for row in room.blocks]
         summed = torch.zeros_like(hidden, dtype=self.wide) if needs_hidden and kept.weighted is None else None
@@ -137,7 +145,7 @@ class Sweep:
                     accumulate(total, left.T, right, first=rows is blocks[-1] and not adds)
                 if needs_bias:
                     totals[1][columns].add_(left.sum(0, dtype=self.wide))
-                del right  # before the next is made
+                del right  # Its memory must be free before the next one is made.
             if total is not strip:
                 strip.copy_(total if lift is None else total.div_(lift))
         return summed if kept.weighted is None else self._from_weighted(target, whole, kept, blocks)
@@ -152,7 +160,8 @@ class Sweep:
         kept: Kept,
     ) -> tuple[Tensor, Tensor]:
         """Return the two matrices whose product is a tile's share of the weight's gradient."""
-        tile, (for_projections, for_exponentials) = self._tile(place, target, kept.room), coefficients
+        tile = self._tile(place, target, kept.room)
+        (for_projections, for_exponentials) = coefficients
         if not kept.room.holds(place):
             project(hidden, *head, tile)
         elif place in kept.shifts:
@@ -173,7 +182,8 @@ class Sweep:
             gradient[rows].addcmul_(self.weight.index_select(0, row[rows]).to(self.dtype), onehot[rows])
         if self.smoothing is not None:
             mean = gradient.new_zeros(1, gradient.shape[1])
-            weights = (self.smoothing * self.vocabulary.size).to(self.dtype)[None]  # near 1, for fp16
+            # This brings the values near 1, which fp16 needs.
+            weights = (self.smoothing * self.vocabulary.size).to(self.dtype)[None]
             for column in kept.room.strips:
                 weight = self._strip(column, kept.room)[0]
                 accumulate(mean, weights[:, column : column + len(weight)], weight, first=False)
@@ -185,8 +195,10 @@ class Sweep:
         return self.weight[columns].to(self.dtype), None if self.bias is None else self.bias[columns]
 
     def _tile(self, place: Place, target: Tensor, room: Room) -> Tile:
-        (column, row), (rows, columns, _) = place, room.tiling
-        target, columns = target[row : row + rows], min(columns, len(self.weight) - column)
+        (column, row) = place
+        (rows, columns, _) = room.tiling
+        target = target[row : row + rows]
+        columns = min(columns, len(self.weight) - column)
         # A CPU's BLAS is faster on few rows if they are stored by columns.
         by_columns = self.device.type == "cpu" and not self.engine.uses_kernels
         values = room.tile(place, len(target), columns, by_columns=by_columns)
@@ -194,7 +206,8 @@ class Sweep:
         return Tile(values, self.vocabulary.start + column, target, smoothing)
 
     def _smoothing_weights(self, class_weight: Tensor | None) -> Tensor | None:
-        start, size = self.vocabulary.start, self.vocabulary.size
+        start = self.vocabulary.start
+        size = self.vocabulary.size
         check_class_weight(class_weight, self.device, size)
         if not self.settings.label_smoothing:
             return None

@@ -12,9 +12,9 @@ from .._tiles.summary import merge
 
 @dataclass(frozen=True)
 class Vocabulary:
-    start: int  # the class of this process's first weight row
-    size: int  # of the whole vocabulary
-    widest: int  # the most classes on any rank; tiling by it keeps the ranks in step
+    start: int  # This is the class of this process's first weight row.
+    size: int  # This counts the whole vocabulary.
+    widest: int  # This is the most classes on any rank. Tiling by it keeps the ranks in step.
     group: "dist.ProcessGroup | None" = None
 
     @classmethod

@@ -52,7 +52,8 @@ def linear_head(
         group = _vocabulary_group(weight)
         if bias is not None and (not is_dtensor(bias) or bias.placements != weight.placements):
             raise ValueError(f"bias must be a DTensor with the placements of weight, {weight.placements}.")
-        weight, bias = weight.to_local(), None if bias is None else bias.to_local()
+        weight = weight.to_local()
+        bias = None if bias is None else bias.to_local()
     if is_dtensor(hidden):
         hidden = hidden.full_tensor()
     dtype = check_head(hidden, weight, bias)
@@ -111,12 +112,16 @@ def _match(node: Node, hidden: Tensor) -> _ScaledHead | None:
         if by.numel() != 1 or inside_tanh is not None:
             return None
         # A tensor may be learned, so it goes where autograd sees it.
-        hidden, bias = hidden * by, None if bias is None else bias * by
+        hidden = hidden * by
+        bias = None if bias is None else bias * by
     elif node.name == "detach":
-        hidden, weight, bias = hidden.detach(), weight.detach(), None if bias is None else bias.detach()
+        hidden = hidden.detach()
+        weight = weight.detach()
+        bias = None if bias is None else bias.detach()
     elif node.name == "slice_classes":
         kept = slice(args[1], args[2], args[3])
-        weight, bias = weight[kept], None if bias is None else bias[kept]
+        weight = weight[kept]
+        bias = None if bias is None else bias[kept]
     else:
         return None
     return _ScaledHead(LinearHead(hidden, weight, bias, dtype), factor, inside_tanh)

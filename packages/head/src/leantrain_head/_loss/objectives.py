@@ -42,13 +42,16 @@ class Witness:
     def __init__(
         self, head: LinearHead | Formula, target: Tensor, settings: Settings, kept: Tensor | TokenValues
     ) -> None:
-        self._head, self._target, self._settings = head, target.clone(), settings
+        self._head = head
+        self._target = target.clone()
+        self._settings = settings
         self._kept = kept if isinstance(kept, Tensor) else TokenValues(*[each.detach() for each in kept])
 
     @torch.no_grad()
     def still_holds(self) -> bool:
         then = token_values(self._kept) if isinstance(self._kept, Tensor) else self._kept
-        now, dtype = _values(self._head, self._target, None, self._settings)[0], self._settings.dtype
+        now = _values(self._head, self._target, None, self._settings)[0]
+        dtype = self._settings.dtype
         # Another kernel may round a 16-bit logit the other way, or sum a wider one in another order.
         rounding = torch.finfo(dtype).eps * (4 if dtype.itemsize == 2 else 64)
         tolerance = rounding * (1 + then.logprob.abs() + then.logsumexp.abs())
@@ -76,7 +79,8 @@ def head_cross_entropy(
     head, flat = _prepare(head, target, class_weight, chunk_bytes)
     settings = _settings(head, ignore_index, chunk_bytes, label_smoothing=label_smoothing, z_loss=z_loss)
     if class_weight is not None:
-        class_weight = class_weight.to(accumulation_dtype(settings.dtype), copy=True)  # backward reads it
+        # Backward reads it, so it must not change.
+        class_weight = class_weight.to(accumulation_dtype(settings.dtype), copy=True)
     weights = target_weights(flat, class_weight, ignore_index)
     if expectation is not None:
         expectation.apply_to(flat)
@@ -105,7 +109,8 @@ def head_logprobs(
     head, flat = _prepare(head, target, None, chunk_bytes)
     settings = _settings(head, ignore_index, chunk_bytes, entropy=entropy, predict=prediction)
     values, predicted = _values(head, flat, None, settings)
-    logprobs = values.logprob.reshape(target.shape).clone()  # not a view, so callers may write to it
+    # The result is no view, so that callers may write to it.
+    logprobs = values.logprob.reshape(target.shape).clone()
     if not (entropy or prediction):
         return logprobs
     return TokenScores(
@@ -169,10 +174,14 @@ def _prepare(
     head: LinearHead | Formula, target: Tensor, class_weight: Tensor | None, chunk_bytes: int | None
 ) -> tuple[LinearHead | Formula, Tensor]:
     if isinstance(head, Formula):
-        shape, device, classes = head.shape, head.device, head.classes
+        shape = head.shape
+        device = head.device
+        classes = head.classes
         linear = as_linear_head(head)
     else:
-        shape, device, linear = head.hidden.shape, head.hidden.device, head
+        shape = head.hidden.shape
+        device = head.hidden.device
+        linear = head
         classes = head.weight.shape[0]
     check_chunk_bytes(chunk_bytes)
     check_target(target, shape[:-1], device)

@@ -20,7 +20,8 @@ from .projection import find_projections, is_deferring
 _REASON = "the head was bypassed"
 # Hooks are copied and pickled with a module, so they cannot hold its owner.
 _owners: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
-_suspicions: "weakref.WeakKeyDictionary[nn.Module, _Suspicion]" = weakref.WeakKeyDictionary()  # by projection
+# The keys are projections.
+_suspicions: "weakref.WeakKeyDictionary[nn.Module, _Suspicion]" = weakref.WeakKeyDictionary()
 
 
 def watch_the_body(owner: Any) -> None:
@@ -57,8 +58,10 @@ class _ReadsWatched(Mixin):
 
 class _Suspicion:
     def __init__(self, owner: Any, projection: nn.Module) -> None:
-        self.was_read, self._losses = False, chunked_losses()
-        self._projection, self._reported = weakref.ref(projection), owner._chunking.reported
+        self.was_read = False
+        self._losses = chunked_losses()
+        self._projection = weakref.ref(projection)
+        self._reported = owner._chunking.reported
         trained = [parameter for parameter in projection.parameters() if parameter.requires_grad]
         everywhere = [id(parameter) for _, parameter in owner.named_parameters(remove_duplicate=False)]
         # A tied weight gets a gradient from the embedding as well.

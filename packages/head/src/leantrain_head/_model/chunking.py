@@ -29,11 +29,11 @@ _Model = TypeVar("_Model", bound=nn.Module)
 class Chunking:
     """Holds the options of `chunk_head` on the model, and the reasons that it has warned of."""
 
-    head_path: list[str]  # looked up on every pass, because adapters replace the module
+    head_path: list[str]  # The head is looked up on every pass, because adapters replace the module.
     labels_position: int | None
     chunk_bytes: int | None
     reported: list[str] = field(default_factory=list)
-    shift: int | None = 1  # see `Expectation`
+    shift: int | None = 1  # `Expectation` explains this.
 
     def head_of(self, owner: nn.Module) -> nn.Module:
         for name in self.head_path:
@@ -71,7 +71,7 @@ def run_pass(owner: Any, forward: Callable[..., Any], args: Any, kwargs: dict[st
     labels = args[position] if position is not None and position < len(args) else kwargs.get("labels")
     for_loss = labels is not None or kwargs.get("shift_labels") is not None
     head_pass = HeadPass(chunking.chunk_bytes, for_loss=for_loss, reported=chunking.reported)
-    shift = chunking.shift if head_pass.is_hurried else None
+    shift = chunking.shift if head_pass.must_not_wait else None
     if shift is not None and isinstance(labels, Tensor) and labels.ndim and has_streams(labels.device):
         # unpad_model may have read the labels already. A stale copy would only make a wrong guess.
         head_pass.expectation = _counting.Expectation(getattr(labels, "_leantrain_on_host", labels), shift)
@@ -142,7 +142,8 @@ def join_owner(owner: nn.Module, head: nn.Module | None, chunk_bytes: int | None
     """Chunk the owner. If it is chunked, change only the options that are given."""
     path = None if head is None else _path_to(head, owner)
     chunking = vars(owner).get("_chunking") or Chunking([], _labels_position(owner), None)
-    chunking.head_path, chunking.chunk_bytes = path or chunking.head_path, chunk_bytes or chunking.chunk_bytes
+    chunking.head_path = path or chunking.head_path
+    chunking.chunk_bytes = chunk_bytes or chunking.chunk_bytes
     join(owner, ChunkedModel)
     vars(owner)["_chunking"] = chunking
     _join_head(owner)

@@ -69,7 +69,7 @@ class ChunkedHeadMixin:
 
         Takes the options of `linear_cross_entropy`, except `group`. Adapters and hooks on the head apply.
         """
-        if DYNAMO_TRACES_TENSOR_SUBCLASSES:  # and then must not see the head before its class changes
+        if DYNAMO_TRACES_TENSOR_SUBCLASSES:  # Dynamo must then not see the head before its class changes.
             _join_head(self)
         head = self.output_head()
         if isinstance(head, nn.Embedding):

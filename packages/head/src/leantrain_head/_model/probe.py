@@ -27,9 +27,10 @@ def why_not_row_wise(
     buffers = {key: buffer.clone() for key, buffer in layer.named_buffers()}
     with state_restored(layer):
         try:
-            together, apart = forward(batch), forward(shuffled)
+            together = forward(batch)
+            apart = forward(shuffled)
             same_token = together.reshape(len(rows), -1)[-1].detach(), apart[0].detach()
-        except Exception as error:  # whatever the layer's code raises, the real call shows again
+        except Exception as error:  # Whatever the layer's code raises, the real call shows again.
             return f"{name} failed on a trial batch of tokens ({type(error).__name__}: {error})"
         if together.shape != (*shape[:-1], *apart.shape[1:]) or apart.ndim != 2:
             return f"{name} does not return one row of logits for each token"
@@ -60,7 +61,8 @@ def _identical(first: Tensor, second: Tensor) -> bool:
 
 def _leaves(tensor: Tensor) -> set[int]:
     """Return the identities of the tensors in which a backward from `tensor` would end."""
-    seen, pending = set(), [tensor.grad_fn]
+    seen = set()
+    pending = [tensor.grad_fn]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

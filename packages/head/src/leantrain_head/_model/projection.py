@@ -31,7 +31,7 @@ class DeferringProjection(Mixin):
     """This mixin makes a projection return deferred logits while a pass of its model is under way."""
 
     _head_pass: HeadPass | None = None
-    _next_class: ClassVar[type[nn.Module]]  # the one whose `forward` this mixin calls
+    _next_class: ClassVar[type[nn.Module]]  # This mixin calls the `forward` of that class.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -49,7 +49,11 @@ class DeferringProjection(Mixin):
 
 
 def call_deferring(
-    head: nn.Module, head_pass: HeadPass, function: Callable[..., Any], args: Any, kwargs: Any
+    head: nn.Module,
+    head_pass: HeadPass,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Call `function`, with the projections of `head` deferring their logits meanwhile."""
     projections = find_projections(head)
@@ -76,7 +80,7 @@ def join_projections(head: nn.Module) -> None:
     """
     for projection in find_projections(head):
         join(projection, DeferringProjection)
-        vars(projection).setdefault("_head_pass", None)  # or Dynamo would guard on its absence
+        vars(projection).setdefault("_head_pass", None)  # Otherwise Dynamo would guard on its absence.
 
 
 def find_projections(head: nn.Module) -> list[nn.Module]:
@@ -108,8 +112,9 @@ def _project(layer: DeferringProjection, hidden: Tensor, head_pass: HeadPass) ->
         weight: Tensor = layer.weight
         bias: Tensor | None = layer.bias
         if is_ordinary(weight) and is_ordinary(hidden):
-            if is_fsdp_unit(layer):  # which frees the gathered weights as soon as this call returns
-                weight, bias = weight.clone(), None if bias is None else bias.clone()
+            if is_fsdp_unit(layer):  # FSDP frees the gathered weights as soon as this call returns.
+                weight = weight.clone()
+                bias = None if bias is None else bias.clone()
             return defer_linear(hidden, weight, bias, head_pass)
     state = [*layer.parameters(), *layer.buffers()]
     if is_fsdp_unit(layer) or any([is_dtensor(tensor) for tensor in (hidden, *state)]):
@@ -120,7 +125,7 @@ def _project(layer: DeferringProjection, hidden: Tensor, head_pass: HeadPass) ->
         head_pass.fall_back(obstacle)
         return layer._whole_logits(hidden)
     formula = Formula.call("module", _call_without_hooks, [layer, Formula.of(hidden)])
-    if not torch.compiler.is_compiling():  # a graph holds the layer as it was traced
+    if not torch.compiler.is_compiling():  # A graph holds the layer as it was traced.
         as_it_was = LayerAsItWas(layer, layer._whole_logits, formula.classes)
         formula.root = Node(
             "module", LayerAsItWas.__call__, [as_it_was, Node("input")], autocast=formula.root.autocast

@@ -24,13 +24,13 @@ class HeadVerdict:
 
     loss: float
     reference_loss: float
-    gradient_error: float  # relative, of the parameter that is furthest off
+    gradient_error: float  # This is the relative error of the parameter that is furthest off.
     worst_parameter: str | None
     tolerance: float
     peak_bytes: int
     reference_peak_bytes: int
-    fallback: str | None  # why the full logits were computed
-    repeatable: bool = True  # false if two unchunked steps from one random state differ too
+    fallback: str | None  # This says why the full logits were computed.
+    repeatable: bool = True  # This is false if two unchunked steps from one random state differ too.
 
     @property
     def exact(self) -> bool:
@@ -129,7 +129,7 @@ def _compare(
 
 
 def _loss_of(model: nn.Module, batch: _Batch) -> Tensor:
-    def copied(item: Any) -> Any:  # some models write to their labels
+    def copied(item: object) -> Any:  # Some models write to their labels.
         return item.clone() if isinstance(item, Tensor) and not item.is_floating_point() else item
 
     if isinstance(batch, Mapping):
@@ -173,7 +173,7 @@ def _step(model: nn.Module, batch: _Batch) -> _StepResult:
     return _StepResult(losses[0], gradients, peak)
 
 
-def _refuse(*_: Any) -> None:
+def _refuse(*_: object) -> None:
     raise ValueError(
         "The step calls an optimizer, which would train the model. Pass only forward and backward."
     )

@@ -11,14 +11,16 @@ from .summary import Summary, TokenValues, coefficients, token_values
 from .tile import Running, Tile, project
 
 Absorb = Callable[[Tensor, Tensor, Tensor | None, Tile, Running, Settings], Running]
-_WIDTH, _CLASSES = 72, 1031
+_WIDTH = 72
+_CLASSES = 1031
 
 
 class Comparison:
     """Each method raises if a kernel differs. With `steep`, the logits are so large that shifts rise."""
 
     def __init__(self, device: torch.device, settings: Settings, *, steep: bool, tokens: int = 5) -> None:
-        self._device, self._settings = device, settings
+        self._device = device
+        self._settings = settings
         self._generator = torch.Generator().manual_seed(0)
         self._hidden = (self._draw(-1, 2, tokens, _WIDTH) * (4 if steep else 1 / 4)).to(settings.dtype)
         self._weight = self._draw(-2, 3, _CLASSES, _WIDTH).to(settings.dtype)

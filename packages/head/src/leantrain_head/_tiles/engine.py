@@ -56,7 +56,7 @@ def checked_kernels(device: torch.device, dtype: torch.dtype) -> TileEngine:
                 comparison.check_finish(kernels.finish)
     except torch.OutOfMemoryError:
         raise  # That says nothing of the kernels, and must not be remembered.
-    except Exception as error:  # a missing module, a compiler error and a wrong result all end alike
+    except Exception as error:  # A missing module, a compiler error and a wrong result all end alike.
         warnings.warn(
             f"leantrain_head cannot use its Triton kernels for {dtype} on {device}, so the slower torch path "
             "runs. Check that the Triton release that belongs to this torch is installed, and that a "

@@ -12,9 +12,9 @@ from .comparison import Comparison
 from .settings import Settings
 from .tile import Running, Tile
 
-FEWEST_LOGITS = 2**24  # a smaller tile is over too soon to be timed, or to matter
+FEWEST_LOGITS = 2**24  # A smaller tile is over too soon to be timed, or to matter.
 _ROUNDS = 5
-_CHECKED_TOKENS = 133  # more than one block
+_CHECKED_TOKENS = 133  # These fill more than one block.
 _winners: dict[tuple[object, ...], bool] = {}
 
 
@@ -25,7 +25,7 @@ def absorb(
     if (
         running.shift is not None
         and tile.values.numel() >= FEWEST_LOGITS
-        and not torch.are_deterministic_algorithms_enabled()  # another run may have another winner
+        and not torch.are_deterministic_algorithms_enabled()  # Another run may have another winner.
         and triton_tiles.suits_epilogue(hidden, weight, bias, tile, settings)
     ):
         kind = (hidden.device, hidden.dtype, hidden.shape[1], settings.softcap is None)
@@ -46,7 +46,7 @@ def _epilogue_wins(hidden: Tensor, weight: Tensor, tile: Tile, running: Running,
             comparison = Comparison(hidden.device, settings, steep=steep, tokens=_CHECKED_TOKENS)
             comparison.check_absorb(triton_tiles.absorb_in_epilogue)
         ours()
-    except Exception:  # an older Triton, a compiler error and a wrong result all leave the default in place
+    except Exception:  # An older Triton, a compiler error and a wrong result all leave the default in place.
         return False
     vendors()
     return all(
@@ -55,7 +55,7 @@ def _epilogue_wins(hidden: Tensor, weight: Tensor, tile: Tile, running: Running,
 
 
 def milliseconds(run: Callable[[], object], device: torch.device) -> float:
-    run()  # so that the device is busy while the host launches the timed run
+    run()  # This keeps the device busy while the host launches the timed run.
     timer = Timer(device)
     run()
     timer.stop()

@@ -11,7 +11,7 @@ class Settings(NamedTuple):
     Logits are ``softcap * tanh(scale * (x @ W.T + b) / softcap)``.
     """
 
-    dtype: torch.dtype  # of the GEMMs, had plain PyTorch run them
+    dtype: torch.dtype  # Plain PyTorch would have run the GEMMs in this dtype.
     ignore_index: int = -100
     label_smoothing: float = 0.0
     z_loss: float = 0.0
@@ -20,9 +20,9 @@ class Settings(NamedTuple):
     entropy: bool = False
     predict: bool = False
     chunk_bytes: int | None = None
-    group: str | None = None  # name of the process group that shards the vocabulary
+    group: str | None = None  # This names the process group that shards the vocabulary.
     only_reports: bool = (
-        False  # entropy and the smoothed term are for metrics, and will hardly get a gradient
+        False  # Entropy and the smoothed term are for metrics, and will hardly get a gradient.
     )
 
 

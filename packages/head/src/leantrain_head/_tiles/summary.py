@@ -97,7 +97,8 @@ def values_of_logits(
     logprobs = logits.log_softmax(-1)
     logprob = logprobs.gather(-1, column)[:, 0]
     smoothed = entropy = torch.zeros_like(logprob)
-    logsumexp = (logits.gather(-1, column)[:, 0] - logprob).detach().nan_to_num(0, 0, 0)  # for a witness
+    # This only serves to detect a changed weight.
+    logsumexp = (logits.gather(-1, column)[:, 0] - logprob).detach().nan_to_num(0, 0, 0)
     if settings.z_loss:
         logsumexp = logits.logsumexp(-1)
     if settings.label_smoothing:

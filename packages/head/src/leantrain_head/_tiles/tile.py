@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .summary import SUMMARY_ROWS, Summary
 
-LOWEST = -3e38  # a finite floor keeps a tile of -inf from turning into NaN
+LOWEST = -3e38  # A finite floor keeps a tile of -inf from turning into NaN.
 
 
 class Tile(NamedTuple):
     values: Tensor  # (tokens, columns)
-    start: int  # the class of the first column
+    start: int  # This is the class of the first column.
     target: Tensor  # (tokens,)
     smoothing: Tensor | None  # (columns,)
 
@@ -27,7 +27,7 @@ class Running(NamedTuple):
 
     summary: Tensor
     shift: Tensor | None  # None if the tiles are to stay projections
-    weighted: Tensor | None  # exponentials @ weight, which is rescaled in place when the shift rises
+    weighted: Tensor | None  # This is exponentials @ weight, which is rescaled in place when the shift rises.
 
     @staticmethod
     def first(like: Tensor, dtype: torch.dtype, weighted: Tensor | None, *, overwrites: bool) -> "Running":

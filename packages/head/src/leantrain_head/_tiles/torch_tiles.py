@@ -14,7 +14,8 @@ def absorb(
 ) -> Running:
     """Project a tile and extend the summary by it. If `running` has a shift, leave the exponentials in it."""
     project(hidden, weight, bias, tile)
-    values, overwrites = tile.values, running.shift is not None
+    values = tile.values
+    overwrites = running.shift is not None
     logits = _to_logits(values.to(running.summary.dtype, copy=not overwrites), settings)
     slope = _slope(logits, settings) if overwrites else None
     part = torch.zeros_like(running.summary)

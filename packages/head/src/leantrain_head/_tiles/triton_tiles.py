@@ -25,7 +25,8 @@ FINISH_CONFIG = {"BLOCK": 2048, "num_warps": 4}
 
 def epilogue_config(architecture: str, *, capped: bool) -> dict[str, int]:
     """Size blocks for each family's registers and least shared memory: 227 KiB on Hopper, 99 on sm_86."""
-    rocm, hopper = architecture.startswith("gfx"), architecture.startswith("sm_9")
+    rocm = architecture.startswith("gfx")
+    hopper = architecture.startswith("sm_9")
     return {
         "BLOCK_ROWS": 128,
         "PART_COLUMNS": 64
@@ -45,7 +46,8 @@ def absorb(
 ) -> Running:
     """Use the vendor's GEMM, and one pass over the tile."""
     project(hidden, weight, bias, tile)
-    values, (rows, columns) = tile.values, tile.values.shape
+    values = tile.values
+    (rows, columns) = tile.values.shape
 
     def summarize(parts: Tensor, shared: dict[str, Any]) -> None:
         pass_kernel[(rows, len(parts))](
@@ -60,10 +62,12 @@ def absorb_in_epilogue(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: Tile, running: Running, settings: Settings
 ) -> Running:
     """Use a GEMM of our own and no pass, where `suits_epilogue`. It never leaves projections in the tile."""
-    from triton.tools.tensor_descriptor import TensorDescriptor  # from Triton 3.4
+    from triton.tools.tensor_descriptor import TensorDescriptor  # This exists from Triton 3.4.
 
     config = epilogue_config(_architecture_of(hidden.device), capped=settings.softcap is not None)
-    down, across, deep = config["BLOCK_ROWS"], config["PART_COLUMNS"], config["BLOCK_WIDTH"]
+    down = config["BLOCK_ROWS"]
+    across = config["PART_COLUMNS"]
+    deep = config["BLOCK_WIDTH"]
     blocks = (hidden, [down, deep]), (weight, [across, deep]), (tile.values, [down, across])
     rows, columns = tile.values.shape
 
@@ -97,7 +101,9 @@ def _in_parts(
     running: Running,
     settings: Settings,
 ) -> Running:
-    values, (rows, columns), weighted = tile.values, tile.values.shape, running.weighted
+    values = tile.values
+    (rows, columns) = tile.values.shape
+    weighted = running.weighted
     parts = running.summary.new_empty(triton.cdiv(columns, part_columns), *running.summary.shape)
     summary = torch.empty_like(running.summary)
     shift = None if running.shift is None else torch.empty_like(running.shift)
@@ -114,7 +120,8 @@ def _in_parts(
 
 
 def write_gradient(tile: Tile, coefficients: Tensor, settings: Settings) -> None:
-    values, (rows, columns) = tile.values, tile.values.shape
+    values = tile.values
+    (rows, columns) = tile.values.shape
     with on_device(values.device):
         logits_gradient_kernel[(rows, triton.cdiv(columns, GRADIENT_CONFIG["BLOCK_COLUMNS"]))](
             values, tile.target, tile.smoothing, coefficients, rows, columns, values.stride(0), tile.start,
@@ -128,7 +135,8 @@ def finish(tile: Tile, shift: Tensor, coefficients: Tensor, hidden: Tensor, *, w
     The one tile that holds a token's target takes the factor itself. That term is by far the largest, and
     so it is rounded once, as in plain PyTorch.
     """
-    values, (rows, columns) = tile.values, tile.values.shape
+    values = tile.values
+    (rows, columns) = tile.values.shape
     # In fp16 the scaled hidden states would underflow.
     wholly = wholly or tile.smoothing is not None or values.dtype == torch.float16
     scaled = None if wholly else torch.empty_like(hidden)

@@ -57,15 +57,16 @@ class FusedCall:
     def serve(
         self, model: Any, forward: Callable[..., Any], own: dict[str, Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        config, chunking = model.config.get_text_config(), model._chunking
+        config = model.config.get_text_config()
+        chunking = model._chunking
         kwargs = {**kwargs, "use_cache": False, "return_dict": True}
         if getattr(config, "output_router_logits", False):
             kwargs.setdefault("output_router_logits", True)
         is_shifted = own["shift_labels"] is not None
         target = own["shift_labels"] if is_shifted else own["labels"][:, 1:]
         head_pass = HeadPass(chunking.chunk_bytes, for_loss=True, reported=chunking.reported)
-        head_pass.is_hurried = not torch.compiler.is_compiling()  # nobody can read these logits later
-        if head_pass.is_hurried and has_streams(target.device):
+        head_pass.must_not_wait = not torch.compiler.is_compiling()  # Nobody can read these logits later.
+        if head_pass.must_not_wait and has_streams(target.device):
             head_pass.expectation = _counting.Expectation(target, 0)
         if self._has_compared or torch.compiler.is_compiling():
             output = call_in_pass(model, head_pass, forward, args, kwargs)
@@ -89,8 +90,10 @@ class FusedCall:
         return self._output_class(loss=loss, **fields)
 
     def _per_token(self, logits: Tensor, target: Tensor, head_pass: HeadPass) -> dict[str, Tensor]:
-        (formula, source), wanted = formula_and_source("logits", logits), self.options["outputs"]
-        formula, target = tempered(formula, self.options["temperature"]), target.to(formula.device)
+        (formula, source) = formula_and_source("logits", logits)
+        wanted = self.options["outputs"]
+        target = target.to(formula.device)
+        formula = tempered(formula, self.options["temperature"])
         asked = {
             "entropy": "entropy" in wanted,
             "mean": "mean_logits" in wanted,
@@ -136,7 +139,8 @@ class FusedCall:
     def _difference(self, model: Any, head: LinearHead | None, hidden: Tensor | None) -> str | None:
         if head is None:
             return "its logits are made another way, as by an adapter or a subclass"
-        scale, softcap = self.options["logit_scale"], self.options["final_logit_softcapping"]
+        scale = self.options["logit_scale"]
+        softcap = self.options["final_logit_softcapping"]
         if not math.isclose(head.scale, scale, rel_tol=1e-6):
             return f"it scales them by {head.scale:g}, not by {scale:g}"
         if not math.isclose(head.softcap or 0, softcap or 0, rel_tol=1e-6):
@@ -148,8 +152,9 @@ class FusedCall:
         return None
 
 
-def _balancing_loss(output: Any, config: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
-    own, routed = getattr(output, "aux_loss", None), getattr(output, "router_logits", None)
+def _balancing_loss(output: object, config: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
+    own = getattr(output, "aux_loss", None)
+    routed = getattr(output, "router_logits", None)
     if isinstance(own, Tensor):
         return own.to(like.device)
     if not routed:

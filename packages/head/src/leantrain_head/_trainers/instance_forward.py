@@ -49,7 +49,8 @@ def add_entrance(model: nn.Module) -> None:
         return
     if trls is None and accelerate_calls_the_class(model):
         return
-    below, fused = vars(model)["forward"], None if trls is None else _serve_inside(trls)
+    below = vars(model)["forward"]
+    fused = None if trls is None else _serve_inside(trls)
 
     # `generate` and `Trainer` read the signature.
     @functools.wraps(type(model).forward)
@@ -99,5 +100,5 @@ def _serve_inside(trls: FunctionType) -> FusedCall:
     return fused
 
 
-def _bound_to(model: Any, forward: _Forward) -> _Forward:
+def _bound_to(model: nn.Module, forward: _Forward) -> _Forward:
     return MethodType(forward.__func__, model) if isinstance(forward, MethodType) else forward

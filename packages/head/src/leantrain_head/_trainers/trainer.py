@@ -58,7 +58,8 @@ def _models_of(trainer: Any) -> list[nn.Module]:
 
 
 def _check_the_trainer(trainer: Any) -> None:
-    args, trls = trainer.args, [each for each in type(trainer).__mro__ if _library_of(each) == "trl"]
+    args = trainer.args
+    trls = [each for each in type(trainer).__mro__ if _library_of(each) == "trl"]
     if trls and trls[0].__name__ not in _SERVED:
         raise NotImplementedError(
             f"chunk_trainer does not serve TRL's {trls[0].__name__}, only {', '.join(_SERVED)}. If its loss "

@@ -63,7 +63,8 @@ def list_blocks(blocks: Blocks) -> list[nn.Module]:
     modules = list(dict.fromkeys(map(_compat.unwrapped, given)))
     inner = {part for block in modules for part in block.modules() if part is not block}
     for block in modules:
-        name, forward = type(block).__name__, vars(block).get("forward")
+        name = type(block).__name__
+        forward = vars(block).get("forward")
         if block in inner:
             raise ValueError(f"One block, a {name}, lies inside another. Pass only one of them.")
         if not (attachment_of(block) or controller_of(block) or accelerate_calls_the_class(block)) and (

@@ -56,11 +56,14 @@ class Attachment:
         new_log: Callable[[], CallLog] | None = None,
         spares: SpareResults | None = None,
     ) -> None:
-        self.policy, self.planned, self.indexed = policy, planned, IndexedPolicy(policy)
+        self.policy = policy
+        self.planned = planned
+        self.indexed = IndexedPolicy(policy)
         self.new_log = new_log
         self.spares = spares
         self.eager_calls = 0
-        self.owes_tiles = policy.tiles > 0 and not planned  # until a call has shown whether any part is fit
+        # This holds until a call has shown whether any part can be tiled.
+        self.owes_tiles = policy.tiles > 0 and not planned
         self.acts_outside = policy.recompute_output or policy.offload
         policy = in_a_graph(policy) or policy
         if (policy, planned) not in _keys:
@@ -98,7 +101,8 @@ def follow(block: nn.Module, attachment: Attachment | None) -> None:
     state = block.__dict__
     if _tiles_of(state["_attachment"]) != _tiles_of(attachment):
         set_tiles(block, _tiles_of(attachment))
-    state["_attachment"], state["_policy_key"] = attachment, attachment and attachment.key
+    state["_attachment"] = attachment
+    state["_policy_key"] = attachment and attachment.key
 
 
 def limit_chunks(blocks: list[nn.Module], chunk_bytes: int | None) -> None:
@@ -119,7 +123,7 @@ def attach(
     attachment: Attachment | None,
     planned_elements: int | None = None,
     measured: Measured | None = None,
-    auditor: Any = None,
+    auditor: object = None,
 ) -> None:
     """Give a block an attachment, or take its policy off with None.
 
@@ -194,7 +198,8 @@ class PolicyBlock(Mixin):
         return outputs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward, key = super().forward, self._policy_key
+        forward = super().forward
+        key = self._policy_key
         if key is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
@@ -212,12 +217,12 @@ class PolicyBlock(Mixin):
         # Workaround (drop with torch 2.11): the caches' keys leave out `context_fn`. The compiler ignores
         # `preserve_rng_state`, but it is part of the graph, and so of those keys,
         # https://github.com/pytorch/pytorch/pull/169959.
-        checkpoint = torch.utils.checkpoint.checkpoint  # which Dynamo has imported
+        checkpoint = torch.utils.checkpoint.checkpoint  # Dynamo has imported this module.
         return checkpoint(region, use_reentrant=False, context_fn=_contexts[key], preserve_rng_state=key)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _set_state(self, self._attachment, self._planned_elements)  # keys belong to one process
+        _set_state(self, self._attachment, self._planned_elements)  # Keys belong to one process.
 
 
 def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -240,7 +245,9 @@ def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **k
 
 
 @_compat.never_compiled
-def _run_outside_the_graph(block: PolicyBlock, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _run_outside_the_graph(
+    block: PolicyBlock, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if torch.is_grad_enabled() and block._attachment is not None and not block._attachment.eager_calls:
         warn(f"A {type(block).__name__} follows its policy but is not compiled, because {_IN_ONE_GRAPH}.")
     return _surrounded(block, call, *args, **kwargs)
@@ -289,7 +296,8 @@ def _before_call(block: PolicyBlock, arguments: object) -> list[Tensor]:
 
 @_compat.never_compiled
 def _warn_if_nothing_is_tiled(block: PolicyBlock, attachment: Attachment) -> None:
-    attachment.owes_tiles, findings = False, findings_in(block)
+    attachment.owes_tiles = False
+    findings = findings_in(block)
     # Of the blocks that share a graph, only the first has findings.
     if (findings or attachment.eager_calls) and all(isinstance(each, str) for each in findings.values()):
         reasons = "; ".join(f"{path} {reason}" for path, reason in findings.items())
@@ -316,7 +324,8 @@ def _beyond_the_plan(block: PolicyBlock, elements: int, shape: tuple[int, ...]) 
 
 @_compat.never_compiled
 def _run_taped(block: PolicyBlock, forward: Any, args: Any, kwargs: Any, why_eager: str | None) -> Any:
-    attachment, name = block._attachment, type(block).__name__
+    attachment = block._attachment
+    name = type(block).__name__
     assert attachment is not None
     matcher = RuleMatcher(attachment.indexed)
     log = None if attachment.new_log is None else attachment.new_log()
@@ -351,7 +360,7 @@ def _context_function(indexed: IndexedPolicy, key: str, planned: bool) -> Callab
         done = functools.partial(_warn_of_unmatched_rules, matcher, "a compiled block")
         module_path = functools.partial(traced_module_path, PolicyBlock)
         unused = _compat.TorchDispatchMode()
-        if not _compat.is_tracing():  # a backend that runs the graph as it is
+        if not _compat.is_tracing():  # This backend runs the graph as it is.
             return Tape(matcher, module_path), unused
         _compat.install_cut(choose_saved)
         return Annotator(matcher, key, module_path, (lambda: None) if planned else done), unused

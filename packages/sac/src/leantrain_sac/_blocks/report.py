@@ -11,7 +11,7 @@ from .._policy.decisions import Decision, PolicyReport, compiled_decisions
 from .._rules import packet_name
 from .apply import Blocks, list_blocks
 from .block import attachment_of
-from .rehearsal import rehearsal
+from .trials import trials
 
 
 def policy_report(model: nn.Module, blocks: Blocks, step: Callable[[], object]) -> PolicyReport:
@@ -33,7 +33,7 @@ def policy_report(model: nn.Module, blocks: Blocks, step: Callable[[], object]) 
     try:
         for index, attachment in attachments.items():
             attachment.new_log = logger(index)
-        with rehearsal(model, step) as reset:
+        with trials(model, step) as reset:
             reset()
             step()
     finally:

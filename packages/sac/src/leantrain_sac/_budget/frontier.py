@@ -30,8 +30,9 @@ def efficient_policies(graph: BlockGraph) -> list[Policy]:
             break
         gaps.sort(key=lambda gap: gap[1].held[0] - gap[0].held[0])
         lean, fast = gaps.pop()
-        per_byte, per_nanosecond = lean.nanoseconds - fast.nanoseconds, fast.held[0] - lean.held[0]
-        if per_nanosecond * 50 < corners[1].held[0]:  # too close to matter
+        per_byte = lean.nanoseconds - fast.nanoseconds
+        per_nanosecond = fast.held[0] - lean.held[0]
+        if per_nanosecond * 50 < corners[1].held[0]:  # The corners are too close to matter.
             break
         middle = _cut(graph, per_byte, per_nanosecond)
         if lean.held[0] < middle.held[0] < fast.held[0]:

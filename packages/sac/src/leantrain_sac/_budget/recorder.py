@@ -143,7 +143,8 @@ class StepRecorder:
         self.had_backward = True
 
     def _begin_backward(self, index: int, _: object) -> None:
-        self.had_backward = self._has_turned_back = True
+        self.had_backward = True
+        self._has_turned_back = True
         self._keeps_the_graph |= backward_keeps_the_graph()
         if index not in self._in_backward and self._is_open:
             self._in_backward[index] = self._enter(index, FIRST_REPLAY)
@@ -189,7 +190,8 @@ class StepRecorder:
     def _peaks_by_phase(self) -> dict[int, dict[int, int]]:
         """Return each call's peak in each phase. What precedes the first call is the wait of call -1."""
         peaks: dict[int, dict[int, int]] = defaultdict(dict)
-        index, phase = -1, WAITING
+        index = -1
+        phase = WAITING
         for number, interval in enumerate(self._meter.intervals[self._first :], self._first):
             index, phase = self._phases.get(number, (index, phase))
             peak = interval.bound - self._base

@@ -24,9 +24,9 @@ class Annotation(NamedTuple):
     verdict: Verdict
     op: str
     module: str
-    region: int  # one for each call of a block
+    region: int  # Each call of a block has its own.
     policy_key: str
-    is_result: bool  # false for the inner nodes of an op that the compiler takes apart
+    is_result: bool  # This is false for the inner nodes of an op that the compiler takes apart.
 
 
 def annotation_of(node: Node) -> Annotation | None:
@@ -43,7 +43,10 @@ class Annotator(TorchDispatchMode):
         self, matcher: RuleMatcher, key: str, module_path: Callable[[], str], done: Callable[[], None]
     ):
         super().__init__()
-        self._matcher, self._key, self._module_path, self._done = matcher, key, module_path, done
+        self._matcher = matcher
+        self._key = key
+        self._module_path = module_path
+        self._done = done
         self._region = next(_region_numbers)
         # These hide the enclosing checkpoint's own hooks, so it never runs the block a second time.
         self._hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
@@ -57,20 +60,23 @@ class Annotator(TorchDispatchMode):
         super().__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         self._hooks.__exit__(*error)
         if error[0] is None and _compat.graph_being_traced() is not None:
             self._done()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         graph = _compat.graph_being_traced()
         if graph is None or (isinstance(op, OpOverload) and traits_of(op).is_view):
             return op(*args, **kwargs)
         known = len(graph.nodes)
         result = op(*args, **kwargs)
-        module, verdict = self._module_path(), self._matcher.indexed.default
+        module = self._module_path()
+        verdict = self._matcher.indexed.default
         if is_filler := self._is_filler(op, kwargs):
             verdict = Verdict(False, True, "a copy that changes nothing")
         elif isinstance(op, OpOverload):
@@ -93,7 +99,7 @@ class Annotator(TorchDispatchMode):
                 _compat.tag_for_torch(node, saves=verdict.saves, binding=verdict.binding)
         return result
 
-    def _is_filler(self, op: Any, kwargs: Any) -> bool:
+    def _is_filler(self, op: OpOverload, kwargs: dict[str, Any]) -> bool:
         """Tell whether an operator is a copy that only tracing makes, as for a dropout of 0."""
         is_copy = op is torch.ops.aten.clone.default and kwargs.get("memory_format") is None
         return is_copy and not any(

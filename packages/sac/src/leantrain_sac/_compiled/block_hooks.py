@@ -16,7 +16,7 @@ from .._eager.replay import RandomState, Value, View, default_generator
 from .._offloading.offloader import offloader_for
 from .._policy import Policy
 from .._policy.operators import tensors_in
-from .._tiling.twins import state_of
+from .._tiling.replicas import state_of
 from .._weak import weakly
 
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
@@ -30,8 +30,12 @@ def awaits_a_reader() -> bool:
 class CompiledBlockHooks(torch.autograd.graph.saved_tensors_hooks):
     """Stands around one call of a compiled block."""
 
-    def __init__(self, block: nn.Module, policy: Policy, args: Any, kwargs: dict[str, Any]) -> None:
-        self._block, self._policy, self._inputs = block, policy, (args, kwargs)
+    def __init__(
+        self, block: nn.Module, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._block = block
+        self._policy = policy
+        self._inputs = (args, kwargs)
         self._values: dict[UntypedStorage, tuple[Value, Tensor]] = {}
         self._writes = list(map(_compat.write_count, tensors_in(self._inputs)))
         self._rerun = _Rerun(block, args, kwargs, self._view_of) if policy.recompute_output else None
@@ -42,7 +46,7 @@ class CompiledBlockHooks(torch.autograd.graph.saved_tensors_hooks):
         super().__enter__()
         return self
 
-    def close(self, outputs: Any) -> str | None:
+    def close(self, outputs: object) -> str | None:
         """Send off or guard what was saved, and hand the outputs on. Return why they must be kept, if so."""
         shared = [tensor for tensor in tensors_in(self._inputs) if tensor.grad_fn is None]
         stay = itertools.chain(shared, tensors_in(outputs), self._block.parameters(), self._block.buffers())
@@ -74,7 +78,8 @@ class CompiledBlockHooks(torch.autograd.graph.saved_tensors_hooks):
             return tensor if tensor.grad_fn is None else tensor.detach()
         view = self._view_of(tensor)
         if not isinstance(view.value, _Dropped):
-            view.value.watch(tensor)  # from now, since a graph's writes to its inputs follow after it
+            # Writes count from now, since a graph's writes to its inputs follow after it.
+            view.value.watch(tensor)
         return view
 
     def _view_of(self, tensor: Tensor) -> View:
@@ -94,7 +99,7 @@ def _unpack(packed: View | Tensor) -> Tensor:
 class _Rerun:
     """Calls a block's compiled forward again, from the same inputs and random state."""
 
-    def __init__(self, block: nn.Module, args: Any, kwargs: dict[str, Any], view_of: Any) -> None:
+    def __init__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], view_of: Any) -> None:
         def held(tensor: Tensor) -> Any:
             return (
                 _Input(view_of(tensor))
@@ -102,8 +107,10 @@ class _Rerun:
                 else tensor
             )
 
-        self._block, self._inputs = block, _compat.tree_map_only(Tensor, held, (args, kwargs))
-        self._state, self._writes = state_of(block, 0), self._write_counts()
+        self._block = block
+        self._inputs = _compat.tree_map_only(Tensor, held, (args, kwargs))
+        self._state = state_of(block, 0)
+        self._writes = self._write_counts()
         devices = {torch.device("cpu"), *(tensor.device for tensor in tensors_in((args, kwargs)))}
         self._random = [RandomState.of(each) for each in map(default_generator, devices)]
         self._autocasts = [
@@ -161,7 +168,8 @@ class _Dropped(Value):
 
     def load(self) -> UntypedStorage:
         if self._rerun is not None:
-            self.storage, self._rerun = self._rerun.outputs()[self._position].untyped_storage(), None
+            self.storage = self._rerun.outputs()[self._position].untyped_storage()
+            self._rerun = None
         return super().load()
 
 

@@ -24,7 +24,8 @@ def join_chains(graph: Graph) -> None:
 def _backward_before(second: Node) -> Node | None:
     """Return the backward of the part that made this one's input, if nothing else needs that gradient."""
     inputs, _, _, needs, _ = _arguments(second)
-    producer, gradients = _source(inputs), [user for user in second.users if user.args[1] == 0]
+    producer = _source(inputs)
+    gradients = [user for user in second.users if user.args[1] == 0]
     if producer.target is not TILED or not needs[0] or len(gradients) != 1 or len(gradients[0].users) != 1:
         return None
     (first,) = gradients[0].users
@@ -40,7 +41,7 @@ def _join(first: Node, second: Node) -> None:
     _, later_tickets, later_tensors, later_needs, upstream = _arguments(second)
     second.args = inputs, tickets + later_tickets, tensors + later_tensors, needs + later_needs[1:], upstream
     second.meta["val"] = [*first.meta["val"], *second.meta["val"][1:]]
-    if "eager_input_vals" in second.meta:  # by which inductor lays out the arguments
+    if "eager_input_vals" in second.meta:  # inductor lays out the arguments by these.
         second.meta["eager_input_vals"] = map_arg(second.args, lambda node: node.meta["val"]), {}
     for gradient in list(second.users):
         gradient.args = second, _arguments(gradient)[1] + sum(needs) - 1

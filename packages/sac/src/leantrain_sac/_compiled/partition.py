@@ -22,7 +22,7 @@ from .chains import join_chains
 _PREFERENCE = 2
 
 
-def partition(joint: GraphModule, inputs: Any, **options: Any) -> tuple[GraphModule, GraphModule]:
+def partition(joint: GraphModule, inputs: object, **options: Any) -> tuple[GraphModule, GraphModule]:
     """Split a joint graph as its policies say, as a `partition_fn` for AOTAutograd.
 
     `torch.compile` needs no such set-up.
@@ -88,7 +88,7 @@ def _node_costs(node: Node, in_forward: bool, torch_recomputes: bool) -> _NodeCo
     if node.op == "placeholder" or _is_scalar(node):
         return _NodeCosts(None, 0)
     if node.op == "get_attr" or _is_alias(node):
-        return _NodeCosts(0, None)  # its fate is that of the memory it shares
+        return _NodeCosts(0, None)  # Its fate is that of the memory it shares.
     if node.target is operator.getitem:
         whole = _node_costs(node.all_input_nodes[0], in_forward, torch_recomputes)
         return whole._replace(recompute_cost=0)
@@ -143,7 +143,8 @@ def _snapshot_mutated_inputs(graph: Graph) -> list[Node]:
     """
     # Workaround (no fix up to torch 2.16): backward would find the buffer as forward left it,
     # https://github.com/pytorch/pytorch/pull/197039.
-    snapshots, writers = [], (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
+    snapshots = []
+    writers = (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for write in [node for node in graph.nodes if node.target in writers]:
         buffer = write.all_input_nodes[0]
@@ -159,7 +160,8 @@ def _snapshot_mutated_inputs(graph: Graph) -> list[Node]:
 
 
 def _ancestors(nodes: Iterable[Node], stop: set[Node]) -> set[Node]:
-    found, queue = set(), list(nodes)
+    found = set()
+    queue = list(nodes)
     while queue:
         node = queue.pop()
         if node not in stop and node not in found:
@@ -210,5 +212,5 @@ def _is_pointwise(node: Node) -> bool:
 def _is_random(node: Node) -> bool:
     target = node.target
     if not isinstance(target, OpOverload) or torch.Tag.nondeterministic_seeded not in target.tags:
-        return False  # torch restores the generator only for these
+        return False  # torch restores the generator only for operators with this tag.
     return draws_random_numbers(traits_of(target), node.args, node.kwargs)

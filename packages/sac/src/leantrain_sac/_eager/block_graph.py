@@ -22,17 +22,18 @@ class Operation(NamedTuple):
 
 
 class PolicyUsage(NamedTuple):
-    kept: frozenset[int]  # values
-    replayed: frozenset[int]  # operations
-    held: tuple[int, ...]  # bytes in each phase of the call
+    kept: frozenset[int]  # These are indices of values.
+    replayed: frozenset[int]  # These are indices of operations.
+    held: tuple[int, ...]  # These are the bytes in each phase of the call.
     nanoseconds: int
     flops: int
 
 
 class BlockGraph(NamedTuple):
     operations: tuple[Operation, ...]
-    sizes: tuple[int, ...]  # of each value; 0 if it exists anyway, like a weight or the block's input
-    stages: tuple[tuple[int, ...], ...]  # the values that each autograd node reads, in backward's order
+    sizes: tuple[int, ...]  # A value's size is 0 if it exists anyway, like a weight or the block's input.
+    # Each has the values that one autograd node reads, in backward's order.
+    stages: tuple[tuple[int, ...], ...]
     returned: tuple[int, ...]
 
     def simulate(self, recomputed: set[int]) -> PolicyUsage:
@@ -73,7 +74,8 @@ class BlockGraph(NamedTuple):
     def _replays(self, stage: tuple[int, ...], maker: dict[int, int], done: set[int]) -> list[int]:
         order = []
         for target in stage:
-            found, values = [], [target]
+            found = []
+            values = [target]
             while values:
                 index = maker.get(values.pop())
                 if index is not None and index not in done:

@@ -37,7 +37,7 @@ class CallLog:
         self._returned: set[int] = set()
         self.verdicts: list[Verdict] = []
 
-    def timed(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def timed(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         timer = Timer(self._device)
         result = op(*args, **kwargs)
         timer.stop()

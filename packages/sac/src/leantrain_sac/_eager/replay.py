@@ -42,19 +42,26 @@ class Value:
     )
 
     def __init__(self, storage: UntypedStorage, external: bool = False) -> None:
-        self.nbytes, self.device, self.external = storage.nbytes(), storage.device, external
+        self.nbytes = storage.nbytes()
+        self.device = storage.device
+        self.external = external
         self.storage: UntypedStorage | None = None
-        self.alias: Tensor | None = None  # of `storage`, outside autograd
-        self.layout: _Layout | None = None  # of `alias`
+        self.alias: Tensor | None = None  # This is a view of `storage` that autograd does not know.
+        self.layout: _Layout | None = None  # This is the layout of `alias`.
         self.recorded: RecordedOp | None = None
-        self.offloaded: OffloadedStorage | None = None  # in place of `storage`, while that is offloaded
+        # This takes the place of `storage` while that is offloaded.
+        self.offloaded: OffloadedStorage | None = None
         self._write_count: int | None = None
         self.readers = 0
-        self.joins_blocks = self.must_be_dropped = False
-        self.is_fleeting = False  # so cheap that it is made again rather than held for a later reader
+        self.joins_blocks = False
+        self.must_be_dropped = False
+        # A fleeting value is so cheap that it is made again rather than held for a later reader.
+        self.is_fleeting = False
 
     def keep(self, storage: UntypedStorage, alias: Tensor | None = None) -> None:
-        self.storage, self.alias, self.recorded = storage, alias, None
+        self.storage = storage
+        self.alias = alias
+        self.recorded = None
         self.layout = (
             None if alias is None else (alias.dtype, alias.shape, alias.stride(), alias.storage_offset())
         )
@@ -73,14 +80,16 @@ class Value:
         if self.offloaded is None:
             self.watch(tensor)
         else:
-            self.storage = self.alias = None
+            self.storage = None
+            self.alias = None
 
     def load(self) -> UntypedStorage:
         if self.offloaded is not None:
-            self.storage, self.offloaded = self.offloaded.take(), None
+            self.storage = self.offloaded.take()
+            self.offloaded = None
         assert self.storage is not None
         if self.alias is not None and self._write_count is None:
-            return self.storage  # a replay has made it, so nobody else has it
+            return self.storage  # A replay has made it, so nobody else has it.
         if not self.is_unchanged():
             assert self.alias is not None
             raise RuntimeError(
@@ -98,19 +107,19 @@ class View:
     __slots__ = ("layout", "live", "value")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
-        self.live: tuple[Tensor, int] | None = None  # a buffer to read instead, while it has that write count
-        self.value, self.layout = (
-            value,
-            (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()),
-        )
+        # This buffer is read instead, for as long as it has that write count.
+        self.live: tuple[Tensor, int] | None = None
+        self.value = value
+        self.layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def on(self, storage: UntypedStorage) -> Tensor:
-        value, (dtype, size, stride, offset) = self.value, self.layout
+        value = self.value
+        (dtype, size, stride, offset) = self.layout
         if value.alias is not None and storage is value.storage:
             if self.layout == value.layout:
                 return value.alias
             if value.alias.dtype is dtype:
-                return value.alias.as_strided(size, stride, offset)  # twice as fast as what follows
+                return value.alias.as_strided(size, stride, offset)  # This is twice as fast as what follows.
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
 
 
@@ -169,21 +178,25 @@ class RecordedOp:
     )
 
     def __init__(self, traits: OpTraits, call: int, random: RandomState | None) -> None:
-        self.traits, self.call, self.random = traits, call, random
-        self.number, self.grad_enabled = next(_op_numbers), torch.is_grad_enabled()
+        self.traits = traits
+        self.call = call
+        self.random = random
+        self.number = next(_op_numbers)
+        self.grad_enabled = torch.is_grad_enabled()
         self.args: Any = ()
         self.kwargs: dict[str, Any] | None = None
         self.reads: list[Value] = []
-        self.writes: Sequence[Value] = ()  # as they were before
+        self.writes: Sequence[Value] = ()  # These are the values as they were before the writes.
         # A position counts through the results, and then through `writes`.
         self.makes: list[tuple[int, weakref.ref[Value]]] = []
 
     def run(self, elsewhere: dict[Value, UntypedStorage]) -> list[Tensor]:
         """Run on the values' own storages, except for those that are `elsewhere`."""
-        args, kwargs = _with_tensors(self.args, elsewhere), self.kwargs or {}
+        args = _with_tensors(self.args, elsewhere)
+        kwargs = self.kwargs or {}
         if kwargs:
             kwargs = dict(zip(kwargs, _with_tensors(kwargs.values(), elsewhere), strict=True))
-        set_grad_enabled(self.grad_enabled)  # some operators choose their kernel by it
+        set_grad_enabled(self.grad_enabled)  # Some operators choose their kernel by it.
         if self.random is None:
             result = self.traits.call(*args, **kwargs)
         else:
@@ -210,7 +223,7 @@ class _Loan:
     Autograd lets go of nothing in such a backward, so otherwise all blocks' results would pile up.
     """
 
-    current: ClassVar[dict[int, "_Loan"]] = {}  # by thread, since each device has its own
+    current: ClassVar[dict[int, "_Loan"]] = {}  # The keys are threads, since each device has its own.
 
     def __init__(self, call: int) -> None:
         self.call = call
@@ -231,7 +244,8 @@ class _Loan:
     def end(cls, thread: int) -> None:
         for reference, recorded in cls.current.pop(thread, cls(0)).values:
             if (value := reference()) is not None:
-                value.storage = value.alias = None
+                value.storage = None
+                value.alias = None
                 value.recorded = recorded
 
 
@@ -302,7 +316,8 @@ def _run(
 
 def _ops_towards(target: Value) -> list[RecordedOp]:
     """Return the operations that `target` depends on, the last one first."""
-    found, values = set(), [target]
+    found = set()
+    values = [target]
     while values:
         recorded = values.pop().recorded
         if recorded is not None and recorded not in found:

@@ -19,7 +19,9 @@ class SavedTensor:
     __slots__ = ("_base", "_held", "_identity", "_node", "_writes", "latest", "view")
 
     def __init__(self, view: View, marks: "tuple[ref[Tensor], int, int, int]") -> None:
-        self.view, self.latest, self._held = view, view.value, None
+        self.view = view
+        self.latest = view.value
+        self._held = None
         self._base, self._writes, self._identity, self._node = marks
 
     def is_the_input(self, tensor: Tensor) -> bool:
@@ -28,10 +30,13 @@ class SavedTensor:
         return is_same and node_number_of(tensor) != self._node
 
     def become(self, view: View) -> None:
-        self.view.value, self.view.layout, self.latest = view.value, view.layout, view.value
+        self.view.value = view.value
+        self.view.layout = view.layout
+        self.latest = view.value
 
     def follow(self, successor: Value) -> None:
-        self.latest, self._held = successor, self._base()  # type: ignore[assignment]
+        self.latest = successor
+        self._held = self._base()  # type: ignore[assignment]
 
     def settle(self, state: Container[Value]) -> None:
         """`state` is the buffers that the block has written to, and that its next call may write to."""

@@ -35,7 +35,7 @@ from .replay import RandomState, RecordedOp, Value, View, copy_of, default_gener
 from .saved import SavedTensor
 from .spares import SpareResults
 
-_Writes = Sequence[tuple[Tensor, Value]]  # each with its value from before
+_Writes = Sequence[tuple[Tensor, Value]]  # Each tensor stands beside its value from before.
 _NOT_DENSE = "it is not a dense tensor"
 _NO_KWARGS: dict[str, Any] = {}
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
@@ -57,17 +57,19 @@ class Tape(UnguardedDispatchMode):
         spares: SpareResults | None = None,
     ) -> None:
         super().__init__()
-        self._matcher, self._module_path, self._log = matcher, module_path, log
+        self._matcher = matcher
+        self._module_path = module_path
+        self._log = log
         self._spares = spares
         self._contexts = ExitStack()
         self._call = next(_call_numbers)
         self._values: dict[ref[UntypedStorage], Value] = {}
         self._kept: list[tuple[ref[Value], Tensor]] = []
-        self._packed: list[tuple[View, Any]] = []  # few blocks ever need them as `SavedTensor`s
+        self._packed: list[tuple[View, Any]] = []  # Few blocks ever need them as `SavedTensor`s.
         self._followed: list[SavedTensor] = []
         self._inputs: list[Value] = []
-        self._state: list[Value] = []  # buffers and the like, after this call wrote to them
-        self._exposed: list[Value] = []  # the same, if it may have
+        self._state: list[Value] = []  # These are buffers and the like, after this call wrote to them.
+        self._exposed: list[Value] = []  # These are buffers that it may have written to.
 
     def __enter__(self) -> "Tape":
         # Autograd holds on to its hooks, and must not hold the tape.
@@ -77,7 +79,7 @@ class Tape(UnguardedDispatchMode):
         super().__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         self.leave_its_contexts()
         self._seal()
@@ -85,7 +87,7 @@ class Tape(UnguardedDispatchMode):
     def leave_its_contexts(self) -> None:
         self._contexts.close()
 
-    def take_inputs(self, inputs: Any) -> None:
+    def take_inputs(self, inputs: object) -> None:
         for tensor in filter(has_plain_storage, tensors_in(inputs)):
             value, writes = _handed_on.get(tensor.untyped_storage(), (None, 0))
             if value is not None and writes == write_count(tensor):
@@ -93,28 +95,31 @@ class Tape(UnguardedDispatchMode):
             elif tensor.grad_fn is not None:
                 self._inputs.append(self._value_of(tensor))
 
-    def take_outputs(self, outputs: Any) -> None:
+    def take_outputs(self, outputs: object) -> None:
         for tensor in filter(has_plain_storage, tensors_in(outputs)):
             value = self._value_of(tensor)
             if value.recorded is not None and self._matcher.indexed.policy.recompute_output:
                 value.joins_blocks = True
                 _handed_on[tensor.untyped_storage()] = value, write_count(tensor)
             elif not value.must_be_dropped:
-                self._keep(value, tensor)  # costs nothing: what comes next holds it too
+                self._keep(value, tensor)  # This costs nothing, since what comes next holds it too.
                 if self._log is not None:
                     self._log.returned(value)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         # This runs for every operator, and on a GPU its time can be the step's. Rare work waits behind tests.
         kwargs = kwargs or _NO_KWARGS
         if not isinstance(op, OpOverload):
-            return op(*args, **kwargs)  # its results count as coming from outside, and are kept
+            return op(*args, **kwargs)  # Its results count as coming from outside, and are kept.
         if types and any(map(is_wrapper, types)):
-            return NotImplemented  # the subclass goes first, and we record what it does inside
+            return NotImplemented  # The subclass goes first, and we record what it does inside.
         traits = traits_of(op)
         if traits.is_view:
             return traits.call(*args, **kwargs)
-        module, log = self._module_path(), self._log
+        module = self._module_path()
+        log = self._log
         verdict = self._matcher.verdict(traits.name, module, (op, module, args, kwargs))
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
         known = [tensor.untyped_storage() for tensor in inputs if has_plain_storage(tensor)]
@@ -150,10 +155,12 @@ class Tape(UnguardedDispatchMode):
                 obstacle = "it resizes a tensor"
             made += self._overwritten(written, len(outputs))
         if obstacle is not None:
-            recorded, verdict = None, Verdict(True, True, obstacle)
+            recorded = None
+            verdict = Verdict(True, True, obstacle)
         if recorded is not None:
             for position, value in made:
-                value.recorded, value.must_be_dropped = recorded, verdict.binding
+                value.recorded = recorded
+                value.must_be_dropped = verdict.binding
                 value.is_fleeting = traits.is_own and args[-1]
                 recorded.makes.append((position, ref(value)))
         for tensor, before in written:
@@ -162,12 +169,14 @@ class Tape(UnguardedDispatchMode):
             log.ran(op, module, inputs, outputs, recorded, [value for _, value in made], verdict)
         return result
 
-    def _written(self, traits: OpTraits, args: Any, kwargs: Any) -> _Writes:
+    def _written(self, traits: OpTraits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Writes:
         tensors = tensors_in([argument(traits, name, args, kwargs) for name in traits.writes])
         by_value = {self._value_of(tensor): tensor for tensor in tensors if has_plain_storage(tensor)}
         return [(tensor, value) for value, tensor in by_value.items()]
 
-    def _record(self, traits: OpTraits, args: Any, kwargs: Any, written: _Writes) -> RecordedOp:
+    def _record(
+        self, traits: OpTraits, args: tuple[Any, ...], kwargs: dict[str, Any], written: _Writes
+    ) -> RecordedOp:
         is_random = traits.is_seeded and draws_random_numbers(traits, args, kwargs)
         recorded = RecordedOp(traits, self._call, _random_state(traits, args, kwargs) if is_random else None)
         unread = []
@@ -256,10 +265,12 @@ class Tape(UnguardedDispatchMode):
         """Let a raw pointer or an unknown operator write to a tensor unseen. Weights are taken on trust."""
         if not has_plain_storage(tensor) or isinstance(_compat.base_of(tensor), torch.nn.Parameter):
             return
-        before, storage = self._value_of(tensor), tensor.untyped_storage()
+        before = self._value_of(tensor)
+        storage = tensor.untyped_storage()
         if before.storage is not None and self._is_replayed_from(before):
-            with _compat.without_modes():  # or this tape would record the copying
-                before.keep(copy_of(before.storage))  # for the operators that are replayed from it
+            with _compat.without_modes():  # Otherwise this tape would record the copying.
+                # The operators that are replayed from it need its present content.
+                before.keep(copy_of(before.storage))
         elif before.external:
             self._exposed.append(before)
             return
@@ -284,9 +295,14 @@ class Tape(UnguardedDispatchMode):
             self._state += filter(self._is_replayed_from, self._exposed)
             while self._saved:
                 self._followed.pop().settle(self._state)
-        self._packed, self._exposed = [], []
-        inputs, state = set(map(ref, self._inputs)), set(map(ref, self._state))
-        kept, self._kept, self._inputs, self._state = self._kept, [], [], []
+        self._packed = []
+        self._exposed = []
+        inputs = set(map(ref, self._inputs))
+        state = set(map(ref, self._state))
+        kept = self._kept
+        self._kept = []
+        self._inputs = []
+        self._state = []
         self._values.clear()
         offloads = self._matcher.indexed.policy.offload
         for reference, tensor in kept:
@@ -294,7 +310,7 @@ class Tape(UnguardedDispatchMode):
             if value is None or value.storage is not tensor.untyped_storage():
                 continue
             if reference in state:
-                value.keep(copy_of(value.storage))  # the next call would write to it again
+                value.keep(copy_of(value.storage))  # The next call would write to it again.
             elif (
                 offloads
                 and (not value.external or reference in inputs)
@@ -322,9 +338,12 @@ class _PointerWatch(TorchFunctionMode):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self._expose, self._swapped = weakly(tape._expose), weakly(tape._swapped)
+        self._expose = weakly(tape._expose)
+        self._swapped = weakly(tape._swapped)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if function in self._METHODS:
             if function == self._SWAP:
                 function(*args)
@@ -337,7 +356,7 @@ def _fills_its_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _random_state(traits: OpTraits, args: Any, kwargs: Any) -> RandomState:
+def _random_state(traits: OpTraits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RandomState:
     generator = argument(traits, "generator", args, kwargs)
     if generator is None:
         devices = [kwargs.get("device"), *(tensor.device for tensor in tensors_in(args)), "cpu"]

@@ -37,7 +37,7 @@ class Batch:
     def cached_tensors(self) -> list[Tensor]:
         return tensors_in([vars(part) for part in parts_of_caches(self.caches)])
 
-    def _take(self, place: Hashable, item: Any) -> None:
+    def _take(self, place: Hashable, item: object) -> None:
         if isinstance(item, Tensor):
             self.tensors.append(item)
             self.has_images |= item.ndim > 3 and item.is_floating_point()

@@ -35,23 +35,23 @@ class Evaluations:
         """Return a bound on the peak of all tensors. Memory may grow with the square of a length."""
         known = self._needs.get(self._family(batch), ())
         needs = (need * growth(tuple(batch.shapes), shapes) ** 2 for shapes, need in known)
-        return self._steps.referee.memory.level() + min(needs, default=math.inf)
+        return self._steps.accounting.memory.level() + min(needs, default=math.inf)
 
     def track(self, forward: Callable[[], _Output], batch: Batch) -> _Output:
-        referee = self._steps.referee
+        accounting = self._steps.accounting
         with self._steps.tracking() as tracker:
-            tracker.call_above(referee.budget.ceiling(), referee.stopper(batch.shape))
+            tracker.call_above(accounting.budget.ceiling(), accounting.stopper(batch.shape))
             outputs = forward()
-        referee.memory.add_batch(tensors_in(outputs))
+        accounting.memory.add_batch(tensors_in(outputs))
         cache = bytes_on(tracker.device, batch.cached_tensors())
-        referee.judge_evaluation(tracker.intervals, tracker.level(), batch.shape, cache)
+        accounting.judge_evaluation(tracker.intervals, tracker.level(), batch.shape, cache)
         need = max(interval.bound for interval in tracker.intervals) - tracker.intervals[0].start
         known = self._needs.setdefault(self._family(batch), deque(maxlen=_MOST_EVALUATIONS))
         known.appendleft((tuple(batch.shapes), need))
         return outputs
 
     def _family(self, batch: Batch) -> Hashable:
-        return torch.is_autocast_enabled(self._steps.referee.memory.device.type), *batch.flags
+        return torch.is_autocast_enabled(self._steps.accounting.memory.device.type), *batch.flags
 
 
 class OptimizerSteps:
@@ -77,7 +77,7 @@ class OptimizerSteps:
     @_compat.never_compiled
     def _before(self, optimizer: Optimizer, *_: object) -> None:
         steps = self._steps
-        memory = steps.referee.memory
+        memory = steps.accounting.memory
         self._settle()
         is_known = optimizer in self._states or is_torchs_own(optimizer)
         if not (is_known or memory.device in MemoryTracker.running or steps.passes):
@@ -86,19 +86,19 @@ class OptimizerSteps:
 
     @_compat.never_compiled
     def _after(self, optimizer: Optimizer, *_: object) -> None:
-        referee = self._steps.referee
+        accounting = self._steps.accounting
         tracker = self._tracker
         self.interrupt()
         self._settle()
         if self._states.get(optimizer) != len(optimizer.state):
             self._states[optimizer] = len(optimizer.state)
-            referee.memory.count_optimizers([optimizer])
-            referee.note_the_optimizers_step()
+            accounting.memory.count_optimizers([optimizer])
+            accounting.note_the_optimizers_step()
             # The first step has also left other things, which matter only if memory is short.
-            if 2 * referee.history.peak > referee.budget.size:
-                referee.memory.next_search = 0
+            if 2 * accounting.history.peak > accounting.budget.size:
+                accounting.memory.next_search = 0
         if tracker is not None:
-            referee.judge_optimizer(tracker.intervals, tracker.level(), type(optimizer).__name__)
+            accounting.judge_optimizer(tracker.intervals, tracker.level(), type(optimizer).__name__)
 
     def _settle(self) -> None:
         self._steps.settle(now=any(each.has_begun_its_backward() for each in self._steps.passes))

@@ -113,7 +113,7 @@ class BudgetController:
             attach(block, None)
 
     def run_model(
-        self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self, model: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         call = functools.partial(forward, *args, **kwargs)
         if (
@@ -135,7 +135,9 @@ class BudgetController:
         finally:
             self._depth = 0
 
-    def run_block(self, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_block(
+        self, block: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if self._evaluates or (self._depth and not torch.is_grad_enabled()):
             return call(*args, **kwargs)
         if (index := self._indices.get(id(block))) is None:
@@ -173,7 +175,7 @@ class BudgetController:
         return any(each.began_in != now and (each.waits() or each.reached_in == now) for each in passes)
 
     def _trains(self, batch: Batch) -> bool:
-        known = self._homes[0].referee.memory.sample if self._homes else []
+        known = self._homes[0].accounting.memory.sample if self._homes else []
         if known and known[0].requires_grad:
             return True
         return any(each.requires_grad for each in itertools.chain(batch.tensors, self.model().parameters()))
@@ -182,10 +184,10 @@ class BudgetController:
         self._update(batch, trains=False)
         for device in self.devices.values():
             call = functools.partial(device.evaluate, call, batch, self.model)
-            referee = device.referee
-            if referee.facts.usual_chunk_bytes is not None and self._chunk_bytes is None:
-                size = max(2**16, referee.budget.room(referee.memory.counted) // _EVALUATION_CHUNKS)
-                if size < referee.facts.usual_chunk_bytes:
+            accounting = device.accounting
+            if accounting.facts.usual_chunk_bytes is not None and self._chunk_bytes is None:
+                size = max(2**16, accounting.budget.room(accounting.memory.counted) // _EVALUATION_CHUNKS)
+                if size < accounting.facts.usual_chunk_bytes:
                     self._limit_chunks(2 ** size.bit_length() // 2)
         try:
             self._evaluates = True
@@ -205,10 +207,10 @@ class BudgetController:
             device = self.devices[fullest.device]
             device.steps.drift.after_running_out()
             if fullest.settings and all(map(is_leanest, device.steps.passes)):
-                raise device.referee.device_is_full(error, fullest) from error
+                raise device.accounting.device_is_full(error, fullest) from error
             if undo is None or not undo.is_complete():
                 if fullest.is_planned():
-                    device.referee.ran_out(fullest.predicted_peak(), "Later steps recompute more.")
+                    device.accounting.ran_out(fullest.predicted_peak(), "Later steps recompute more.")
                 raise
         # Out here the traceback is gone, and with it the memory of the pass that failed.
         self._abandon()
@@ -218,14 +220,14 @@ class BudgetController:
             outputs = self._run_the_forward(call, passes)
         except torch.OutOfMemoryError as error:
             device.steps.drift.after_running_out()
-            raise device.referee.device_is_full(error, device.current or fullest) from error
-        peak = fullest.predicted_peak() if fullest.is_planned() else device.referee.budget.size
-        device.referee.ran_out(peak, "This batch runs again with every block recomputed.")
+            raise device.accounting.device_is_full(error, device.current or fullest) from error
+        peak = fullest.predicted_peak() if fullest.is_planned() else device.accounting.budget.size
+        device.accounting.ran_out(peak, "This batch runs again with every block recomputed.")
         return outputs
 
     def _fullness(self, current: ForwardPass) -> float:
-        referee = self.devices[current.device].referee
-        return referee.memory.level() / referee.budget.size
+        accounting = self.devices[current.device].accounting
+        return accounting.memory.level() / accounting.budget.size
 
     def _run_the_forward(self, call: Callable[[], Any], passes: list[ForwardPass]) -> Any:
         for device in self.devices.values():
@@ -259,7 +261,12 @@ class BudgetController:
         ]
 
     def _train_a_block(
-        self, index: int, block: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self,
+        index: int,
+        block: nn.Module,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         device = self._homes[index]
         current = device.current
@@ -293,7 +300,7 @@ class BudgetController:
         attachment: Attachment | None,
         block: nn.Module,
         call: Callable[..., Any],
-        args: Any,
+        args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
         depth = self._depth
@@ -339,8 +346,8 @@ class BudgetController:
             )
             if device not in self.devices:
                 self.devices[device] = DeviceBudget(self.spec, facts)
-                self.devices[device].referee.memory.add_batch(batch.tensors)
-            self.devices[device].referee.facts = facts
+                self.devices[device].accounting.memory.add_batch(batch.tensors)
+            self.devices[device].accounting.facts = facts
         self._homes = [self.devices[home] for home in homes]
         # Only an accelerator raises when it is full. And with other ranks, a second forward pass could hang.
         self._buffers = Buffers(model) if is_accelerator(used[0]) and not has_other_ranks() else None

@@ -15,12 +15,12 @@ from .._memory.tracker import MemoryTracker
 from .._policy import Policy
 from .._policy.operators import shapes_of, tensors_in
 from .._weak import weakly
+from .accounting import Accounting
 from .batch import Batch, growth
 from .between_steps import Evaluations, OptimizerSteps
 from .budget import BudgetSpec
 from .forward_pass import ForwardPass, waiting_on
 from .profile_cache import Decision, Fallback, Request
-from .refusals import Referee
 from .report import MemoryReport
 from .steps import Steps
 
@@ -40,8 +40,8 @@ class DeviceBudget:
 
     def __init__(self, spec: BudgetSpec, facts: ModelFacts) -> None:
         self.device = facts.device
-        self.referee = Referee(spec, facts)
-        self.steps = Steps(self.referee)
+        self.accounting = Accounting(spec, facts)
+        self.steps = Steps(self.accounting)
         self.after_a_graph_is_freed = weakly(self.steps.after_a_graph_is_freed)
         self._evaluations = Evaluations(self.steps)
         self._optimizers = OptimizerSteps(self.steps)
@@ -59,15 +59,15 @@ class DeviceBudget:
 
     def report(self) -> MemoryReport:
         self.steps.settle()
-        gauge = self.referee.memory.gauge
+        gauge = self.accounting.memory.gauge
         if gauge.is_exact:
             self.steps.drift.check_the_peak(gauge.read())
-        return self.referee.history.report(self.referee.budget.size, str(self.device))
+        return self.accounting.history.report(self.accounting.budget.size, str(self.device))
 
     def is_up_to_date(self, batch: Batch, *, trains: bool) -> bool:
         """End what is over before another pass, and tell whether the last search for tensors still holds."""
         steps = self.steps
-        memory = self.referee.memory
+        memory = self.accounting.memory
         self._optimizers.interrupt()
         # A loop that keeps each graph until the next one exists would otherwise be one endless step.
         steps.settle(now=trains and not all(map(ForwardPass.waits, steps.passes)))
@@ -79,18 +79,18 @@ class DeviceBudget:
 
     def search(self, model: nn.Module, *, trains: bool, on_suspicion: bool = False) -> None:
         """Count the tensors that outlast a step, and raise if those leave no room for any batch."""
-        referee = self.referee
-        memory = referee.memory
+        accounting = self.accounting
+        memory = accounting.memory
         before = memory.level()
         self._is_ready_to_train = False
         levels = [each.level for each in self._of_other_models(waiting_on(self.device))]
         memory.search(model, min(levels, default=None))
-        referee.budget.forgive()
-        referee.budget.refresh()
-        if memory.collect_if_short(referee.budget.size):
+        accounting.budget.forgive()
+        accounting.budget.refresh()
+        if memory.collect_if_short(accounting.budget.size):
             memory.search(model, min(levels, default=None))
         if trains:
-            referee.check_the_optimizers_step()
+            accounting.check_the_optimizers_step()
         self.steps.drift.after_a_search(
             was_in_vain=on_suspicion and abs(memory.level() - before) < memory.gauge.noise
         )
@@ -99,22 +99,22 @@ class DeviceBudget:
     def evaluate(
         self, forward: Callable[[], _Output], batch: Batch, model: Callable[[], nn.Module]
     ) -> _Output:
-        referee = self.referee
+        accounting = self.accounting
         # A reference model's pass, as in DPO, is a part of its step. And a GPU can say no by itself.
-        is_unchecked = referee.memory.gauge.is_exact and not referee.budget.is_strict
+        is_unchecked = accounting.memory.gauge.is_exact and not accounting.budget.is_strict
         if self.steps.passes or is_unchecked or self.device in MemoryTracker.running:
             return forward()
         peak = self._evaluations.predict(batch)
-        if self.steps.drift.suspects_gathered_tensors(peak, referee.memory.level()):
+        if self.steps.drift.suspects_gathered_tensors(peak, accounting.memory.level()):
             self.search(model(), trains=False, on_suspicion=True)
             peak = self._evaluations.predict(batch)
-        return forward() if peak <= referee.budget.size else self._evaluations.track(forward, batch)
+        return forward() if peak <= accounting.budget.size else self._evaluations.track(forward, batch)
 
     def begin(
         self, batch: Batch, modes: Hashable, model: Callable[[], nn.Module], *, is_a_retry: bool
     ) -> ForwardPass:
-        referee = self.referee
-        memory = referee.memory
+        accounting = self.accounting
+        memory = accounting.memory
         steps = self.steps
         waiting = waiting_on(self.device)
         place = sum(map(ForwardPass.waits, steps.passes))
@@ -126,7 +126,7 @@ class DeviceBudget:
         if memory.gauge.is_exact:
             current.reading = memory.gauge.read()
             steps.drift.check_the_peak(current.reading)  # It has to go by the budget of the last step.
-            referee.budget.refresh()
+            accounting.budget.refresh()
         self._decide(current, waiting)
         if steps.drift.suspects_new_tensors(current):
             self.search(model(), trains=True, on_suspicion=True)
@@ -137,11 +137,11 @@ class DeviceBudget:
             each.is_followed = True
         self._last_number = current.number
         steps.passes.append(current)
-        steps.profile(current, is_wanted=referee.is_profile_due or self._would_learn(current))
+        steps.profile(current, is_wanted=accounting.is_profile_due or self._would_learn(current))
         return current
 
     def end(self, current: ForwardPass, outputs: object) -> None:
-        self.referee.memory.add_batch(tensors_in(outputs))
+        self.accounting.memory.add_batch(tensors_in(outputs))
         current.follow_the_graph(outputs, self.after_a_graph_is_freed)
         tracked_growth = None
         if current.recorder is not None:
@@ -173,7 +173,7 @@ class DeviceBudget:
                 # The model takes another path than in the profile, so nothing is known of the rest.
                 current.decision = current.decision._replace(settings=Fallback.ESTIMATE)
                 current.precautions = RECOMPUTE_ALL, None
-                self.referee.is_profile_due = True
+                self.accounting.is_profile_due = True
                 setting = RECOMPUTE_ALL
         else:
             setting = current.precautions[index % (len(current.precautions) - 1)]
@@ -186,11 +186,11 @@ class DeviceBudget:
         current.request = current.request._replace(block_inputs=shapes)
         if not current.shape and shapes:
             current.shape = tuple(shapes[0][:-1] if len(shapes[0]) == 3 else shapes[0])
-        room = self.referee.budget.room(current.base)
+        room = self.accounting.budget.room(current.base)
         entry = current.decision.entry
         if entry is not None and shapes != entry.request.block_inputs:
             earlier = current.decision
-            current.decision = self.referee.profiles.decide(current.request, room)
+            current.decision = self.accounting.profiles.decide(current.request, room)
             is_news = current.decision is not earlier or current.request.shapes == entry.request.shapes
             if current.recorder is None and is_news and self._would_learn(current):
                 # A tracker that starts this late has missed the embeddings, so the profile stands in for
@@ -202,7 +202,7 @@ class DeviceBudget:
         if current.recorder is not None or not current.is_planned():
             size = inputs[0].numel() * inputs[0].itemsize if inputs else 0
             current.estimate = Estimate.of(
-                self.referee.facts, shapes[0] if shapes else (), size, current.request.gradients
+                self.accounting.facts, shapes[0] if shapes else (), size, current.request.gradients
             )
             if isinstance(decision.settings, Fallback):
                 current.precautions = self._precautions(
@@ -218,11 +218,11 @@ class DeviceBudget:
         self, current: ForwardPass, estimate: Estimate, room: int, *, is_compiled: bool
     ) -> Settings:
         """Return settings for a batch of which no profile proves that any fit."""
-        referee = self.referee
+        accounting = self.accounting
         fallback = current.decision.settings
-        room -= referee.memory.optimizer.state_to_come
+        room -= accounting.memory.optimizer.state_to_come
         # Until a profile shows otherwise, the blocks may run collectives, and then ranks must choose alike.
-        is_free = not referee.profiles.must_match_ranks
+        is_free = not accounting.profiles.must_match_ranks
         may_be_plain = is_free and estimate.hidden > 0 and (self.steps.has_profiled or not has_other_ranks())
         need = (_AMPLE_WHEN_COMPILED if is_compiled else _AMPLE) * estimate.plain_activations()
         if fallback is not Fallback.LEANEST and may_be_plain and need + estimate.beside_activations() <= room:
@@ -239,7 +239,7 @@ class DeviceBudget:
         return [each for each in waiting if each.number > self._last_number]
 
     def _decide(self, current: ForwardPass, waiting: list[ForwardPass]) -> None:
-        memory = self.referee.memory
+        memory = self.accounting.memory
         if current.reading is not None and memory.gauge.is_exact:
             current.level = current.reading.allocated
         elif (tracker := MemoryTracker.running.get(self.device)) is not None:
@@ -251,13 +251,13 @@ class DeviceBudget:
                 current.level = min(others, default=current.level) + sum(
                     each.decision.held for each in waiting
                 )
-        current.decision = self.referee.profiles.decide(
-            current.request, self.referee.budget.room(current.base)
+        current.decision = self.accounting.profiles.decide(
+            current.request, self.accounting.budget.room(current.base)
         )
 
     def _would_learn(self, current: ForwardPass) -> bool:
-        room = self.referee.budget.room(current.base)
-        return self.referee.profiles.would_learn(current.request, current.decision, room)
+        room = self.accounting.budget.room(current.base)
+        return self.accounting.profiles.would_learn(current.request, current.decision, room)
 
 
 def _is_within(shapes: Shapes, profiled: Shapes, allowed: float) -> bool:

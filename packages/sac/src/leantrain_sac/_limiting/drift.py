@@ -8,8 +8,8 @@ import math
 
 from .. import _compat
 from .._memory.allocator import Allocator, Reading
+from .accounting import Accounting
 from .forward_pass import ForwardPass
-from .refusals import Referee
 
 _BEYOND_DOUBT = 4  # This is a multiple of the gauge's noise.
 # What a forward pass keeps beyond its prediction, such as logits, may exist this many times in the loss.
@@ -17,9 +17,9 @@ _COPIES_IN_BACKWARD = 4
 
 
 class DriftCheck:
-    def __init__(self, referee: Referee) -> None:
-        self._referee = referee
-        self._gauge = referee.memory.gauge
+    def __init__(self, accounting: Accounting) -> None:
+        self._accounting = accounting
+        self._gauge = accounting.memory.gauge
         self._last = self._gauge.read()
         self._beside_tensors = 0  # The heap held this much more than tensors at the last search.
         self._tolerance = self._gauge.noise
@@ -30,9 +30,9 @@ class DriftCheck:
     def after_a_search(self, *, was_in_vain: bool) -> None:
         if was_in_vain:  # A heap that keeps growing must not cost a search in each step.
             self._tolerance = max(
-                self._gauge.noise, min(2 * self._tolerance, self._referee.budget.size // 50)
+                self._gauge.noise, min(2 * self._tolerance, self._accounting.budget.size // 50)
             )
-        self._beside_tensors = self._gauge.read().allocated - self._referee.memory.level()
+        self._beside_tensors = self._gauge.read().allocated - self._accounting.memory.level()
 
     def after_tracking(self) -> None:
         """The tracker's peak has been judged, and must not be reported again."""
@@ -52,7 +52,7 @@ class DriftCheck:
         ]
         if unfinished and self._gauge.is_exact and self._gauge.read().refusals > self._last.refusals:
             self.after_running_out()
-            self._referee.ran_out(unfinished[0].predicted_peak(), "Later steps recompute more.")
+            self._accounting.ran_out(unfinished[0].predicted_peak(), "Later steps recompute more.")
 
     def suspects_new_tensors(self, current: ForwardPass) -> bool:
         """Look before a forward pass, and tell whether the tensors should be searched for again."""
@@ -74,26 +74,26 @@ class DriftCheck:
         return self._has_drifted(reading, peak, level)
 
     def check_the_peak(self, reading: Reading, next_peak: float = 0) -> None:
-        """Tell the referee of a new peak since the last reading."""
-        referee = self._referee
+        """Tell the accounting of a new peak since the last reading."""
+        accounting = self._accounting
         last = self._last
         has_warned = self._has_warned
         self._last = reading
         self._has_warned = False
         if not isinstance(self._gauge, Allocator):
             if reading.highest - last.highest > 2 * (self._slack(next_peak) + self._tolerance):
-                referee.is_profile_due = True
+                accounting.is_profile_due = True
                 if not reading.allocated:  # There is no heap to read on this system.
-                    referee.memory.next_search = 0
+                    accounting.memory.next_search = 0
         elif reading.highest > last.highest and self._gauge.peak_shows_need():
-            if reading.highest <= referee.budget.size or not referee.budget.is_strict:
+            if reading.highest <= accounting.budget.size or not accounting.budget.is_strict:
                 # Above a budget that is not strict, the peak may as well be another program's, such as
                 # vLLM's.
-                referee.is_profile_due |= reading.highest > referee.budget.size
-                referee.note_the_allocators_peak(reading.highest)
+                accounting.is_profile_due |= reading.highest > accounting.budget.size
+                accounting.note_the_allocators_peak(reading.highest)
             elif not has_warned:
-                referee.budget.allow_for(reading.highest - referee.budget.size)
-                referee.went_over(reading.highest)
+                accounting.budget.allow_for(reading.highest - accounting.budget.size)
+                accounting.went_over(reading.highest)
 
     def after_forward(self, current: ForwardPass, tracked_growth: int | None) -> None:
         if current.reading is None:
@@ -110,20 +110,20 @@ class DriftCheck:
         is_disturbed = noise and _compat.graphs_compiled() != self._graphs  # The compiler fills the heap.
         if excess > slack + _BEYOND_DOUBT * noise and not is_disturbed:
             self._has_warned = True
-            self._referee.went_over(peak + excess, roughly=True)
+            self._accounting.went_over(peak + excess, roughly=True)
         elif excess > max(noise, slack / _COPIES_IN_BACKWARD):
-            self._referee.is_profile_due = True
+            self._accounting.is_profile_due = True
 
     def _slack(self, peak: float) -> float:
-        budget = self._referee.budget.size
+        budget = self._accounting.budget.size
         return budget / 20 if peak == math.inf else max(0, budget - peak)
 
     def _is_worth_a_reading(self, peak: float) -> bool:
-        return 4 * self._slack(peak) <= self._referee.budget.size or self._gauge.is_due()
+        return 4 * self._slack(peak) <= self._accounting.budget.size or self._gauge.is_due()
 
     def _has_drifted(self, reading: Reading, peak: float, level: int) -> bool:
         """Tell whether the heap has grown by what would not fit, or shrunk by what would help."""
         if not reading.allocated:
             return False
         drift = reading.allocated - level - self._beside_tensors
-        return max(drift, -drift - self._referee.budget.size // 20) > self._slack(peak) + self._tolerance
+        return max(drift, -drift - self._accounting.budget.size // 20) > self._slack(peak) + self._tolerance

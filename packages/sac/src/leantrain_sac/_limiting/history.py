@@ -60,7 +60,9 @@ class History:
 
     def report(self, budget: int, device: str) -> MemoryReport:
         estimated = self._estimated
-        plain_peak = recomputed = tokens = 0.0
+        plain_peak = 0.0
+        recomputed = 0.0
+        tokens = 0.0
         rows: dict[ShapeRow, ShapeRow] = {}
         for sample, passes in self._passes.items():
             base, lasting = self._bases[sample]

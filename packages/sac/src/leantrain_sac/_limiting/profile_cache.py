@@ -205,7 +205,8 @@ class ProfileCache:
 
 def reserve_for(followers: list[CostModel]) -> int:
     """Return the room that a forward pass must leave for the later ones of its step."""
-    held = peak = 0
+    held = 0
+    peak = 0
     for model in followers:
         settings = model.uniformly(RECOMPUTE_ALL)
         settings = settings if model.costs(settings) else model.profile.settings

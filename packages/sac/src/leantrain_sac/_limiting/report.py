@@ -16,9 +16,9 @@ class ShapeRow(NamedTuple):
     """Counts the forward passes of one shape that ran with like settings."""
 
     shape: tuple[int, ...]  # This is the largest input's, or for images that of the tokens.
-    plain: int  # So many calls of blocks in each pass recomputed nothing,
-    cheap: int  # so many a part of their results,
-    recomputed: int  # and so many all of them.
+    plain: int  # So many calls of blocks in each pass recomputed nothing.
+    cheap: int  # So many recomputed a part of their results.
+    recomputed: int  # So many recomputed all of them.
     passes: int
     peak: int | None  # This is None unless one of the passes was measured.
     tiled: int = 0

@@ -12,18 +12,18 @@ from .._budget.profile import RECOMPUTE_ALL, Profile, keeps_results
 from .._budget.recorder import StepRecorder
 from .._eager.spares import SpareResults
 from .._memory.tracker import MemoryTracker
+from .accounting import Accounting
 from .drift import DriftCheck
 from .forward_pass import ForwardPass
 from .profile_cache import reserve_for, without_its_followers
-from .refusals import Referee
 
 
 class Steps:
     """Holds the step that is under way on one device."""
 
-    def __init__(self, referee: Referee) -> None:
-        self.referee = referee
-        self.drift = DriftCheck(referee)
+    def __init__(self, accounting: Accounting) -> None:
+        self.accounting = accounting
+        self.drift = DriftCheck(accounting)
         self.passes: list[ForwardPass] = []
         self.in_forward = False
         self.has_profiled = False
@@ -35,13 +35,13 @@ class Steps:
 
     def profile(self, current: ForwardPass, *, is_wanted: bool, already_allocated: int = 0) -> None:
         """Give a pass a recorder, if that is wanted or its step has a tracker anyway."""
-        referee = self.referee
+        accounting = self.accounting
         if is_wanted and current.device not in MemoryTracker.running:
-            is_exact = referee.memory.gauge.is_exact
+            is_exact = accounting.memory.gauge.is_exact
             self._is_whole = is_exact or (current.is_alone and not already_allocated)
             tracker = self._start_tracking(current.level + already_allocated)
             if current.is_alone and not current.is_planned():
-                tracker.call_above(referee.budget.ceiling(), referee.stopper(current))
+                tracker.call_above(accounting.budget.ceiling(), accounting.stopper(current))
         if self._tracker is not None and current.recorder is None:
             current.recorder = StepRecorder(
                 self._tracker, current.device, current.request.gradients, already_allocated
@@ -54,7 +54,7 @@ class Steps:
         """
         if current.recorder is None:
             return False
-        gradients = self.referee.memory.gradients
+        gradients = self.accounting.memory.gradients
         if self._spare_level == math.inf:
             self._spare_level = current.level + min((room - gradients) / 2, room - loss)
         return self._spare_level > current.level
@@ -81,12 +81,12 @@ class Steps:
     def tracking(self) -> Iterator[MemoryTracker]:
         """Track something that is no step and has no backward."""
         try:
-            yield self._start_tracking(self.referee.memory.level())
+            yield self._start_tracking(self.accounting.memory.level())
         finally:
             self.stop_tracking()
 
     def _start_tracking(self, level: int) -> MemoryTracker:
-        self._tracker = self.referee.memory.new_tracker(level)
+        self._tracker = self.accounting.memory.new_tracker(level)
         self._tracker.start(self._after_backward)
         return self._tracker
 
@@ -96,7 +96,7 @@ class Steps:
             self._tracker = None
             self._spares.clear()
             self._spare_level = math.inf
-            self.referee.memory.has_survivors = True
+            self.accounting.memory.has_survivors = True
             self.drift.after_tracking()
 
     def abandon(self, current: ForwardPass | None) -> None:
@@ -139,7 +139,7 @@ class Steps:
         self.stop_tracking()
         if tracker is None or self._tracker is not None or not any(each.recorder for each in passes):
             self.drift.after_a_step(passes)
-            self.referee.count(passes, None)
+            self.accounting.count(passes, None)
             return
         intervals = tracker.intervals
         if not self._is_whole:
@@ -152,18 +152,18 @@ class Steps:
             each.recorder.profile(each.chunk_bytes) if each.recorder and each.recorder.had_backward else None
             for each in passes
         ]
-        excess = peak + self.referee.memory.optimizer.state_to_come - self.referee.budget.size
+        excess = peak + self.accounting.memory.optimizer.state_to_come - self.accounting.budget.size
         was_leanest = self._is_whole and (
             all(map(is_leanest, passes)) or _could_not_have_saved(excess, passes, profiles)
         )
-        self.referee.judge_training(intervals, level, shape, was_leanest=was_leanest)
-        self.referee.is_profile_due = passes[0].recorder is None
+        self.accounting.judge_training(intervals, level, shape, was_leanest=was_leanest)
+        self.accounting.is_profile_due = passes[0].recorder is None
         # Only now, since a batch that was refused must stay unknown in order to be refused again.
         self._learn(passes, profiles)
-        self.referee.count(passes, peak)
+        self.accounting.count(passes, peak)
 
     def _learn(self, passes: list[ForwardPass], made: list[Profile | None]) -> None:
-        profiles = self.referee.profiles
+        profiles = self.accounting.profiles
         followers: list[CostModel] = []
         for each, profile in zip(reversed(passes), reversed(made), strict=True):
             recorder = each.recorder
@@ -173,7 +173,7 @@ class Steps:
             reserve = 0
             if each.is_followed:
                 profile, reserve = without_its_followers(profile)
-            each.learned = profiles.add(each.request, profile, self.referee.facts, each.decision.entry)
+            each.learned = profiles.add(each.request, profile, self.accounting.facts, each.decision.entry)
             each.learned.reserve = reserve_for(followers) if each.is_followed and followers else reserve
             each.learned.heap_overhead = each.heap_overhead
             followers.append(each.learned.model)

@@ -18,7 +18,7 @@ from .._compat import CHECKPOINT_FUNCTIONS, is_compiled
 class CallDirectly:
     """Stands in for a module's checkpoint function."""
 
-    def __init__(self, replaced: Any) -> None:
+    def __init__(self, replaced: object) -> None:
         self.replaced = replaced
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +29,8 @@ class ControlledForward:
     """Stands in for a forward that was set on the model itself."""
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
-        self.model, self.__wrapped__ = model, forward
+        self.model = model
+        self.__wrapped__ = forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (controller := controller_of(self.model)) is None:

@@ -33,7 +33,7 @@ def torch_objects() -> list[object]:
 def _of_the_kinds(objects: list[object]) -> list[object]:
     kinds: set[type] = set(_KINDS)
     new = kinds.copy()
-    while new := {kind for base in new for kind in type.__subclasses__(base)} - kinds:
+    while new := set[type]().union(*map(type.__subclasses__, new)) - kinds:
         kinds |= new
     # There may be a million objects, so they are visited once, by loops that run in C.
     return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class OptimizerNeeds(NamedTuple):
     temporaries: int = 0
 
 
-_trials: dict[Hashable, OptimizerNeeds] = {}
+_trials: dict[tuple[object, ...], OptimizerNeeds] = {}
 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
@@ -43,7 +43,8 @@ def needs_of(
     # An optimizer that has not stepped may never do so, unless some of the model's parameters have no other.
     owners = Counter(p for each in own for group in each.param_groups for p in group["params"])
     with_one_owner = {parameter for parameter in parameters if owners[parameter] == 1}
-    to_come = temporaries = 0
+    to_come = 0
+    temporaries = 0
     for optimizer in filter(is_torchs_own, own):
         for group in optimizer.param_groups:
             stepped = [p for p in group["params"] if optimizer.state or p in with_one_owner]

@@ -87,7 +87,9 @@ class PeakMeter:
 
 def _intervals_of(events: list[tuple[int, int] | None]) -> Iterator[Interval]:
     sizes: dict[int, int] = {}
-    start = level = peak = 0
+    start = 0
+    level = 0
+    peak = 0
     for event in events:
         if event is None:
             yield Interval(start, peak, peak)

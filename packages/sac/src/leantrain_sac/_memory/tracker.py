@@ -135,7 +135,9 @@ class MemoryTracker(_compat.ObservingMode):
             start, peak, bound = self.intervals[index]
             self.intervals[index] = Interval(start - size, peak, bound - size)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if types and any(map(_compat.is_wrapper, types)):
             return NotImplemented  # The subclass goes first, and we see what it does inside.

@@ -14,7 +14,8 @@ def host_memory() -> tuple[int, int]:
         memberships = (_ROOT / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         raise ValueError("A CPU's free memory is known only on Linux. Give a size such as '20GiB'.") from None
-    free, total = 1024 * fields["MemAvailable"], 1024 * fields["MemTotal"]
+    free = 1024 * fields["MemAvailable"]
+    total = 1024 * fields["MemTotal"]
     for _, controllers, path in (line.split(":", 2) for line in memberships):
         if controllers not in _CONTROL_FILES:
             continue
@@ -25,7 +26,8 @@ def host_memory() -> tuple[int, int]:
                 text := (folder / limit_file).read_text().strip()
             ) != "max":
                 used = int((folder / usage_file).read_text()) - _fields(folder / "memory.stat")[cache_field]
-                free, total = min(free, int(text) - used), min(total, int(text))
+                free = min(free, int(text) - used)
+                total = min(total, int(text))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return free // ranks, total // ranks
 

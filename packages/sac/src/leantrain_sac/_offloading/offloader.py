@@ -21,15 +21,17 @@ from .host import host_memory
 
 # torch rounds pinned memory up to powers of two. Slabs of such a size waste less, and suit every length.
 SLAB_BYTES = 2**24
-FEWEST_BYTES = 2**20  # for which a copy is worth its launch
-_HOST_SHARE = 0.9  # the most of its memory that offloading fills
+FEWEST_BYTES = 2**20  # A smaller copy is not worth its launch.
+_HOST_SHARE = 0.9  # Offloading fills at most this share of the host's memory.
 
 
 class OffloadedStorage:
     """Holds one storage: on the device, on the host, or on its way between them."""
 
     def __init__(self, offloader: "ActivationOffloader", tensor: Tensor, slabs: list[Tensor]) -> None:
-        self._offloader, self._slabs, self._size = offloader, slabs, tensor.untyped_storage().nbytes()
+        self._offloader = offloader
+        self._slabs = slabs
+        self._size = tensor.untyped_storage().nbytes()
         self._origin: tuple[Tensor, int] | None = tensor.detach(), write_count(tensor)
         self._bytes: Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
         # A storage may be fetched or dropped while another stream is the current one.
@@ -72,7 +74,8 @@ class OffloadedStorage:
             self._offloader.copy_stream.wait(self._event, self._compute)
         if self._origin is not None:
             self._was_overwritten = write_count(self._origin[0]) != self._origin[1]
-        self._event = self._origin = None
+        self._event = None
+        self._origin = None
 
     def _return_the_slabs(self) -> None:
         # Whatever next writes to them is queued behind the copies that still use them.
@@ -109,14 +112,16 @@ class ActivationOffloader:
         self._of_this_call.append(ref(offloaded))
         return offloaded
 
-    def after_a_block(self, inputs: Any, outputs: Any) -> None:
-        earlier, self._of_the_last, self._of_this_call = self._of_the_last, self._of_this_call, []
+    def after_a_block(self, inputs: object, outputs: object) -> None:
+        earlier = self._of_the_last
+        self._of_the_last = self._of_this_call
+        self._of_this_call = []
         _for_each(earlier, OffloadedStorage.leave)
         for node in last_nodes(inputs, outputs) if earlier else ():
             node.register_prehook(functools.partial(_for_each, earlier, OffloadedStorage.fetch))
 
 
-def _for_each(storages: list[ref[OffloadedStorage]], action: Any, *_: Any) -> None:
+def _for_each(storages: list[ref[OffloadedStorage]], action: Any, *_: object) -> None:
     for offloaded in filter(None, (reference() for reference in storages)):
         action(offloaded)
 
@@ -138,7 +143,7 @@ def offloader_for(tensor: Tensor) -> ActivationOffloader | None:
     return offloaders[copy_stream]
 
 
-def after_a_block(inputs: Any, outputs: Any) -> None:
+def after_a_block(inputs: object, outputs: object) -> None:
     for offloader in offloaders.values() if torch.is_grad_enabled() else ():
         offloader.after_a_block(inputs, outputs)
 
@@ -156,6 +161,6 @@ def free_host_bytes(device: torch.device) -> float:
 def _free_on_the_host() -> float:
     try:
         free, total = host_memory()
-    except ValueError:  # only Linux tells
+    except ValueError:  # Only Linux tells.
         return math.inf
     return free - (1 - _HOST_SHARE) * total

@@ -66,7 +66,7 @@ def read(path: str | os.PathLike[str]) -> tuple[list[dict[str, Any]], dict[str, 
         ) from None
 
 
-def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, Any], _Measures]:
+def _parse(document: object) -> tuple[list[dict[str, Any]], dict[str, Any], _Measures]:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'It lacks "format": "{FORMAT}".')
     if document.get("version") not in range(1, VERSION + 1):
@@ -135,7 +135,7 @@ def _policy_from_json(name: str, document: Any) -> Policy:
     return Policy(**fields)
 
 
-def _fields(document: Any, kinds: dict[str, Any], place: str) -> dict[str, Any]:
+def _fields(document: object, kinds: dict[str, Any], place: str) -> dict[str, Any]:
     """Check the fields of a JSON object against their types, and return those that are not null."""
     if not isinstance(document, dict):
         raise ValueError(f"Expected an object for {place}, got {document!r:.40}.")

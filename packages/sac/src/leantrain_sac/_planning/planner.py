@@ -21,7 +21,7 @@ from .._blocks.block import (
     limit_chunks,
     recorded_by,
 )
-from .._blocks.rehearsal import rehearsal
+from .._blocks.trials import trials
 from .._budget.cost_model import CostModel, Filter
 from .._budget.errors import BudgetError, advice_for_a_batch, check_that_it_holds
 from .._budget.estimate import Estimate, ModelFacts
@@ -72,7 +72,7 @@ def plan(
     warn_of_other_checkpointing(modules)
 
     def search(*, accumulates: bool) -> Plan:
-        with attachments_preserved(modules), rehearsal(model, step, accumulates=accumulates) as reset:
+        with attachments_preserved(modules), trials(model, step, accumulates=accumulates) as reset:
             runner = _Runner(model, modules, step, reset, group)
             return _Planner(runner, max_policies).search(min(_gather(limit, group)))
 
@@ -216,12 +216,15 @@ class _Planner:
         # These depend on no timing. So a budget that one of them fits will be met again on another day.
         repeatable = [*peaks, leanest]
         predicted = {settings: self._peak(settings) + self._error for settings in peaks}
-        trials = _MOST_TRIALS + (_CLOSING_TRIALS if self._runner.is_compiled else 0)
-        margin = lost = 0
-        for trial in range(trials + 1):
+        most_trials = _MOST_TRIALS + (_CLOSING_TRIALS if self._runner.is_compiled else 0)
+        margin = 0
+        lost = 0
+        for trial in range(most_trials + 1):
             room = budget - self._error - margin - lost
             settings = (
-                self._solve(room, last_resorts, explores=trial < _MOST_TRIALS) if trial < trials else None
+                self._solve(room, last_resorts, explores=trial < _MOST_TRIALS)
+                if trial < most_trials
+                else None
             )
             if (settings is None or settings in peaks) and min(peaks.values()) > budget:
                 settings = leanest

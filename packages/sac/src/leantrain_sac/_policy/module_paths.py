@@ -2,7 +2,6 @@
 
 import re
 from contextlib import ExitStack
-from typing import Any
 
 from torch import nn
 from torch.fx.traceback import get_current_meta
@@ -16,7 +15,8 @@ class ModulePaths(ExitStack):
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
-        self._block, self._running = block, [""]
+        self._block = block
+        self._running = [""]
 
     def __enter__(self) -> "ModulePaths":
         self._paths = {module: path for path, module in self._block.named_modules()}
@@ -27,11 +27,11 @@ class ModulePaths(ExitStack):
     def current(self) -> str:
         return self._running[-1]
 
-    def _enter(self, module: nn.Module, *_: Any) -> None:
+    def _enter(self, module: nn.Module, *_: object) -> None:
         if module in self._paths:
             self._running.append(self._paths[module])
 
-    def _leave(self, module: nn.Module, *_: Any) -> None:
+    def _leave(self, module: nn.Module, *_: object) -> None:
         if module in self._paths:
             self._running.pop()
 

@@ -14,11 +14,12 @@ _OVERWRITERS = "bernoulli_ copy_ exponential_ fill_ normal_ random_ uniform_ zer
 # torch's own operators, which the tests sweep, and the stateless kernels of libraries that models call.
 _KNOWN_NAMESPACES = re.compile(
     "aten|prims?|inductor|mkldnn|profiler|torch_attn|torch_nn|torchvision|transformers|bitsandbytes|.*flash_attn.*"
-    "|.*_attention_examples"  # of leantrain-compile's unpad_model
+    "|.*_attention_examples"  # This operator comes from leantrain-compile's unpad_model.
 )
 # `isinstance(item, Tensor)` is slow to say no.
 NEVER_TENSORS = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))
-_INDICES, _CONTAINERS = (torch.int64, torch.int32), (list, tuple, dict)
+_INDICES = (torch.int64, torch.int32)
+_CONTAINERS = (list, tuple, dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,19 +29,19 @@ class OpTraits:
     name: str
     arguments: tuple[str, ...]
     is_view: bool
-    writes: tuple[str, ...]  # arguments
-    overwrites: bool  # without reading what was there
+    writes: tuple[str, ...]  # These are names of arguments.
+    overwrites: bool  # It writes without reading what was there.
     is_seeded: bool
-    is_known: bool  # to do nothing but what its schema and tags say
+    is_known: bool  # It is known to do nothing but what its schema and tags say.
     is_own: bool
     is_collective: bool
     has_hidden_state: bool
     is_uninitialised: bool
-    makes_buffer: bool  # of the kind that a hand-written kernel then fills
+    makes_buffer: bool  # A hand-written kernel may then fill such a buffer.
     may_route: bool
 
 
-_traits: dict[int, OpTraits] = {}  # by id, because operators hash slowly
+_traits: dict[int, OpTraits] = {}  # The keys are identities, because operators hash slowly.
 # These are pure. Each has the Python behind it, and a last argument that tells whether it is cheap.
 own_operators: dict[OpOverload, Callable[..., Any]] = {}
 
@@ -114,7 +115,7 @@ def why_never_repeated(traits: OpTraits, inputs: Sequence[Tensor], outputs: Sequ
 UNKNOWN = "a custom operator may have effects of its own"
 
 
-def last_nodes(inputs: Any, outputs: Any) -> list[Any]:
+def last_nodes(inputs: object, outputs: object) -> list[Any]:
     """Return the nodes at which the backward of a call begins."""
     passed_on = {None, *(tensor.grad_fn for tensor in tensors_in(inputs))}
     return list({tensor.grad_fn for tensor in tensors_in(outputs)} - passed_on)
@@ -125,7 +126,7 @@ def shapes_of(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
     return tuple([(tensor.numel(),) if tensor.is_nested else tuple(tensor.shape) for tensor in tensors])
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     if not isinstance(tree, _CONTAINERS):
         return [tree] if isinstance(tree, Tensor) else []
     found = []

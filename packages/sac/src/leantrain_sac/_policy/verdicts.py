@@ -10,7 +10,7 @@ class Verdict(NamedTuple):
     saves: bool
     binding: bool
     reason: str
-    vouches: bool = False  # the rule names the operator, and so gives the user's word that it may run again
+    vouches: bool = False  # The rule names the operator, and so gives the user's word that it may run again.
 
 
 class IndexedPolicy:
@@ -27,7 +27,8 @@ class IndexedPolicy:
         self._covering: dict[tuple[str, str], list[int]] = {}
 
     def _verdict(self, level: Level, reason: str, names_ops: bool = False) -> Verdict:
-        saves, binding = level.endswith("save"), level.startswith("must") or self.policy.strict
+        saves = level.endswith("save")
+        binding = level.startswith("must") or self.policy.strict
         return Verdict(saves, binding, reason, names_ops and not saves)
 
     def covering(self, op: str, module: str) -> list[int]:
@@ -59,7 +60,7 @@ class RuleMatcher:
                 self._seen[index] += 1
         if not matches:
             return self.indexed.default
-        first = matches[0]  # must-rules come first
+        first = matches[0]  # Must-rules come first.
         for other in matches[1:]:
             if other.saves != first.saves and other.binding == first.binding:
                 raise ValueError(

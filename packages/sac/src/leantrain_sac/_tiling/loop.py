@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .twins import twin_of
+from .replicas import replica_of
 
 GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class Stage(NamedTuple):
-    twin: nn.Module  # without its tensors
-    names: tuple[str, ...]  # of those
+    replica: nn.Module  # The replica lacks its tensors.
+    names: tuple[str, ...]  # These are the names of those tensors.
     autocast: torch.dtype | None
     tiles: int
-    idle_gemms: frozenset[int]  # those whose results no gradient reads, as an MLP's last
+    idle_gemms: frozenset[int]  # No gradient reads the results of these, as of an MLP's last GEMM.
 
     def bound_to(self, tensors: Sequence[Tensor]) -> nn.Module:
-        return twin_of(self.twin, dict(zip(self.names, tensors, strict=True)))
+        return replica_of(self.replica, dict(zip(self.names, tensors, strict=True)))
 
     def call(self, bound: nn.Module, inputs: Tensor) -> Tensor:
         kind = "cpu" if inputs.is_meta else inputs.device.type
@@ -35,9 +35,12 @@ class SkippingGemms(_compat.UnguardedDispatchMode):
 
     def __init__(self, skipped: frozenset[int]) -> None:
         super().__init__()
-        self.count, self._skipped = 0, skipped
+        self.count = 0
+        self._skipped = skipped
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if op in GEMMS:
             self.count += 1
             if self.count - 1 in self._skipped:
@@ -47,7 +50,9 @@ class SkippingGemms(_compat.UnguardedDispatchMode):
 
 def run_forward(stage: Stage, inputs: Tensor, tensors: Sequence[Tensor]) -> Tensor:
     with _compat.as_at_the_top_level(), torch.no_grad():
-        bound, rows, result = stage.bound_to(tensors), _as_rows(inputs.detach()), None
+        bound = stage.bound_to(tensors)
+        rows = _as_rows(inputs.detach())
+        result = None
         for tile in _tiles(len(rows), stage.tiles):
             values = stage.call(bound, _as_input(rows[tile], inputs.ndim))
             if result is None:
@@ -75,7 +80,8 @@ def run_backward(
             each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32))
             for each in trained
         ]
-        rows, upstream = _as_rows(inputs.detach()), _as_rows(upstream.detach())
+        rows = _as_rows(inputs.detach())
+        upstream = _as_rows(upstream.detach())
         of_inputs = [inputs.new_empty(inputs.shape)] if needs[0] else []
         for tile in _tiles(len(rows), stages[-1].tiles):
             with torch.enable_grad():

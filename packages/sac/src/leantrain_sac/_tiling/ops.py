@@ -15,7 +15,8 @@ from .._compat import UNPACKING_KEEPS_HOOKS, define_op
 from .._policy.operators import own_operators
 from .loop import Stage, run_backward, run_differentiable_backward, run_forward
 
-ResultKind = tuple[int, torch.dtype, bool]  # its width, its dtype, and whether it is made without GEMMs
+# This is a result's width, its dtype, and whether it is made without GEMMs.
+ResultKind = tuple[int, torch.dtype, bool]
 _stages: "WeakKeyDictionary[UntypedStorage, Sequence[Stage]]" = WeakKeyDictionary()
 
 
@@ -50,7 +51,8 @@ class Tiled(torch.autograd.Function):
         source: Tensor | None,
         *tensors: Tensor,
     ) -> Tensor:
-        ctx.needs, ctx.has_source = needs, source is not None
+        ctx.needs = needs
+        ctx.has_source = source is not None
         saved = [inputs if source is None else source, *tensors]
         # Workaround (drop with torch 2.5): unpacking a parameter under saved-tensor hooks clears its hooks.
         ctx.is_differentiable = UNPACKING_KEEPS_HOOKS and not torch.compiler.is_compiling()
@@ -77,7 +79,7 @@ class Tiled(torch.autograd.Function):
         return None, None, None, *((None, first) if ctx.has_source else (first, None)), *others
 
 
-def _forward(inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], *_: Any) -> Tensor:
+def _forward(inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], *_: object) -> Tensor:
     stage = stages_of(ticket)[-1]
     return run_forward(stage, inputs, tensors[len(tensors) - len(stage.names) :])
 

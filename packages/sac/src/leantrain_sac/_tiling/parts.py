@@ -17,16 +17,16 @@ from .._common.joining import Mixin, join, leave
 from .loop import Stage
 from .ops import ResultKind, Tiled, stages_of, ticket_for
 from .probe import Call, Finding, examine
-from .twins import OWN_STATE, state_of, tensor_at, tensor_names, twin_of
+from .replicas import OWN_STATE, replica_of, state_of, tensor_at, tensor_names
 
-TILES = 16  # for plans and limits. More would save little, and cost the host time.
+TILES = 16  # Plans and limits take so many. More would save little, and cost the host time.
 _MOST_FINDINGS = 1024
 _findings: dict[Hashable, Finding | str] = {}
-_by_key: dict[str, tuple[tuple[str, ...], Call, Finding]] = {}  # what graphs refer to
+_by_key: dict[str, tuple[tuple[str, ...], Call, Finding]] = {}  # Graphs refer to findings by these keys.
 _latest: "WeakKeyDictionary[nn.Module, Finding | str]" = WeakKeyDictionary()
 # Blocks share a graph, so the part that is running goes in as a tensor: its *handle*.
 _parts: "WeakKeyDictionary[UntypedStorage, ref[nn.Module]]" = WeakKeyDictionary()
-_origins: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # an `_Origin` by result
+_origins: WeakTensorKeyDictionary = WeakTensorKeyDictionary()  # Each result has its `_Origin` here.
 
 
 class _Origin(NamedTuple):
@@ -40,8 +40,9 @@ class _Origin(NamedTuple):
     source: Tensor
     tensors: list[Tensor]
     needs: tuple[bool, ...]
-    writes: tuple[int, int]  # to the result and to the source
-    passed_by: tuple[Callable[[], bool], ...]  # for each result on the way, whether it has been hooked since
+    writes: tuple[int, int]  # These are the write counts of the result and of the source.
+    # Each tells whether one result on the way has been hooked since.
+    passed_by: tuple[Callable[[], bool], ...]
 
     def still_made(self, result: Tensor) -> bool:
         """Tell whether nobody has written to the result, or waits for the gradient that would pass it by."""
@@ -58,7 +59,8 @@ class TiledPart(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._tiles or kwargs or len(args) != 1 or not _is_tokens(args[0]):
             return super().forward(*args, **kwargs)
-        inputs, part = args[0], _compat.unguarded(self)
+        inputs = args[0]
+        part = _compat.unguarded(self)
         names = _tensor_names(part)
         tensors = [tensor_at(self, name) for name in names]
         kind = inputs.device.type
@@ -66,7 +68,8 @@ class TiledPart(Mixin):
         autocast = torch.get_autocast_dtype(kind) if is_autocast else None
         if any([_is_distributed(type(each)) for each in tensors]):
             return super().forward(inputs)
-        width, kinds = operator.index(inputs.shape[-1]), tuple([(t.dtype, t.requires_grad) for t in tensors])
+        width = operator.index(inputs.shape[-1])
+        kinds = tuple([(t.dtype, t.requires_grad) for t in tensors])
         found = _look_up(part, inputs.ndim, width, inputs.dtype, inputs.device, autocast, kinds)
         if found is None:
             return super().forward(inputs)
@@ -137,7 +140,7 @@ def _is_distributed(kind: type) -> bool:
     return hasattr(kind, "placements")
 
 
-def _is_tokens(item: Any) -> bool:
+def _is_tokens(item: object) -> bool:
     if not isinstance(item, Tensor) or _is_distributed(type(item)) or item.is_nested:
         return False
     return item.ndim > 1 and item.is_floating_point()
@@ -152,7 +155,8 @@ def _tensor_names(unguarded: nn.Module | None) -> tuple[str, ...]:
 def _look_up(unguarded: nn.Module | None, *fields: Any) -> tuple[str, ResultKind, tuple[bool, ...]] | None:
     """Return a key for the finding, the kind of the result, and the tensors that get a gradient."""
     part = _compat.module_behind(unguarded)
-    names, call = tensor_names(part), Call(*fields)
+    names = tensor_names(part)
+    call = Call(*fields)
     situation = state_of(part), tuple(tensor_at(part, name).shape for name in names), call
     if situation not in _findings:
         if len(_findings) >= _MOST_FINDINGS:
@@ -168,7 +172,9 @@ def _look_up(unguarded: nn.Module | None, *fields: Any) -> tuple[str, ResultKind
 
 def _stage(part: nn.Module, key: str, tiles: int) -> Stage:
     names, call, finding = _by_key[key]
-    return Stage(twin_of(part, dict.fromkeys(names)), names, call.autocast, tiles, finding.traced.idle_gemms)
+    return Stage(
+        replica_of(part, dict.fromkeys(names)), names, call.autocast, tiles, finding.traced.idle_gemms
+    )
 
 
 def _run_eagerly(
@@ -179,13 +185,17 @@ def _run_eagerly(
     tensors: list[Tensor],
     needs: tuple[bool, ...],
 ) -> Tensor:
-    stages, source = [_stage(part, key, part._tiles)], None
+    stages = [_stage(part, key, part._tiles)]
+    source = None
     passed_by: tuple[Callable[[], bool], ...] = ()
     origin = _origins.get(inputs)
     if origin is not None and origin.still_made(inputs) and not _compat.has_hooks(part):
         passed_by = *origin.passed_by, _compat.watch_for_hooks(inputs)
-        stages, source, inputs = [*stages_of(origin.ticket), *stages], origin.source, inputs.detach()
-        tensors, needs = origin.tensors + tensors, origin.needs + needs[1:]
+        stages = [*stages_of(origin.ticket), *stages]
+        source = origin.source
+        inputs = inputs.detach()
+        tensors = origin.tensors + tensors
+        needs = origin.needs + needs[1:]
     with _compat.without_modes():
         ticket = ticket_for(stages)
     values: Tensor = Tiled.apply(ticket, result, needs, inputs, source, *tensors)
@@ -198,7 +208,7 @@ def _run_eagerly(
     return values
 
 
-def _refuse_late_hooks(passed_by: tuple[Callable[[], bool], ...], _: Any) -> None:
+def _refuse_late_hooks(passed_by: tuple[Callable[[], bool], ...], _: object) -> None:
     if any(is_hooked() for is_hooked in passed_by):
         raise RuntimeError(
             "A tensor between two tiled parts was hooked after the second had run, and its gradient never "

@@ -1,6 +1,6 @@
 """Find out whether a part treats each token alone: by its trace, and then on numbers.
 
-It runs on a twin with random weights, since a branch that starts at zero would hide what it mixes.
+It runs on a replica with random weights, since a branch that starts at zero would hide what it mixes.
 """
 
 import math
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from .. import _compat
 from .._common.joining import is_mixin
 from .loop import SkippingGemms, Stage, run_backward, run_forward
+from .replicas import replica_of, tensor_at
 from .trace import SHORT, Traced, Unfit, trace
-from .twins import tensor_at, twin_of
 
-Kind = tuple[torch.dtype, bool]  # of a tensor: its dtype in the call, and whether it is trained
+Kind = tuple[torch.dtype, bool]  # This is a tensor's dtype in the call, and whether it is trained.
 
 
 class Call(NamedTuple):
@@ -31,12 +31,12 @@ class Call(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     autocast: torch.dtype | None
-    kinds: tuple[Kind, ...]  # of the part's tensors
+    kinds: tuple[Kind, ...]  # These describe the part's tensors.
 
 
 class Finding(NamedTuple):
     traced: Traced
-    reached: tuple[bool, ...]  # whether each of the part's tensors gets a gradient
+    reached: tuple[bool, ...]  # This tells whether each of the part's tensors gets a gradient.
 
 
 def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | str:
@@ -44,7 +44,7 @@ def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | st
     call = call._replace(device=torch.device("cpu")) if call.device.type == "meta" else call
     try:
         _check_the_modules(part)
-        stage = Stage(twin_of(part, dict.fromkeys(names)), names, call.autocast, 3, frozenset())
+        stage = Stage(replica_of(part, dict.fromkeys(names)), names, call.autocast, 3, frozenset())
         with _compat.unobserved(), torch.enable_grad(), _without_other_generators():
             kinds = zip(names, call.kinds, strict=True)
             tensors = [_stand_in(tensor_at(part, name), kind, call.device) for name, kind in kinds]
@@ -58,7 +58,7 @@ def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | st
         return str(reason)
     except torch.OutOfMemoryError:
         raise  # That says nothing of the part, and must not be remembered as its finding.
-    except Exception as error:  # whatever the part's own code raises, the real call shows again
+    except Exception as error:  # Whatever the part's own code raises, the real call shows again.
         return f"fails on made-up tokens ({type(error).__name__})"
 
 
@@ -96,7 +96,8 @@ def _check_the_modules(part: nn.Module) -> None:
 
 
 def _stand_in(real: Tensor, kind: Kind, device: torch.device) -> Tensor:
-    shape, (dtype, is_trained) = real.shape, kind
+    shape = real.shape
+    (dtype, is_trained) = kind
     if not dtype.is_floating_point or dtype.itemsize == 1:
         return real
     values = torch.empty(shape, dtype=dtype, device=device)
@@ -153,7 +154,8 @@ def _check_the_numbers(
 
 def _leaves(tensor: Tensor) -> set[int]:
     """Return the identities of the tensors in which a backward from `tensor` would end."""
-    seen, pending = set(), [tensor.grad_fn]
+    seen = set()
+    pending = [tensor.grad_fn]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

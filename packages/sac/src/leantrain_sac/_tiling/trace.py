@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 from .. import _compat
 from .._policy.operators import argument, draws_random_numbers, tensors_in, traits_of
 from .loop import GEMMS, Stage
-from .twins import state_of, tensor_at, tensor_names
+from .replicas import state_of, tensor_at, tensor_names
 
-SHORT, _LONG = 7, 2**21 + 7
+SHORT = 7
+_LONG = 2**21 + 7
 _KNOW_THEIR_PLACE = ("cumsum", "cumprod", "cummax", "cummin", "arange", "linspace")
 
 
@@ -22,18 +23,18 @@ class Unfit(Exception):
 
 
 class Traced(NamedTuple):
-    width: int  # of the result
+    width: int  # This is the width of the result.
     dtype: torch.dtype
-    saved: float  # the bytes that it would save for backward, over those of its input
-    largest: float  # the same for the largest tensor that it makes
+    saved: float  # This is the bytes that it would save for backward, over those of its input.
+    largest: float  # This is the same ratio for the largest tensor that it makes.
     gemms: int
-    idle_gemms: frozenset[int]  # nothing that backward reads follows from these
+    idle_gemms: frozenset[int]  # Nothing that backward reads follows from these.
 
 
 class _Step(NamedTuple):
     op: str
     numbers: tuple[Any, ...]
-    size: int  # the bytes that it makes, or minus those that it views
+    size: int  # This is the bytes that it makes, or minus those that it views.
 
 
 class _Trace(_compat.UnguardedDispatchMode):
@@ -42,7 +43,8 @@ class _Trace(_compat.UnguardedDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[_Step] = []
-        self.gemms, self.read_in_backward = 0, set[int]()
+        self.gemms = 0
+        self.read_in_backward = set[int]()
         # Each storage that the part has made, with the GEMMs that it follows from.
         self.made: WeakKeyDictionary[UntypedStorage, set[int]] = WeakKeyDictionary()
 
@@ -50,8 +52,11 @@ class _Trace(_compat.UnguardedDispatchMode):
         self.read_in_backward |= self.made.get(tensor.untyped_storage(), set())
         return tensor.detach()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, traits = kwargs or {}, traits_of(op)
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        traits = traits_of(op)
         if traits.is_collective or not traits.is_known:
             raise Unfit(f"calls {traits.name}, which may have effects of its own")
         if draws_random_numbers(traits, args, kwargs):
@@ -60,7 +65,8 @@ class _Trace(_compat.UnguardedDispatchMode):
         if any(tensor.untyped_storage() not in self.made for tensor in written):
             raise Unfit("writes to its input or its state")
         result = op(*args, **kwargs)
-        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        inputs = tensors_in((args, kwargs))
+        outputs = tensors_in(result)
         # No trial can show that a router has no capacity, since that may lie beyond the trial's length.
         makes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in outputs)
         if makes_indices or any(word in traits.name for word in _KNOW_THEIR_PLACE):
@@ -84,7 +90,9 @@ class _Trace(_compat.UnguardedDispatchMode):
 
 
 class _NoPointers(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if function is Tensor.data_ptr:
             raise Unfit("runs a kernel that cannot be traced")
         return function(*args, **(kwargs or {}))
@@ -113,7 +121,8 @@ def _trace_at(
         bound = stage.bound_to([faked(tensor) for tensor in tensors])
         inputs = torch.empty((*like.shape[:-2], length, like.shape[-1]), dtype=like.dtype, device=like.device)
         inputs = inputs.requires_grad_().view_as(inputs)
-        state, held = state_of(bound), {name: tensor_at(bound, name) for name in tensor_names(bound)}
+        state = state_of(bound)
+        held = {name: tensor_at(bound, name) for name in tensor_names(bound)}
         mode = _Trace()
         with _NoPointers(), mode, torch.autograd.graph.saved_tensors_hooks(mode.pack, lambda tensor: tensor):
             result = stage.call(bound, inputs)

@@ -1,7 +1,7 @@
 """Give the optimizer the gradients that one process would, or refuse its step.
 
-A rank sends *filler*, which is zeros, for a parameter that it did not use. A model's *ledger* knows whose
-gradient is only filler. If that holds on all ranks, the parameter gets no gradient, as in one process.
+A rank sends *filler*, which is zeros, for a parameter that it did not use. A model's `GradientSync` knows
+whose gradient is only filler. If that holds on all ranks, the parameter gets no gradient, as in one process.
 """
 
 import functools
@@ -18,20 +18,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _compat
 from .._layout import Layout, local_part
 
-_ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()  # alike on all ranks
+# The numbers are alike on all ranks.
+_syncs: "weakref.WeakValueDictionary[int, GradientSync]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _retired = WeakIdKeyDictionary()
 _hidden: "weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[Tensor, Any]]" = weakref.WeakKeyDictionary()
 
 
-class Ledger:
+class GradientSync:
     """Each mode has a subclass, which keeps `filled` up to date and holds gradients back for `no_sync`."""
 
     def __init__(self, layout: Layout, parameters: Iterable[nn.Parameter]) -> None:
-        self.layout, self.parameters = layout, list(parameters)
+        self.layout = layout
+        self.parameters = list(parameters)
         self.filled: set[Tensor] = set()
         self.syncs = True
-        _ledgers[next(_numbers)] = self
+        _syncs[next(_numbers)] = self
         _watch_optimizers()
 
     def no_sync(self) -> Any:
@@ -74,7 +76,8 @@ class Ledger:
         self._keep_if_unanimous(votes)
         if not any(filled) or not _compat.has_values(votes):
             return
-        if unused := list(itertools.compress(parameters, votes.tolist())):  # then all ranks have come here
+        # If any are unused, then all ranks have come here.
+        if unused := list(itertools.compress(parameters, votes.tolist())):
             # The user may have added to a gradient since.
             edits = [
                 votes.new_zeros(()) if p.grad is None else local_part(p.grad).any().int() for p in unused
@@ -96,7 +99,7 @@ def hide_the_gradient(parameter: Tensor, optimizer: torch.optim.Optimizer) -> No
     parameter.grad = None
 
 
-def _show_the_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _show_the_gradients(optimizer: torch.optim.Optimizer, *_: object) -> None:
     while _hidden.get(optimizer):
         parameter, gradient = _hidden[optimizer].popitem()
         parameter.grad = gradient
@@ -118,18 +121,18 @@ def _watch_optimizers() -> None:
 
 
 @_compat.never_compiled
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-    if not _ledgers:
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not _syncs:
         return None
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if _checked.get(optimizer) != len(parameters):
         _refuse_retired(optimizer, parameters)
         _checked[optimizer] = len(parameters)
 
-    def settle(loss: Any = None) -> Any:
+    def settle(loss: object = None) -> Any:
         stepping = set(map(id, parameters))
-        for ledger in list(_ledgers.values()):
-            ledger.settle(stepping, optimizer)
+        for gradient_sync in list(_syncs.values()):
+            gradient_sync.settle(stepping, optimizer)
         return loss
 
     closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
@@ -143,7 +146,8 @@ _checked: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.Weak
 
 def _refuse_retired(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
     for parameter in parameters:
-        before, state = _retired.get(parameter), optimizer.state.get(parameter, {}).values()
+        before = _retired.get(parameter)
+        state = optimizer.state.get(parameter, {}).values()
         is_flattened = bool(before) and before != parameter.shape
         if before is True or (is_flattened and any(getattr(each, "shape", None) == before for each in state)):
             raise RuntimeError(

@@ -29,7 +29,7 @@ _OTHER_TENSORS = (
 _SMALLEST_MARGIN = 1.01
 
 
-class Referee:
+class Accounting:
     """Holds what all parts of the limit share on one device, and has the last word on each peak."""
 
     def __init__(self, spec: BudgetSpec, facts: ModelFacts) -> None:

@@ -1,7 +1,7 @@
 """Let `zero_grad` reach the gradients that `no_sync` holds back outside of the parameters.
 
-Meanwhile a parameter without a gradient of its own has a *receipt* in its place: one negative zero, in the
-parameter's shape. What happens to the receipt is done to the held-back gradient at the next backward.
+Meanwhile a parameter without a gradient of its own has a *placeholder* in its place: one negative zero, in
+the parameter's shape. What happens to the placeholder is done to the held-back gradient at the next backward.
 """
 
 import functools
@@ -18,7 +18,7 @@ from .._layout import local_part, sharded_like
 class _Watched(NamedTuple):
     gradient: Tensor
     writes: int
-    is_receipt: bool
+    is_placeholder: bool
 
 
 @functools.cache
@@ -33,19 +33,20 @@ def _counting_writes_to_data(kind: type[Tensor]) -> type[Tensor]:
     return type(kind.__name__, (kind,), namespace | {"__slots__": ()})
 
 
-class Receipts:
+class Placeholders:
     def __init__(self, drop: Callable[[Tensor, bool, bool], None]) -> None:
-        """`drop` gets a parameter, whether it got None rather than zeros, and whether it had a receipt."""
-        self._drop, self._watched = drop, dict[Tensor, _Watched]()
+        """`drop` gets a parameter, whether it got None and not zeros, and whether it had a placeholder."""
+        self._drop = drop
+        self._watched = dict[Tensor, _Watched]()
 
     def hand_out(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
             if parameter.requires_grad and parameter not in self._watched:
-                if is_receipt := parameter.grad is None:
+                if is_placeholder := parameter.grad is None:
                     local = local_part(parameter)
                     parameter.grad = sharded_like(parameter, local.new_full((), -0.0).expand(local.shape))
                 assert parameter.grad is not None
-                self._watched[parameter] = _Watched(parameter.grad, _writes(parameter.grad), is_receipt)
+                self._watched[parameter] = _Watched(parameter.grad, _writes(parameter.grad), is_placeholder)
                 parameter.grad.__class__ = _counting_writes_to_data(type(parameter.grad))
 
     def outstanding(self) -> list[Tensor]:
@@ -53,11 +54,11 @@ class Receipts:
         return list(self._watched)
 
     def take_back(self, parameters: Iterable[Tensor] | None = None) -> None:
-        """Review the receipts and remove them, so that real gradients can arrive."""
+        """Review the placeholders and remove them, so that real gradients can arrive."""
         parameters = list(self._watched if parameters is None else parameters)
         self.review(parameters)
         for parameter in parameters:
-            if parameter in self._watched and self._stop_watching(parameter).is_receipt:
+            if parameter in self._watched and self._stop_watching(parameter).is_placeholder:
                 parameter.grad = None
 
     def _stop_watching(self, parameter: Tensor) -> _Watched:
@@ -67,7 +68,8 @@ class Receipts:
 
     def review(self, parameters: Iterable[Tensor]) -> None:
         for parameter in list(parameters):
-            watched, gradient = self._watched.get(parameter), parameter.grad
+            watched = self._watched.get(parameter)
+            gradient = parameter.grad
             if watched is None or (gradient is watched.gradient and _writes(gradient) == watched.writes):
                 continue
             if gradient is not None and not _is_zeroed(gradient):
@@ -76,8 +78,8 @@ class Receipts:
                     "last micro-batch, or drop these with zero_grad()."
                 )
             self._stop_watching(parameter)
-            self._drop(parameter, gradient is None, watched.is_receipt)
-            if gradient is watched.gradient and watched.is_receipt:
+            self._drop(parameter, gradient is None, watched.is_placeholder)
+            if gradient is watched.gradient and watched.is_placeholder:
                 parameter.grad = torch.zeros_like(parameter)
 
 

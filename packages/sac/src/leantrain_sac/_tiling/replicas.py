@@ -1,6 +1,6 @@
-"""Make a *twin* of a part: the same modules and attributes, with other tensors in the places of its own.
+"""Make a *replica* of a part: the same modules and attributes, with other tensors in the places of its own.
 
-Tiles run on a twin. So the part itself never changes, and backward sees it as forward did.
+Tiles run on a replica. So the part itself never changes, and backward sees it as forward did.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._compat import is_inert, is_ordinary
 
-OWN_STATE = ("_tiles", "_handle")  # what tiling itself puts on a part
+OWN_STATE = ("_tiles", "_handle")  # Tiling itself puts these attributes on a part.
 _SIMPLE = (int, float, bool, str, type(None), torch.dtype, torch.device)
 
 
@@ -37,24 +37,24 @@ def tensor_at(part: nn.Module, name: str) -> Tensor:
     return functools.reduce(getattr, name.split("."), part)  # type: ignore[return-value]
 
 
-def twin_of(module: nn.Module, tensors: Mapping[str, Tensor | None], prefix: str = "") -> nn.Module:
-    def entry(name: Any, item: Any) -> Any:
+def replica_of(module: nn.Module, tensors: Mapping[str, Tensor | None], prefix: str = "") -> nn.Module:
+    def entry(name: object, item: object) -> Any:
         if isinstance(item, nn.Module):
-            return twin_of(item, tensors, f"{prefix}{name}.")
+            return replica_of(item, tensors, f"{prefix}{name}.")
         return tensors.get(f"{prefix}{name}", item) if item is None or isinstance(item, Tensor) else item
 
-    twin = object.__new__(type(module))
+    replica = object.__new__(type(module))
     for name, item in vars(module).items():
         if isinstance(item, dict):
             item = item.copy()
             item.update({key: entry(key, value) for key, value in item.items()})
         elif isinstance(item, list | set):
             item = item.copy()
-        elif not isinstance(item, nn.Module):  # which is no child, and may be a parent
+        elif not isinstance(item, nn.Module):  # A module here is no child, and may be a parent.
             item = entry(name, item)
         if name not in OWN_STATE:
-            vars(twin)[name] = item
-    return twin
+            vars(replica)[name] = item
+    return replica
 
 
 def state_of(part: nn.Module, depth: int = 2) -> tuple[object, ...]:
@@ -69,12 +69,12 @@ def state_of(part: nn.Module, depth: int = 2) -> tuple[object, ...]:
     )
 
 
-def _described(item: Any, depth: int) -> Iterator[object]:
+def _described(item: object, depth: int) -> Iterator[object]:
     if isinstance(item, _SIMPLE):
         yield item
     elif isinstance(item, dict):
         for key, value in item.items():
-            yield key if isinstance(key, str) else None  # a hook's is a serial number
+            yield key if isinstance(key, str) else None  # A hook's key is only a serial number.
             yield from _described(value, depth)
     elif isinstance(item, list | tuple | set):
         yield len(item)
@@ -94,7 +94,7 @@ def _described(item: Any, depth: int) -> Iterator[object]:
 class _Identity:
     """Stands for a function, which may close over anything. It holds that weakly if it can."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self._id = id(item)
         self._get = ref(item) if type(item).__weakrefoffset__ else lambda: item
 

@@ -1,20 +1,19 @@
-"""Run the user's step again and again in a *rehearsal*, which leaves no trace of it."""
+"""Run the user's step again and again in a series of trials, which leaves no trace of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
 from .._common.snapshot import Snapshot, local_part
 from .._compat import before_optimizer_steps, reshard
 from .._stepping import without_steps
-from .._tiling.twins import OWN_STATE
+from .._tiling.replicas import OWN_STATE
 from .block import STATE
 
 
 @contextmanager
-def rehearsal(
+def trials(
     model: nn.Module, step: Callable[[], object], *, accumulates: bool = False
 ) -> Iterator[Callable[[], None]]:
     """Yield a function to call before each run of `step`, so that all runs start alike.
@@ -48,5 +47,5 @@ def rehearsal(
             parameter.grad = gradient
 
 
-def _refuse_optimizer(*_: Any) -> None:
+def _refuse_optimizer(*_: object) -> None:
     raise ValueError("step calls an optimizer, which would train the model. Pass only forward and backward.")

@@ -1,0 +1,81 @@
+"""Wrap the private names of torch that several packages need. Each package's `_compat` passes them on."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils.hooks import RemovableHandle
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_libraries: list[torch.library.Library] = []  # An op lives as long as its library.
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Do what `torch.compiler.disable` does, without importing Dynamo until the first call."""
+    return cast(_Function, _disable_dynamo(function))
+
+
+def define_op(
+    schema: str, run: Callable[..., Any], shapes: Callable[..., Any], *, is_random: bool = False
+) -> Any:
+    """Register an op under the package's import path, so that vendored copies never share one."""
+    namespace = __name__.rsplit(".", 2)[0].replace(".", "__")
+    name = schema.partition("(")[0]
+    # These ops run Python that may read the device, which a CUDA graph cannot capture.
+    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    library.define(schema, tags=[torch.Tag.nondeterministic_seeded, *tags] if is_random else tags)
+    library.impl(name, never_compiled(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{name}", shapes, lib=library)
+    return getattr(getattr(torch.ops, namespace), name).default
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return the version counter by which autograd notices writes. Inference tensors have none."""
+    return tensor._version
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether operations keep their usual meaning on a tensor, unlike on a quantised weight."""
+    return type(tensor) in (Tensor, nn.Parameter, FakeTensor)
+
+
+def subclasses_disabled() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def current_backward() -> int:
+    """Return the number of the backward pass that is running on this thread, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Have the backward pass that is under way call this as it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def before_optimizer_steps(hook: Callable[..., Any]) -> RemovableHandle:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    return register_optimizer_step_pre_hook(hook)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    marks = ("_compiled_call_impl", "_compiled_forward")
+    return "_orig_mod" in module._modules or any(vars(module).get(mark) for mark in marks)
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the whole parameters that FSDP2's root still holds after a forward pass without backward."""
+    for unit in model.modules():
+        if hasattr(type(unit), "_get_fsdp_state"):
+            unit.reshard()  # type: ignore[operator]

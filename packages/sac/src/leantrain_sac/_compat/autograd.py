@@ -1,0 +1,100 @@
+"""Reach the state of autograd and of its engine."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from .._common.torch_internals import is_in_backward
+from .modes import _is_observed
+from .partitioner import is_tracing
+
+
+def backward_keeps_the_graph() -> bool:
+    # This exists from torch 2.5.
+    keeps = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", None)
+    return keeps is not None and is_in_backward() and bool(keeps())
+
+
+_backward_callbacks: list[Callable[[bool], None]] = []
+
+
+def call_after_each_backward(callback: Callable[[bool], None]) -> None:
+    """Let `callback` learn, on the caller's thread, whether each backward pass has succeeded."""
+    _backward_callbacks.append(callback)
+    if not isinstance(torch.autograd._engine_run_backward, _ReportingBackward):  # type: ignore[attr-defined]
+        torch.autograd._engine_run_backward = _ReportingBackward(torch.autograd._engine_run_backward)  # type: ignore[attr-defined]
+
+
+def stop_calling_after_backward(callback: Callable[[bool], None] | None) -> None:
+    _backward_callbacks[:] = [other for other in _backward_callbacks if other is not callback]
+    installed = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    if not _backward_callbacks and isinstance(installed, _ReportingBackward):
+        torch.autograd._engine_run_backward = installed.original  # type: ignore[attr-defined]
+
+
+class _ReportingBackward:
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() or not _is_observed.get():
+            return self.original(*args, **kwargs)
+        try:
+            result = self.original(*args, **kwargs)
+            for callback in list(_backward_callbacks):
+                callback(True)
+        except BaseException:
+            # This also reaches those that were still to be called, or were interrupted.
+            for callback in list(_backward_callbacks):
+                callback(False)
+            raise
+        return result
+
+
+def is_in_a_checkpoint() -> bool:
+    """Tell whether torch's non-reentrant checkpoint takes the tensors that autograd saves at present."""
+    if (innermost := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)) is not None:
+        hooks = innermost(True)
+        return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    # Before torch 2.8 the hooks cannot be read, so the callers have to tell.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
+
+
+def set_grad_enabled(enabled: bool) -> None:
+    torch._C._set_grad_enabled(enabled)  # The public one is a class.
+
+
+def is_in_autograd_function() -> bool:
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def current_backward_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def autocast_disabled() -> Any:
+    return torch._C._DisableAutocast()
+
+
+def watch_for_hooks(tensor: Tensor) -> Callable[[], bool]:
+    """Return what tells whether anyone but a FLOP counter has hooked a tensor, even once that is gone."""
+    tensor.register_hook(lambda _: None).remove()  # Registering a hook makes the table.
+    hooks: Any = tensor._backward_hooks
+    reference = ref(tensor)
+
+    def is_hooked() -> bool:
+        modules = [getattr(hook, "__module__", "") for hook in hooks.values()]
+        return getattr(reference(), "retains_grad", False) or any(
+            m != "torch.autograd.graph" for m in modules
+        )
+
+    return is_hooked

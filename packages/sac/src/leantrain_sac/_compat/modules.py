@@ -1,0 +1,53 @@
+"""Look inside modules, their hooks and their wrappers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def remove_global_hooks_of(owner: object) -> None:
+    """Remove the hooks for all modules that are methods of `owner`, even if their handles have been lost."""
+    shared = torch.nn.modules.module
+    for table in (shared._global_forward_pre_hooks, shared._global_forward_hooks):
+        for key in [key for key, hook in table.items() if getattr(hook, "__self__", table) is owner]:
+            del table[key]
+            shared._global_forward_hooks_always_called.pop(key, None)
+
+
+# What transformers and diffusers, and torch's checkpoint_wrapper, call with a block and its inputs.
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+def without_checkpoint_wrapper(module: torch.nn.Module) -> torch.nn.Module:
+    return (
+        module._modules.get("_checkpoint_wrapped_module") or module
+        if "checkpoint_fn" in vars(module)
+        else module
+    )
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Return what `torch.compile` or FSDP1 wraps."""
+    inner = module._modules.get("_orig_mod", module._modules.get("_fsdp_wrapped_module"))
+    return module if inner is None else unwrapped(inner)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a module has hooks that would notice being called on a tile, or twice."""
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return not all([is_inert(hook) for table in tables for hook in table.values()])
+
+
+def is_inert(hook: object) -> bool:
+    """Tell whether another of our packages has marked a hook so; see docs/architecture.md."""
+    return hasattr(getattr(hook, "__self__", hook), "_leantrain_inert")
+
+
+def compiled_call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    return vars(module).get("_compiled_call_impl") or module.forward
