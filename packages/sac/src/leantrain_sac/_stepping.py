@@ -86,9 +86,9 @@ class _Spent(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         if _compat.is_in_backward():
             raise RuntimeError(_ACCUMULATION)
         if "unscale" in str(op):

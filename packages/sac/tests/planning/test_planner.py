@@ -11,6 +11,8 @@ from torch import nn
 
 from leantrain_sac import BudgetError, Policy, PolicyWarning, apply_policy, measure_peak, plan, remove_policy
 from leantrain_sac._blocks.block import attachment_of
+from leantrain_sac._eager.call_log import CallLog
+from limited_runs import mixture, own_loss
 from sac_models import Lambda, Residual, Router, backward_ops, outcome, stack, step_of
 
 
@@ -303,3 +305,19 @@ def test_a_trial_that_runs_out_of_memory_gives_a_smaller_plan():
     found = plan(model, model, step, 2**30)
     assert sum(entry.policy is None for entry in found.blocks) <= 4
     assert any(entry.policy != Policy() for entry in found.blocks)
+
+
+def test_the_smallest_budget_of_a_mixture_depends_on_no_timing(monkeypatch):
+    draw = random.Random(0)
+    monkeypatch.setattr(CallLog, "timings", lambda log: [(each, draw.random()) for each in log._signatures])
+    (model, blocks), smallest = mixture(), set()
+
+    def step():
+        own_loss(model, (2, 60)).backward()
+
+    for _ in range(3):
+        with pytest.raises(BudgetError) as error:
+            plan(model, blocks, step, 1000)
+        smallest.add(error.value.smallest)
+    (budget,) = smallest
+    assert plan(model, blocks, step, budget).measured_peak <= budget

@@ -68,9 +68,9 @@ class DeferredMask(Tensor):
         return self._made
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         args, kwargs = map_tensors(
             lambda each: each._values() if isinstance(each, cls) else each, (args, kwargs)
         )

@@ -77,5 +77,5 @@ def widen_fsdp2_backward_hooks(unit: Any, others: Callable[[Any], list[Tensor]])
     state._register_pre_backward_hook = register
 
 
-def reduce_scatter(result: Tensor, whole: Tensor, op: Any, group: dist.ProcessGroup) -> None:
+def reduce_scatter(result: Tensor, whole: Tensor, op: Any, group: "dist.ProcessGroup") -> None:
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(result, whole, op, group)

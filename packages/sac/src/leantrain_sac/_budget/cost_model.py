@@ -160,12 +160,13 @@ class CostModel:
 
     def leanest(self, allows: Filter | None = None) -> Settings | None:
         """Return the settings with the least peak. They depend on no timing, and so never vary."""
-        offers = self._offers_for(True, allows)
-        *blocks, loss = offers
-        offers = [
-            *([each for each in listed if not any(map(keeps_results, each[0]))] for listed in blocks),
-            loss,
-        ]
+        *blocks, loss = self._offers_for(True, allows)
+        offers = []
+        for indices, listed in zip(self._blocks, blocks, strict=False):
+            untimed = self._calls[indices[0]].untimed_policies()
+            repeatable = [each for each in listed if each[0][0] in untimed or not keeps_results(each[0][0])]
+            offers.append(sorted(repeatable, key=lambda offer: (len(offer[0]), repr(offer[0][0]))))
+        offers.append(loss)
         least = least_peaks(self._alternatives(offers, 1, 0, lambda cost: 0))[0]
         return self._solve(offers, least, 1, 0, lambda cost: cost.flops)
 

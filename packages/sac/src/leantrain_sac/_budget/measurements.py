@@ -36,6 +36,12 @@ class Simulator:
     def efficient_policies(self) -> list[Policy]:
         return efficient_policies(self.graph)
 
+    @functools.cached_property
+    def untimed_policies(self) -> list[Policy]:
+        """These come from cuts by FLOPs in place of measured times, and so are the same on every run."""
+        operations = tuple(op._replace(nanoseconds=1 + op.flops // 1000) for op in self.graph.operations)
+        return efficient_policies(self.graph._replace(operations=operations))
+
 
 class LoggedCall:
     """Holds a call whose operators are known, with its memory in each phase of backward."""
@@ -73,6 +79,10 @@ class CallMeasurements:
 
     def log_of_its_kind(self, tiles: int) -> LoggedCall | None:
         return next((other.logs[tiles] for other in self.alike if tiles in other.logs), None)
+
+    def untimed_policies(self) -> list[Policy]:
+        log = None if self.call.is_compiled else self.log_of_its_kind(0)
+        return [] if log is None else log.simulator.untimed_policies
 
     def kept_by_its_kind(self, setting: Setting) -> list[int]:
         return [other.memory[setting].kept for other in self.alike if setting in other.memory]

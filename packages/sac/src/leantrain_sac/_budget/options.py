@@ -118,6 +118,15 @@ class KeptResults(Option):
                 )
 
 
+class ShorterReplays(Option):
+    """A block keeps a result whose replay would need more temporaries at once than it takes itself."""
+
+    is_last_resort = True
+
+    def candidates(self, blocks: Blocks, start: int, so_far: list[Settings]) -> Iterable[Settings]:
+        return [(policy,) for policy in blocks[start][0].untimed_policies()]
+
+
 class SmallerChunks(Option):
     """A head that `leantrain_head.chunk_head` has chunked takes fewer logits at a time than by default."""
 
@@ -299,7 +308,7 @@ class RunsOfBlocks(Option):
         return tuple(in_runs), estimate._replace(inputs=inputs)
 
 
-OPTIONS = (KeptResults, SmallerChunks, Tiles, Offloading, RunsOfBlocks)
+OPTIONS = (KeptResults, ShorterReplays, SmallerChunks, Tiles, Offloading, RunsOfBlocks)
 
 
 def precautions(estimate: Estimate, room: float, options: Iterable[type[Option]] = OPTIONS) -> Settings:

@@ -250,7 +250,11 @@ class _Planner:
         """Run the options whose savings cannot be predicted, and return the leanest settings of all."""
         options = [option for option in OPTIONS if option.needs_a_trial]
         settings = precautions(self._model.estimate(), 0, options)
-        if settings not in self._runner.peaks and (profile := self._runner.try_to_measure(settings)):
+        worthwhile = (1 - _CLOSE_ENOUGH) * self._runner.peaks[self._start]
+        profile = None if settings in self._runner.peaks else self._runner.try_to_measure(settings)
+        if profile is not None and profile.peak > worthwhile:
+            del self._runner.peaks[settings]
+        elif profile is not None:
             if self._model.matches(logged := self._runner.log(settings)):
                 self._model.learn(logged)
             if not self._model.matches(profile):
