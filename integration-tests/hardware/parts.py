@@ -24,7 +24,7 @@ ADAPTERS = ("transformers", "peft")
 TOGETHER = ["integration-tests/test_together_on_accelerator.py", "--thorough", "-k"]
 HEAD_TESTS = ["test_head_on_accelerator.py", "tiles/test_kernels.py"]
 HEAD_TESTS += ["loss/test_cross_entropy.py", "loss/test_logprobs.py"]
-SAC_TESTS = ["test_sac_on_accelerator.py", "offloading/test_offloader.py", "planning/test_audits.py"]
+SAC_TESTS = ["test_sac_on_accelerator.py", "offloading/test_offloader.py", "planning/test_peak_check.py"]
 UNPADDING = "packages/compile/tests/unpadding"
 NEEDS_NO_GPU = "not ahead_of_time"
 
