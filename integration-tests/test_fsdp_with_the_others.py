@@ -72,6 +72,7 @@ def test_all_four_in_the_documented_order(mode):
     assert (report.compiled_checkpoints, count(report, "all_gather", "backward")) == (2, 2), str(report)
 
 
+@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
 @each_mode
 @on_ranks()
 def test_a_plan_for_a_sharded_step(mode):

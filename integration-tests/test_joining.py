@@ -72,6 +72,7 @@ def traces_of(model):
     return [(type(module), attributes(module), len(module._forward_pre_hooks)) for module in model.modules()]
 
 
+@pytest.mark.repeat(when=lambda order: len(order) == 3 and order[0] != "head")
 @pytest.mark.parametrize("order", orders(2, 3), ids="-".join)
 def test_they_come_off_in_any_order(order):
     reference = LanguageModel()
@@ -149,6 +150,7 @@ def test_accelerates_hook_follows_the_class(name):
     assert (type(model(*batch())[1]) is torch.Tensor) == (name == "head")
 
 
+@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
 @pytest.mark.parametrize("mode", [FSDP2, TRACED, FSDP1])
 @on_ranks()
 def test_they_come_off_a_sharded_module_and_sharding_stays(mode):

@@ -31,6 +31,7 @@ def with_labels(model, shape):
     return model(input_ids=ids_of(shape), labels=ids_of(shape)).loss
 
 
+@pytest.mark.repeat
 @pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 def test_a_chunked_head():
     def make():
@@ -81,7 +82,7 @@ def test_so_it_does_under_a_plan_from_a_file(tmp_path):
 
 
 @pytest.mark.version_sensitive
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="watched steps run eagerly")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="profiled steps run eagerly")
 @pytest.mark.repeat(when=lambda backend: backend == "inductor")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")

@@ -111,7 +111,7 @@ def assert_fits_and_trains_alike(make, trainer):
     assert any(row.recomputed == 0 for row in report.rows), str(report)
 
 
-@pytest.mark.repeat(when=lambda trainer: trainer not in (transformers_trainer, sft_trainer))
+@pytest.mark.repeat(when=lambda trainer: trainer is not transformers_trainer)
 @pytest.mark.parametrize(
     "trainer", [transformers_trainer, resumed_trainer, sft_trainer, lightning_trainer, accelerate_loop]
 )

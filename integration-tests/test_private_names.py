@@ -55,6 +55,7 @@ ARRIVED = {
     "torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags": "2.7",
     "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer": "2.8",
     "torch._inductor.codecache._precompile_header": "2.8",
+    "torch._C._autograd._top_saved_tensors_default_hooks": "2.8",
     "torch._dynamo.config.use_recursive_dict_tags_for_guards": "2.9",
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint": "2.10",
     "torch._inductor.config.aten_distributed_optimizations": "2.10",

@@ -26,6 +26,7 @@ def assert_tiled(model):
     assert [type(finding) for finding in findings] == [Finding], findings
 
 
+@pytest.mark.repeat(when=lambda mode: mode in ("fsdp1", "traced and compiled"))
 @pytest.mark.parametrize("mode", ["ddp", "fsdp1", "fsdp2", "traced", "traced and compiled"])
 @on_ranks()
 def test_ranks_of_different_lengths_get_the_mean_gradient(mode):

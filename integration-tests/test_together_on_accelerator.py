@@ -73,6 +73,7 @@ def assert_cuda_graphs_were_recorded():
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
+@pytest.mark.repeat(when=lambda packages, mode, dtype: mode == "compiled" and "+" not in packages)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize(
     ("packages", "mode"),
@@ -142,6 +143,7 @@ def test_the_results_of_blocks_that_share_cuda_graphs_outlast_an_evaluation():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch does not tell the allocator's cap")
+@pytest.mark.repeat(when=lambda compiled: compiled)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_limit_fits_a_capped_allocator_where_stock_runs_out(compiled):
     def train(transform):
@@ -173,6 +175,7 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
+@pytest.mark.repeat(when=lambda mode, built_on: mode == "fsdp1" and built_on != "cpu")
 @pytest.mark.parametrize("built_on", [DEVICE.type, "cpu"])
 @each_mode
 @on_all_devices

@@ -102,11 +102,11 @@ def test_half_precision_is_as_accurate_as_eager_whichever_gemms_give_fp32(dtype,
     ways = ["_mixed_addmm", "_mixed_mm_and_add"]
     missing = {"addmm": 0, "mm alone": 1, "neither": 2}[torch_has]
     for name in ways[:missing]:
-        monkeypatch.setattr(_compat, name, refuse)
+        monkeypatch.setattr(_compat.tensors, name, refuse)
     for user in (engine, _precision):
         monkeypatch.setattr(user, "mixed_gemm", _compat.mixed_gemm.__wrapped__)
     if IS_SIMULATED:
-        expected = getattr(_compat, ways[missing]) if missing < 2 else None
+        expected = getattr(_compat.tensors, ways[missing]) if missing < 2 else None
         assert engine.mixed_gemm(DEVICE, dtype) is expected
     args = problem((300,), 64, 2003, dtype, masked=0.1, device=DEVICE)
     # Without such GEMMs, a bf16 gradient is rounded twice: in each tile, and at the end.

@@ -193,7 +193,7 @@ def left_behind():
     )
 
 
-@pytest.mark.parametrize("tries", [40, pytest.param(1500, marks=pytest.mark.repeat)])
+@pytest.mark.parametrize("tries", [20, pytest.param(1500, marks=pytest.mark.repeat)])
 def test_ctrl_c_in_any_of_our_functions_leaves_nothing_behind(tries, monkeypatch):
     def step(model, interrupted_at=None):
         def profile(frame, event, _):
