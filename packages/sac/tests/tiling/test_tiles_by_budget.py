@@ -1,9 +1,11 @@
 """plan and limit_memory take tiles where the budget demands them, and only there."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
+import transformers
 
 from leantrain_sac import (
     BudgetError,
@@ -27,6 +29,30 @@ def narrow_head():
 def on_hidden_states(model, shape):
     """As with a chunked head, the loss takes little."""
     return model(ids_of(shape), logits_to_keep=8).logits.square().mean()
+
+
+def test_the_smallest_plan_needs_no_more_than_tiles_by_hand_that_keep_attention():
+    """Gemma's last block has a lower peak if it keeps that result than if it keeps nothing."""
+    config = transformers.Gemma3TextConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=112, num_hidden_layers=2, num_attention_heads=4,
+        num_key_value_heads=4, head_dim=8, use_cache=False,
+    )  # fmt: skip
+    model = transformers.Gemma3ForCausalLM(config).train()
+    blocks = model.model.layers
+
+    def step():
+        model.zero_grad()
+        model(torch.zeros(16, 128, dtype=torch.long), logits_to_keep=1).logits.sum().backward()
+
+    with pytest.raises(BudgetError) as error:
+        plan(model, blocks, step, 1000)
+    peaks = []
+    for last in (Policy(), Policy.save_attention()):
+        apply_policy(blocks[:1], Policy(tiles=16))
+        apply_policy(blocks[1:], dataclasses.replace(last, tiles=16))
+        model.zero_grad()
+        peaks.append(measure_peak(step))
+    assert error.value.smallest <= 1.001 * peaks[1] < 0.98 * peaks[0]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -1,6 +1,7 @@
 """Collect what the profiles of one batch have shown of each call, for the options to predict from."""
 
 import functools
+from dataclasses import replace
 
 from .._eager.block_graph import FIRST_REPLAY, WAITING, BlockGraph, PolicyUsage
 from .._policy import Policy
@@ -40,7 +41,8 @@ class Simulator:
     def untimed_policies(self) -> list[Policy]:
         """These come from cuts by FLOPs in place of measured times, and so are the same on every run."""
         operations = tuple(op._replace(nanoseconds=1 + op.flops // 1000) for op in self.graph.operations)
-        return efficient_policies(self.graph._replace(operations=operations))
+        # Only the FLOPs of GEMMs are counted, so no such cut would keep the result of attention alone.
+        return [*efficient_policies(self.graph._replace(operations=operations)), Policy.save_attention()]
 
 
 class LoggedCall:
@@ -81,8 +83,14 @@ class CallMeasurements:
         return next((other.logs[tiles] for other in self.alike if tiles in other.logs), None)
 
     def untimed_policies(self) -> list[Policy]:
-        log = None if self.call.is_compiled else self.log_of_its_kind(0)
-        return [] if log is None else log.simulator.untimed_policies
+        if self.call.is_compiled:
+            return []
+        logs = {tiles: log for other in reversed(self.alike) for tiles, log in other.logs.items()}
+        return [
+            replace(policy, tiles=tiles)
+            for tiles, log in logs.items()
+            for policy in log.simulator.untimed_policies
+        ]
 
     def kept_by_its_kind(self, setting: Setting) -> list[int]:
         return [other.memory[setting].kept for other in self.alike if setting in other.memory]
