@@ -25,6 +25,14 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also the repeats, and long runs of 100 steps")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Other versions of torch come without some libraries, so files with no tests for them stay unread."""
+    is_selected = config.getoption("markexpr").startswith("version_sensitive")
+    if is_selected and collection_path.match("test_*.py"):
+        return b"version_sensitive" not in collection_path.read_bytes() or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         return suits_the_device(item) and (config.getoption("thorough") or not is_repeat(item))
