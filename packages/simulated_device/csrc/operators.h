@@ -7,6 +7,7 @@
 #include <ATen/ops/histc.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 
 #include "memory.h"
 #include "random.h"
@@ -19,6 +20,8 @@ using c10::Storage;
 using torch::jit::Stack;
 
 inline Tensor with_layout_of(const Tensor& like, Storage storage) {
+  // In inference mode, a view of an ordinary tensor is an ordinary one too.
+  c10::InferenceMode mode(like.is_inference());
   auto key = storage.device_type() == kType ? c10::DispatchKey::PrivateUse1 : c10::DispatchKey::CPU;
   auto tensor =
       at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());

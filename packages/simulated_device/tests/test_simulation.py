@@ -140,3 +140,14 @@ def test_one_chosen_allocation_fails():
     with pytest.raises(torch.OutOfMemoryError):
         sim_bytes(1)
     sim_bytes(1)
+
+
+def test_inference_mode_takes_views_of_weights():
+    layer, x = torch.nn.Linear(3, 3), torch.randn(2, 3)
+    expected = layer(x)
+    layer.to("sim")
+    with torch.inference_mode():
+        actual = layer(x.to("sim"))
+        assert actual.is_inference()
+        assert not layer.weight.t().is_inference()
+        torch.testing.assert_close(actual.cpu(), expected)
