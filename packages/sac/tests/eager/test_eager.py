@@ -264,3 +264,21 @@ def test_a_backward_that_keeps_the_graph_holds_one_blocks_results_at_a_time(poli
         peaks.append(measure_peak(lambda each=each: results.append(twice(each))))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert peaks[1] < (0.9 if policy.must_save else 0.6) * peaks[0]
+
+
+def test_a_result_that_passes_through_later_blocks_is_freed_after_a_run():
+    """T5's blocks hand on the first one's position bias in this way."""
+
+    class Biased(nn.Linear):
+        def forward(self, x, bias=None):
+            bias = self.bias.exp() if bias is None else bias
+            return (super().forward(x) * bias).tanh(), bias
+
+    blocks = [Biased(4, 4), Biased(4, 4)]
+    apply_policy(blocks[:1], Policy(recompute_output=True))
+    apply_policy(blocks[1:], Policy())
+    x, bias = blocks[1](*blocks[0](torch.ones(2, 4)))
+    storage = weakref.ref(bias.untyped_storage())
+    x.sum().backward()
+    del x, bias
+    assert storage() is None

@@ -6,7 +6,17 @@ import torch
 import transformers
 
 from leantrain_sac import BudgetError, PolicyWarning, limit_memory, memory_report, remove_policy
-from limited_runs import RAGGED, budget_between, llama, other_tensors, own_loss, own_model, train
+from limited_runs import (
+    RAGGED,
+    budget_between,
+    ids_of,
+    llama,
+    lora,
+    other_tensors,
+    own_loss,
+    own_model,
+    train,
+)
 
 
 def test_the_blocks_are_found_and_the_model_undoes_it():
@@ -72,3 +82,18 @@ def test_errors_advise_only_what_is_not_in_use():
     with pytest.raises(BudgetError, match="smaller batch") as error:
         train(own_model, [(8, 200)], 2**20)
     assert not any(word in str(error.value) for word in ("accumulat", "chunk_head"))
+
+
+def test_a_limit_comes_off_through_any_module_that_holds_its_blocks():
+    wrapped = peft.get_peft_model(limit_memory(llama()[0]), peft.LoraConfig(target_modules=["q_proj"]))
+    merged = limit_memory(lora()[0]).merge_and_unload()
+    for model in (wrapped, merged, torch.nn.Sequential(limit_memory(llama()[0]))):
+        with pytest.raises(ValueError, match="no limit"):
+            memory_report(remove_policy(model))
+
+
+def test_a_row_has_the_shape_of_the_tokens_and_not_of_their_mask():
+    model = limit_memory(llama()[0])
+    mask = torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()
+    model(ids_of((2, 9)), attention_mask=mask).logits.sum().backward()
+    assert str(memory_report(model)).splitlines()[-1].startswith("2 x 9 ")

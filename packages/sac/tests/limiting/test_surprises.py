@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from devices import IS_SIMULATED, allocator_capped_at
-from leantrain_sac import BudgetError, PolicyWarning, limit_memory, memory_report
+from leantrain_sac import BudgetError, PolicyWarning, limit_memory, measure_peak, memory_report
 from leantrain_sac._memory.heap import Heap
 from limited_runs import (
     HERE,
@@ -13,6 +13,7 @@ from limited_runs import (
     budget_between,
     ids_of,
     llama,
+    other_tensors,
     own_loss,
     own_model,
     train,
@@ -144,3 +145,37 @@ def test_a_full_device_with_every_block_recomputed_raises_both_errors():
         assert isinstance(error.value, torch.OutOfMemoryError)
         del error
         own_loss(model, (1, 9)).backward()
+
+
+@pytest.mark.simulated
+def test_an_earlier_peak_of_the_allocator_does_not_hide_steps_that_go_over():
+    def step():
+        own_loss(model, LONG[0]).backward()
+        model.zero_grad()
+
+    def spike_in_backward(_, __, output):
+        output.register_hook(lambda gradient: gradient + torch.zeros(budget // 12, device=HERE)[0])
+
+    budget, _ = budget_between(0.7, own_model, LONG)
+    model, blocks = own_model()
+    limit_memory(model.to(HERE), blocks, budget)
+    torch.empty(2 * budget, dtype=torch.uint8, device=HERE)
+    for _ in range(8):
+        step()
+    model[2].register_forward_hook(spike_in_backward)
+    with pytest.warns(PolicyWarning, match="over the budget"):
+        [step() for _ in range(17)]
+    step()
+    torch.sim.reset_peak_memory_stats()
+    step()
+    assert torch.sim.max_memory_allocated() <= budget
+
+
+def test_a_model_that_changes_its_dtype_is_profiled_again():
+    budget, _ = budget_between(0.5, own_model, LONG)
+    model, blocks = own_model()
+    limit_memory(model, blocks, budget + other_tensors())
+    for index in range(6):
+        model.to(torch.bfloat16 if index < 4 else torch.float32)
+        assert measure_peak(lambda: own_loss(model, LONG[0]).backward()) <= budget
+        model.zero_grad()

@@ -38,11 +38,14 @@ def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
 def remove_policy(blocks: _Blocks) -> _Blocks:
     """Undo `apply_policy`, `Plan.apply` or `limit_memory`.
 
-    A limit comes off all of its blocks at once. For that, the limited model may be passed in their place.
+    A limit comes off all of its blocks at once. For that, any module that holds them may be passed instead.
     """
-    if isinstance(blocks, nn.Module) and (limit := controller_of(_compat.unwrapped(blocks))) is not None:
-        limit.release()
-        return blocks
+    if isinstance(blocks, nn.Module):
+        limits = dict.fromkeys(filter(None, map(controller_of, blocks.modules())))
+        for limit in limits:
+            limit.release()
+        if limits and not isinstance(blocks, nn.ModuleList | nn.ModuleDict):
+            return blocks
     for block in list_blocks(blocks):
         if (controller := controller_of(block)) is not None:
             controller.release()

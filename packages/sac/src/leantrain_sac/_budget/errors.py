@@ -25,7 +25,7 @@ class DeviceIsFull(BudgetError, torch.OutOfMemoryError):
 def advice_for_a_batch(facts: ModelFacts) -> str:
     advice = "Use a smaller batch or shorter sequences."
     if facts.has_a_language_head and facts.usual_chunk_bytes is None:
-        advice += " leantrain_head.chunk_head removes the logits."
+        advice += " leantrain_head.chunk_head removes the logits, and under TRL chunk_trainer does."
     return advice
 
 

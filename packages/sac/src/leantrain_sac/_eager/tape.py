@@ -245,6 +245,9 @@ class Tape(UnguardedDispatchMode):
 
     def _keep(self, value: Value, tensor: Tensor) -> None:
         if value.storage is None:
+            if value.joins_blocks:
+                # An entry whose value holds its own key would never leave the table.
+                _handed_on.pop(tensor.untyped_storage(), None)
             value.keep(tensor.untyped_storage())
             self._kept.append((ref(value), tensor))
 

@@ -28,7 +28,7 @@ class Batch:
         self.shapes: list[tuple[int, ...]] = []
         self.flags: list[Hashable] = []
         self.shape: tuple[int, ...] = ()  # This is the largest input's.
-        self.has_images = False
+        self.has_images_or_masks = False  # The shape of such an input says little about the tokens.
         self._largest = -1
         self._seen = seen
         for place, item in (*enumerate(args), *kwargs.items()):
@@ -40,7 +40,7 @@ class Batch:
     def _take(self, place: Hashable, item: object) -> None:
         if isinstance(item, Tensor):
             self.tensors.append(item)
-            self.has_images |= item.ndim > 3 and item.is_floating_point()
+            self.has_images_or_masks |= item.ndim > 3
             self._measure((place, item.dtype), (item.numel(),) if item.is_nested else item.shape)
         elif type(item) in (bool, int, str):
             values = self._seen.setdefault(place, set()) if len(self._seen) < _MOST_PLACES else {item}

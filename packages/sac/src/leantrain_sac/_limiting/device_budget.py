@@ -118,9 +118,10 @@ class DeviceBudget:
         steps = self.steps
         waiting = waiting_on(self.device)
         place = sum(map(ForwardPass.waits, steps.passes))
-        family = modes, place, torch.is_autocast_enabled(self.device.type), memory.trained, *batch.flags
+        precision = memory.placement, torch.is_autocast_enabled(self.device.type)
+        family = modes, place, precision, memory.trained, *batch.flags
         request = Request(family, tuple(batch.shapes), memory.gradients_now())
-        current = ForwardPass(request, () if batch.has_images else batch.shape, self.device)
+        current = ForwardPass(request, () if batch.has_images_or_masks else batch.shape, self.device)
         is_tracked = self.device in MemoryTracker.running
         current.is_alone = not (steps.passes or is_tracked or self._of_other_models(waiting))
         if memory.gauge.is_exact:
@@ -137,6 +138,7 @@ class DeviceBudget:
             each.is_followed = True
         self._last_number = current.number
         steps.passes.append(current)
+        steps.drift.before_a_pass(current)
         steps.profile(current, is_wanted=accounting.is_profile_due or self._would_learn(current))
         return current
 

@@ -14,6 +14,7 @@ from .forward_pass import ForwardPass
 _BEYOND_DOUBT = 4  # This is a multiple of the gauge's noise.
 # What a forward pass keeps beyond its prediction, such as logits, may exist this many times in the loss.
 _COPIES_IN_BACKWARD = 4
+_MOST_UNCHECKED_PASSES = 16
 
 
 class DriftCheck:
@@ -25,6 +26,7 @@ class DriftCheck:
         self._tolerance = self._gauge.noise
         self._graphs = 0
         self._has_warned = False
+        self._unchecked_passes = 0
         self._gathered = 0.0  # Evaluations can have left at most this much behind, uncounted.
 
     def after_a_search(self, *, was_in_vain: bool) -> None:
@@ -36,6 +38,7 @@ class DriftCheck:
 
     def after_tracking(self) -> None:
         """The tracker's peak has been judged, and must not be reported again."""
+        self._unchecked_passes = 0
         self._last = self._last._replace(highest=self._gauge.read().highest)
 
     def after_running_out(self) -> None:
@@ -53,6 +56,20 @@ class DriftCheck:
         if unfinished and self._gauge.is_exact and self._gauge.read().refusals > self._last.refusals:
             self.after_running_out()
             self._accounting.ran_out(unfinished[0].predicted_peak(), "Later steps recompute more.")
+
+    def before_a_pass(self, current: ForwardPass) -> None:
+        """Ask for a profile now and then, while the allocator's peak cannot show a step that goes over.
+
+        That peak belongs to the user and is never reset, so one that is above the budget hides later ones.
+        """
+        budget = self._accounting.budget
+        if (
+            isinstance(self._gauge, Allocator)
+            and budget.is_strict
+            and 4 * current.predicted_peak() > budget.size
+        ):
+            self._unchecked_passes += self._last.highest > budget.size or not self._gauge.peak_shows_need()
+            self._accounting.is_profile_due |= self._unchecked_passes >= _MOST_UNCHECKED_PASSES
 
     def suspects_new_tensors(self, current: ForwardPass) -> bool:
         """Look before a forward pass, and tell whether the tensors should be searched for again."""

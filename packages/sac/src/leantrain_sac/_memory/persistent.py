@@ -30,6 +30,7 @@ from .tracker import MemoryTracker
 NO_DEEPSPEED = "limit_memory does not work under DeepSpeed. Use FSDP or DDP, or apply_policy."
 _SHARE_OF_TIME = 0.001
 _SAMPLE_SIZE = 8
+_Placement = tuple[torch.device, torch.dtype] | None
 _grad = attrgetter("grad")
 _requires_grad = attrgetter("requires_grad")
 
@@ -56,7 +57,7 @@ class PersistentMemory:
         self._has_collected = False
         self._parameters: list[nn.Parameter] = []
         self._frozen: list[nn.Parameter] = []
-        self._first_device = device
+        self.placement: _Placement = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._storages = StorageCounter(device)
         self._batches = StorageCounter(device)  # A loop may hold on to the model's inputs and outputs.
@@ -74,7 +75,7 @@ class PersistentMemory:
         if any(type(item).__name__ == "DeepSpeedEngine" and model in item.modules() for item in found):  # type: ignore[attr-defined]
             raise RuntimeError(NO_DEEPSPEED)
         self._parameters = weights_of(model)
-        self._first_device = self._parameters[0].device if self._parameters else self.device
+        self.placement = self._placement_now()
         self.trained = bytes(map(_requires_grad, self._parameters))
         self._frozen = list(itertools.filterfalse(_requires_grad, self._parameters))
         trained = list(filter(_requires_grad, self._parameters))
@@ -121,8 +122,8 @@ class PersistentMemory:
         return self._subtract(level - self._storages.total - self._buckets)
 
     def is_unchanged(self) -> bool:
-        """Tell whether the parameters are where they were, and the same ones train."""
-        if self._parameters and self._parameters[0].device != self._first_device:
+        """Tell whether the parameters are where and what they were, and the same ones train."""
+        if self.placement != self._placement_now():
             return False
         return all(map(_requires_grad, self.sample)) and not any(map(_requires_grad, self._frozen))
 
@@ -153,6 +154,9 @@ class PersistentMemory:
         storages.add([*gradients, *self._batches])
         offset = level - storages.total
         return MemoryTracker(storages, lambda: storages.total + offset, gradients=gradients)
+
+    def _placement_now(self) -> _Placement:
+        return (self._parameters[0].device, self._parameters[0].dtype) if self._parameters else None
 
     def _add(self, objects: list[object]) -> None:
         tensors = [item for item in objects if isinstance(item, Tensor) and not is_left_by_tracing(item)]
