@@ -38,6 +38,7 @@ def step_of(model):
     return lambda: loss(model, batch()).backward()
 
 
+@pytest.mark.repeat(when=lambda mode, frozen_trunk: frozen_trunk == (mode != "fsdp2"))
 @pytest.mark.parametrize("frozen_trunk", [False, True])
 @each_mode
 @on_ranks()
@@ -54,7 +55,7 @@ def test_the_number_of_chunks_changes_no_collective(mode, frozen_trunk):
     assert reports[0].collectives == reports[1].collectives
 
 
-@pytest.mark.repeat(when=lambda mode: mode == "fsdp1")
+@pytest.mark.repeat
 @pytest.mark.parametrize("mode", [TRACED, FSDP1])  # test_orders.py has the default mode
 @on_ranks()
 def test_all_four_in_the_documented_order(mode):

@@ -123,6 +123,7 @@ def test_the_tuner(tmp_path):
         assert count_reads(lambda: a @ a) == {}
 
 
+@pytest.mark.repeat
 @on_all_devices
 def test_sharding_and_all_together():
     def sharded(model):

@@ -72,7 +72,7 @@ def traces_of(model):
     return [(type(module), attributes(module), len(module._forward_pre_hooks)) for module in model.modules()]
 
 
-@pytest.mark.repeat(when=lambda order: len(order) == 3 and order[0] != "head")
+@pytest.mark.repeat(when=lambda order: len(order) == 3 and tuple(order) != ("head", "sac", "compile"))
 @pytest.mark.parametrize("order", orders(2, 3), ids="-".join)
 def test_they_come_off_in_any_order(order):
     reference = LanguageModel()
@@ -86,6 +86,7 @@ def test_they_come_off_in_any_order(order):
                 assert_has(model, reference, left)
 
 
+@pytest.mark.repeat(when=lambda order, duplicate: (duplicate is copy.deepcopy) == (order[0] < order[1]))
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 @pytest.mark.parametrize("order", orders(2), ids="-".join)
 def test_a_copy_has_both_and_loses_them_alone(order, duplicate):

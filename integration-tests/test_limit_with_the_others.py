@@ -64,6 +64,7 @@ def test_a_chunked_head_takes_smaller_chunks_where_the_budget_needs_that(head_fi
         with_labels(outcome.model.eval(), (4, 128))
 
 
+@pytest.mark.repeat
 def test_so_it_does_under_a_plan_from_a_file(tmp_path):
     def step():
         model.zero_grad()
@@ -107,7 +108,7 @@ def test_a_model_that_is_compiled_whole_recomputes_every_block_and_says_so():
         own_loss(model, (2, 9)).backward()
 
 
-@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
+@pytest.mark.repeat
 @pytest.mark.parametrize("mode", ["ddp", FSDP2, FSDP1, TRACED])
 @on_ranks()
 def test_two_ranks_that_are_wrapped_after_the_call(mode):

@@ -132,7 +132,7 @@ def test_a_language_model_with_qlora(tmp_path):
     assert_fits_and_trains_alike(make, functools.partial(sft_trainer, folder=tmp_path))
 
 
-@pytest.mark.repeat(when=lambda version: version == 1)
+@pytest.mark.repeat
 @pytest.mark.parametrize("version", [2, 1])
 @on_ranks()
 def test_the_fsdp_and_the_checkpoints_that_accelerate_applies_for_a_trainer(version):

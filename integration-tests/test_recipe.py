@@ -137,6 +137,7 @@ def test_packing_a_held_out_set_and_adapters_alone(run, model):
     assert (config.r, config.lora_alpha, config.target_modules) == (2, 6, {"q_proj", "up_proj"})
 
 
+@pytest.mark.repeat
 @pytest.mark.simulated
 def test_two_ranks_take_a_device_each_and_follow_stock(run):
     lean = run("lean", "--device=sim", "--memory-budget=50%", "--holdout=1", launcher=TWO_RANKS)
@@ -239,6 +240,7 @@ def test_a_new_rate_takes_effect_and_a_diverged_run_replaces_nothing(run):
     assert not (good.folder / "unfinished").exists()
 
 
+@pytest.mark.repeat
 def test_too_small_a_budget_names_one_in_which_the_run_fits(run):
     options = "--batch-size=8", "--qlora", "--no-chunk", "--holdout=1"
     assert_plain_message(refused := run("lean", *options, "--memory-budget=0.5MiB"), "is too small")
@@ -308,6 +310,7 @@ def test_only_a_long_run_is_tuned_and_only_a_longer_one_compiled(tmp_path):
     assert spent == "| 8 8 | compile 18 18 | "
 
 
+@pytest.mark.repeat
 @pytest.mark.skipif(ON_GPU, reason="a GPU needs no C++ compiler")
 def test_a_machine_without_a_compiler(run):
     assert_plain_message(run("a", "--compile", launcher=(), CXX="no-such-compiler"), "pass --no-compile")

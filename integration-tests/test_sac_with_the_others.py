@@ -51,6 +51,7 @@ def test_the_scratch_of_a_first_tuning_does_not_count_against_a_plan(tmp_path):
     assert error.value.smallest < budget
 
 
+@pytest.mark.repeat
 def test_a_plan_for_a_chunked_and_compiled_step():
     reference, batch = llama(layers=4), batch_of(128)
     model = chunk_head(copy.deepcopy(reference), chunk_bytes=2**16)

@@ -53,6 +53,7 @@ def test_ranks_of_different_lengths_get_the_mean_gradient(mode):
         )
 
 
+@pytest.mark.repeat(when=lambda policy: policy != TILED)
 @pytest.mark.parametrize("policy", [TILED, Policy(tiles=4, recompute_output=True)], ids=repr)
 def test_compile_model_keeps_one_graph_for_all_layers_and_lengths(policy):
     reference = llama(3)

@@ -73,7 +73,9 @@ def assert_cuda_graphs_were_recorded():
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
-@pytest.mark.repeat(when=lambda packages, mode, dtype: mode == "compiled" and "+" not in packages)
+@pytest.mark.repeat(
+    when=lambda packages, mode, dtype: "+" not in packages and (mode == "compiled" or dtype == torch.float16)
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize(
     ("packages", "mode"),

@@ -35,7 +35,7 @@ def test_with_a_limit(order):
     assert memory_report(trainer.model).rows
 
 
-@pytest.mark.repeat(when=lambda order: order != "compile limit chunk")
+@pytest.mark.repeat
 @pytest.mark.parametrize("order", ["compile limit chunk", "chunk compile"])
 def test_with_compiled_blocks(order):
     reference, trainer = build("SFT", two_layers()), build("SFT", two_layers())

@@ -116,7 +116,7 @@ def adapted(model, method):
 
 
 @pytest.mark.parametrize("kind", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-@pytest.mark.repeat(when=lambda kind: kind not in ("gpt_oss", "lfm2", "qwen3_5_text", "bloom"))
+@pytest.mark.repeat(when=lambda kind: kind not in ("gpt_oss", "lfm2", "bloom"))
 def test_an_architecture(kind):
     try:
         reference = without_dropout(build(kind)[0])
@@ -161,7 +161,9 @@ def test_an_architecture(kind):
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 @pytest.mark.parametrize("method", sorted(METHODS))
 @pytest.mark.repeat(
-    when=lambda method, kind, comes_first: comes_first or method not in ("DoRA", "OSF", "PROMPT_TUNING")
+    when=lambda method, kind, comes_first: (
+        comes_first or kind != "llama" or method not in ("DoRA", "OSF", "PROMPT_TUNING")
+    )
 )
 def test_a_method_of_peft(method, kind, comes_first):
     plain = build(kind)[0]

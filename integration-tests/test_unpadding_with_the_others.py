@@ -23,7 +23,7 @@ def collated(*lengths):
     return transformers.DataCollatorForSeq2Seq(tokenizer_of(CLASSES))(rows)
 
 
-@pytest.mark.repeat(when=lambda kind: kind == "GRPO")
+@pytest.mark.repeat(when=lambda kind: kind != "DPO")
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 @pytest.mark.filterwarnings("ignore:.*outside training only labels")
 def test_under_trl(kind, monkeypatch):

@@ -7,6 +7,7 @@ fork of it. The server has run nothing, and has imported none of our packages.
 import atexit
 import faulthandler
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -162,6 +163,6 @@ def _run_program(command, launcher, environment, folder):
     if launcher is not None:
         os.execve(sys.executable, [sys.executable, *launcher, *command], environment)
     os.environ.update(environment)
-    collect_less_garbage()
+    gc.set_threshold(20_000)  # Freezing would cost a short program more in `limit_memory` than it saves.
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")

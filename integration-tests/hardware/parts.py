@@ -68,7 +68,8 @@ PARTS = [
     ),
     Part(
         "correct", "waits", "No synchronisation in a steady step",
-        ["integration-tests/test_host_reads.py"], ["-k", "three_lines and False-True"], MODELS, False,
+        ["integration-tests/test_host_reads.py", "--thorough"],
+        ["-k", "three_lines and False-True"], MODELS, False,
     ),
     Part(
         "correct", "ranks", "Sharding over NCCL, on one rank for each GPU",

@@ -47,7 +47,7 @@ def test_padding_a_batch_of_one_and_evaluation():
     assert report.eager_blocks == report.graph_breaks == []
 
 
-@pytest.mark.repeat(when=lambda model_type: model_type in ("llama", "qwen2"))
+@pytest.mark.repeat
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen2", "gpt2"])
 def test_other_architectures(model_type):
@@ -69,7 +69,7 @@ def saved_elements(model, batch):
     return sum(sizes)
 
 
-@pytest.mark.repeat(when=lambda reentrant, **_: reentrant)
+@pytest.mark.repeat
 @pytest.mark.parametrize(("reentrant", "enabled_first"), [(False, False), (True, True)])
 def test_its_own_checkpointing(reentrant, enabled_first):
     reference, options = causal_lm(), {"use_reentrant": reentrant}
@@ -148,6 +148,7 @@ def test_hidden_states_and_attentions_are_still_returned():
     assert compile_report(model).graphs == 1
 
 
+@pytest.mark.repeat(when=lambda checkpointing: checkpointing != "its own")
 @pytest.mark.slow
 @pytest.mark.skipif(not torch_at_least("2.10"), reason="older releases cannot trace the experts")
 @pytest.mark.parametrize("checkpointing", ["its own", "around each block"])

@@ -155,6 +155,7 @@ def test_each_capability_arrives_in_the_version_that_messages_name():
     assert capabilities() == {name: torch_at_least(entry.since) for name, entry in CAPABILITIES.items()}
 
 
+@pytest.mark.slow
 def test_the_command_describes_the_installation():
     output = subprocess.check_output([sys.executable, "-m", "leantrain_compile"], text=True)
     for expected in (torch.__version__, "C++ compiler", "Triton", *CAPABILITIES):

@@ -37,6 +37,7 @@ def test_dropout_attention_and_autocast(policy):
     assert_exact(model, x, policy, torch.autocast(DEVICE.type, torch.bfloat16), steps=2)
 
 
+@pytest.mark.repeat(when=lambda share, compiled: share == 0.7)
 @pytest.mark.parametrize("share", [0.7, 0.3])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_plan_fits(share, compiled):

@@ -120,6 +120,7 @@ def test_a_device_without_the_operators_attends_in_rows():
     assert kernels.judge(torch.device("sim:0"), torch.bfloat16) == "nowhere"
 
 
+@pytest.mark.repeat(when=lambda is_like_rocm: not is_like_rocm)
 @pytest.mark.parametrize("is_like_rocm", [False, True])
 def test_a_log_sum_of_another_shape_keeps_the_kernel_out_of_graphs(operators, is_like_rocm, monkeypatch):
     monkeypatch.setattr(kernels, "_TOLERANCES", {torch.float32: 1e-2})

@@ -158,6 +158,7 @@ def run_a_random_loop(mode, seed, folder, compiled=False):
         raise AssertionError(f"seed {seed}: {loop.log}") from error
 
 
+@pytest.mark.slow
 @pytest.mark.version_sensitive
 @pytest.mark.parametrize(
     "seeds", [(0, 1, 30, 55), pytest.param(range(4, 60), marks=pytest.mark.repeat)], ids=str
@@ -244,6 +245,7 @@ def test_zeroing_held_back_gradients_by_hand(mode, way):
     assert_same_weights(model, plain)
 
 
+@pytest.mark.repeat(when=lambda kind: kind in ("SGD", "NAdam"))
 @pytest.mark.version_sensitive
 @pytest.mark.parametrize("kind", ["AdamW", "fused", "SGD", "NAdam"])
 @on_ranks()

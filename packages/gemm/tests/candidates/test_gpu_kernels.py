@@ -76,7 +76,7 @@ def test_configurations_are_pruned_by_shared_memory_shape_and_spills(monkeypatch
         triton_gemm.candidates(GPU)[0].prepare(None)
 
 
-@pytest.mark.repeat(when=lambda architecture, **_: architecture not in ("sm_90", "gfx942"))
+@pytest.mark.repeat(when=lambda architecture, **_: architecture != "gfx942")
 @pytest.mark.parametrize(
     ("architecture", "instruction"),
     [

@@ -58,7 +58,7 @@ def test_one_graph_for_all_lengths_and_no_full_logits(request):
         output.logits.sum()
 
 
-@pytest.mark.repeat(when=lambda head: head == "subclass")
+@pytest.mark.repeat
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["lora", "subclass"])
 def test_the_general_path(head):

@@ -115,6 +115,7 @@ def test_a_kept_loss_does_not_keep_the_chunks_after_backward():
     assert memory.expired()
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_twenty_lengths_leave_the_projection_out_of_every_graph():
     model, backend = Untied(), CountedInductor()

@@ -135,7 +135,7 @@ def tiled(monkeypatch, rows, columns, slots):
 
 
 # One tile; four, of which some are in the gradient, kept and projected again; and blocks of tokens as well.
-@pytest.mark.repeat(when=lambda kind, tiling, **_: tiling[1] != 128 and kind is not extreme)
+@pytest.mark.repeat(when=lambda kind, tiling, **_: tiling[1] != 128)
 @pytest.mark.parametrize("tiling", [(16, 512, 1), (16, 128, 1), (8, 256, 3)], ids=str)
 @pytest.mark.parametrize("kind", [as_is, extreme, far_below_zero, confident, flat])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -266,7 +266,7 @@ def test_the_torch_path_takes_over_from_faulty_kernels(monkeypatch, fault):
         assert_matches(linear_cross_entropy, plain_loss, *problem(device=DEVICE))
 
 
-@pytest.mark.repeat(when=lambda target, **_: target not in ("sm_90", "gfx942"))
+@pytest.mark.repeat(when=lambda target, **_: target != "sm_90")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "matrix_instruction", "shared_bytes"),

@@ -20,7 +20,7 @@ trl = pytest.importorskip("trl", minversion="1.17")
 LORA = {"target_modules": ["q_proj", "v_proj"]}
 
 
-@pytest.mark.repeat(when=lambda kind, lora: kind == "RLOO" or (lora is not None and kind != "DPO"))
+@pytest.mark.repeat(when=lambda kind, lora: kind in ("KTO", "RLOO") or (lora is not None and kind != "DPO"))
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO", "RLOO"])
 def test_weights_and_metrics_are_those_of_the_unmodified_trainer(kind, lora):
@@ -182,6 +182,7 @@ def test_a_fused_call_with_more_to_it_is_refused():
         chunk_trainer(build("SFT")).model(**batch_of(), fused_lm_head=True, support_ids=torch.zeros(1))
 
 
+@pytest.mark.repeat
 @on_ranks()
 def test_two_ranks():
     place = {

@@ -25,6 +25,7 @@ def mean_square(model, shape):
     return output.square().mean()
 
 
+@pytest.mark.repeat(when=lambda make, **_: make is not thin_blocks)
 @pytest.mark.parametrize(
     ("make", "shape", "share"), [(thin_blocks, (8, 200), 0.6), (lambda: llama(6), (4, 128), 0.7)]
 )

@@ -53,7 +53,7 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.repeat(when=lambda kind: kind not in ("BatchEncoding", "opaque"))
+@pytest.mark.repeat(when=lambda kind: kind != "BatchEncoding")
 @pytest.mark.parametrize("kind", CONTAINERS)
 def test_another_split_of_a_batch_in_a_container(kind):
     report = assert_fits_and_is_exact(

@@ -45,7 +45,7 @@ pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 
 
 @pytest.mark.any_device
-@pytest.mark.repeat(when=lambda seed: seed not in (0, 41))
+@pytest.mark.repeat(when=lambda seed: seed != 41)
 @pytest.mark.parametrize("seed", range(200))
 def test_a_random_run(seed):
     draw = random.Random(seed)

@@ -41,6 +41,7 @@ def flops_of(make, shapes, budget):
     return counts, train(make, shapes, budget, loss=loss)
 
 
+@pytest.mark.repeat(when=lambda make, factor: make is gpt2 or factor == 500)
 @pytest.mark.any_device
 @pytest.mark.parametrize(("make", "factor"), [(llama, 3), (llama, 500), (gpt2, 3), (mixture, 3)])
 def test_growing_batches_recompute_nothing_where_there_is_room(make, factor):
@@ -114,6 +115,7 @@ def test_generation_is_stopped_only_by_a_budget_that_the_user_has_set(budget, mo
             model.generate(prompt, **options)
 
 
+@pytest.mark.repeat(when=lambda length: length == 60)
 @pytest.mark.parametrize("length", [60, 132])
 def test_whatever_the_models_own_checkpointing_fits_is_not_refused(length):
     def make(checkpoints=False):
@@ -142,6 +144,7 @@ def test_a_trainer_finds_the_batch_size_that_fits(tmp_path):
     assert 4 < max(row.shape[0] for row in memory_report(model).rows) < 12
 
 
+@pytest.mark.repeat(when=lambda part: part == "its body")
 @pytest.mark.any_device
 @pytest.mark.version_sensitive
 @pytest.mark.parametrize("part", ["the model", "its body"])

@@ -31,6 +31,7 @@ def test_the_blocks_are_found_and_the_model_undoes_it():
         limit_memory(model, "20GiB")
 
 
+@pytest.mark.repeat(when=lambda share, accumulate: (share, accumulate) not in [(0.6, 4), (50, 1)])
 @pytest.mark.any_device
 @pytest.mark.parametrize(("share", "accumulate"), [(0.3, 1), (0.6, 4), (50, 1), (50, 4)])
 def test_the_peak_is_the_runs_and_plain_trainings_stands_beside_it(share, accumulate):
