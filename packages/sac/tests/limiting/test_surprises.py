@@ -148,6 +148,15 @@ def test_a_full_device_with_every_block_recomputed_raises_both_errors():
 
 
 @pytest.mark.simulated
+@pytest.mark.repeat(when=lambda percent: percent != 50)
+@pytest.mark.parametrize("percent", range(50, 70))
+def test_the_budget_holds_though_cached_blocks_are_larger_than_their_tensors(percent):
+    """The last step keeps tensors that no profile has kept, so their padding has not been measured."""
+    shapes = [(2, length) for length in (80, 100, 120, 120)]
+    assert_fits_and_is_exact(llama, shapes, percent / 100, accumulate=4)
+
+
+@pytest.mark.simulated
 def test_an_earlier_peak_of_the_allocator_does_not_hide_steps_that_go_over():
     def step():
         own_loss(model, LONG[0]).backward()

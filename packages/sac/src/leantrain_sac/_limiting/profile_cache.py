@@ -92,6 +92,8 @@ class ProfileCache:
     def __init__(self) -> None:
         # Blocks that run collectives must recompute the same on all ranks, whatever their batches.
         self.must_match_ranks = False
+        # Profiles and predictions differ by the allocator's padding, which depends on what it has cached.
+        self.padding = 0.0
         self._families: dict[Hashable, list[Entry]] = {}
         self._nearest: dict[Request, tuple[Entry, float] | None] = {}
         self._decisions: dict[tuple[Entry, float, int, int], Decision] = {}
@@ -170,7 +172,7 @@ class ProfileCache:
     def _decide(self, entry: Entry, grown: float, gradients: int, room: int) -> Decision:
         model = entry.model
         scale = grown**2
-        limit = room / _MARGIN - gradients
+        limit = room / (_MARGIN + self.padding) - gradients
         reserve = max(each.reserve for each in self._families[entry.request.family])
         allows = _recomputes_alike if self.must_match_ranks else None
 

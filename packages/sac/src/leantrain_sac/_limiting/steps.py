@@ -173,6 +173,7 @@ class Steps:
             reserve = 0
             if each.is_followed:
                 profile, reserve = without_its_followers(profile)
+            profiles.padding = self.accounting.memory.gauge.padding()
             each.learned = profiles.add(each.request, profile, self.accounting.facts, each.decision.entry)
             each.learned.reserve = reserve_for(followers) if each.is_followed and followers else reserve
             each.learned.heap_overhead = each.heap_overhead

@@ -52,6 +52,16 @@ class Allocator:
         allocated = statistics["allocated_bytes"]["all"]
         return Reading(allocated["current"], allocated["peak"], statistics.get("num_ooms", 0))
 
+    def padding(self) -> float:
+        """Return the share by which blocks have been larger than their tensors, on average.
+
+        A cached block is handed out whole if the rest would be small, which on CUDA is up to 1 MiB.
+        """
+        statistics = self._statistics(self.device.index)
+        # Not every allocator counts the bytes that were asked for.
+        requested = statistics.get("requested_bytes", {}).get("all", {}).get("allocated")
+        return statistics["allocated_bytes"]["all"]["allocated"] / requested - 1 if requested else 0
+
     def is_due(self) -> bool:
         return True
 

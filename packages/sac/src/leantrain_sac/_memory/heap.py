@@ -20,6 +20,10 @@ class Heap:
     def __init__(self) -> None:
         self._next_reading = 0.0
 
+    def padding(self) -> float:
+        """On a CPU a budget counts the tensors' own bytes."""
+        return 0
+
     def is_due(self) -> bool:
         """Tell whether a reading is affordable again. Each one walks through the heap's free lists."""
         return time.monotonic() >= self._next_reading
