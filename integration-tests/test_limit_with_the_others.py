@@ -84,7 +84,7 @@ def test_so_it_does_under_a_plan_from_a_file(tmp_path):
 
 @pytest.mark.version_sensitive
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="profiled steps run eagerly")
-@pytest.mark.repeat(when=lambda backend: backend == "inductor")
+@pytest.mark.repeat
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 def test_compiled_blocks_take_three_graphs_and_none_of_the_allowance(backend):

@@ -163,6 +163,7 @@ def test_a_model_with_a_state_gets_a_row_for_each_example(run, tmp_path):
 JOB = "--epochs=2", "--batch-size=1", "--holdout=1", "--schedule=linear", "--lora", "--save-every=3"
 
 
+@pytest.mark.repeat
 @needs_two_devices
 def test_a_run_stops_and_resumes_on_two_nodes_and_follows_stock(run, begin, tmp_path):
     stock = run("stock", *JOB[:-1], "--accumulate=2", "--stock")

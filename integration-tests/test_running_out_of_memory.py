@@ -49,7 +49,7 @@ def allocations_of(work):
     ("transform", "steps_before", "in_forward"),
     [
         (lean, 0, "ran again"),
-        (lean, 1, "ran again"),
+        pytest.param(lean, 1, "ran again", marks=pytest.mark.repeat),
         pytest.param(lean, 4, "ran again", marks=pytest.mark.repeat),
         pytest.param(compiled_and_lean, 4, "ran again", marks=pytest.mark.repeat),
         (offloaded_in_tiles, 0, "raised in forward"),

@@ -74,7 +74,7 @@ def assert_cuda_graphs_were_recorded():
 
 
 @pytest.mark.repeat(
-    when=lambda packages, mode, dtype: "+" not in packages and (mode == "compiled" or dtype == torch.float16)
+    when=lambda packages, mode, dtype: (mode, dtype) != ("eager", torch.bfloat16) and "+" not in packages
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def loss_of(model, ids):
     return model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
-@pytest.mark.repeat(when=lambda mode, built_on: mode == "fsdp1" and built_on != "cpu")
+@pytest.mark.repeat(when=lambda mode, built_on: mode != "fsdp2" and built_on != "cpu")
 @pytest.mark.parametrize("built_on", [DEVICE.type, "cpu"])
 @each_mode
 @on_all_devices

@@ -24,7 +24,7 @@ def two_layers():
     return tiny(num_hidden_layers=2)
 
 
-@pytest.mark.repeat(when=lambda order: order == "chunk limit")
+@pytest.mark.repeat
 @pytest.mark.parametrize("order", ["chunk limit", "limit chunk"])
 def test_with_a_limit(order):
     def change(trainer):

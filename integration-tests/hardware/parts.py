@@ -31,7 +31,7 @@ NEEDS_NO_GPU = "not ahead_of_time"
 PARTS = [
     Part(
         "correct", "head", "The head's kernels and losses",
-        [*(f"packages/head/tests/{file}" for file in HEAD_TESTS), "-k", NEEDS_NO_GPU],
+        [*(f"packages/head/tests/{file}" for file in HEAD_TESTS), "--thorough", "-k", NEEDS_NO_GPU],
         ["-k", "side_stream or kernels_are_in_use"], (*MODELS, "triton"),
     ),
     Part(
@@ -77,7 +77,7 @@ PARTS = [
     ),
     Part(
         "correct", "recipe", "The fine-tuning recipe beside stock",
-        ["integration-tests/test_recipe.py", "-k", "follows"],
+        ["integration-tests/test_recipe.py", "--thorough", "-k", "follows"],
         ["-k", "lora_with_accumulation"], (*ADAPTERS, "psutil", "matplotlib", "datasets", "tensorboard"),
     ),
     *(

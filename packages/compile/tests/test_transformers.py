@@ -31,6 +31,7 @@ def test_thirty_layers_on_a_hundred_lengths_under_inductor():
     assert report.graphs == 1, str(report)
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_padding_a_batch_of_one_and_evaluation():
     reference = causal_lm()

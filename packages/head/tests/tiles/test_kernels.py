@@ -135,7 +135,9 @@ def tiled(monkeypatch, rows, columns, slots):
 
 
 # One tile; four, of which some are in the gradient, kept and projected again; and blocks of tokens as well.
-@pytest.mark.repeat(when=lambda kind, tiling, **_: tiling[1] != 128)
+@pytest.mark.repeat(
+    when=lambda kind, tiling, dtype: tiling[1] != 128 or (dtype == torch.float16 and kind is not extreme)
+)
 @pytest.mark.parametrize("tiling", [(16, 512, 1), (16, 128, 1), (8, 256, 3)], ids=str)
 @pytest.mark.parametrize("kind", [as_is, extreme, far_below_zero, confident, flat])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -221,6 +221,7 @@ for kind, options in (("SFT", {}), ("DPO", {}), ("DPO", {"bf16": True, "max_step
 """
 
 
+@pytest.mark.repeat
 def test_a_trl_that_reads_the_logits():
     folder = Path(sys.prefix, "old-trl")
     if not folder.exists():

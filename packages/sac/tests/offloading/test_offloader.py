@@ -245,6 +245,7 @@ def test_a_plan_weighs_the_bandwidth_and_the_hosts_room(monkeypatch, bandwidth, 
     assert (any(p.offload for p in policies), any(p.recompute_output for p in policies)) == (offloads, runs)
 
 
+@pytest.mark.repeat
 @pytest.mark.simulated
 def test_a_limit_offloads_as_many_blocks_as_it_must():
     def loss(model, shape):

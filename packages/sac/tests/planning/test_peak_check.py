@@ -58,6 +58,7 @@ def test_the_planned_step_is_quiet_and_one_with_a_mask_or_a_larger_loss_is_not()
     assert (is_over, len(messages)) == (True, 1)
 
 
+@pytest.mark.repeat
 def test_other_routing():
     model, step, budget = planned("mixtral", experts_implementation="eager")
     same = batch() | {"input_ids": torch.zeros(4, 128, dtype=torch.long)}  # all go to two experts
