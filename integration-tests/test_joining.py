@@ -72,7 +72,7 @@ def traces_of(model):
     return [(type(module), attributes(module), len(module._forward_pre_hooks)) for module in model.modules()]
 
 
-@pytest.mark.repeat(when=lambda order: len(order) == 3 and tuple(order) != ("head", "sac", "compile"))
+@pytest.mark.repeat(when=lambda order: len(order) == 3 and order != ("head", "sac", "compile"))
 @pytest.mark.parametrize("order", orders(2, 3), ids="-".join)
 def test_they_come_off_in_any_order(order):
     reference = LanguageModel()

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 import devices
-from suite import collect_less_garbage
+from suite import GC_THRESHOLD, collect_less_garbage
 
 _LIBRARIES = [
     *("torch._inductor.compile_fx", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
@@ -163,6 +163,7 @@ def _run_program(command, launcher, environment, folder):
     if launcher is not None:
         os.execve(sys.executable, [sys.executable, *launcher, *command], environment)
     os.environ.update(environment)
-    gc.set_threshold(20_000)  # Freezing would cost a short program more in `limit_memory` than it saves.
+    # Freezing would cost a short program more in `limit_memory` than it saves.
+    gc.set_threshold(GC_THRESHOLD)
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")

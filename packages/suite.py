@@ -10,6 +10,8 @@ from hypothesis import settings
 
 from devices import DEVICE, IS_SIMULATED
 
+GC_THRESHOLD = 20_000
+
 # Triton reads this when it is first imported, which the tests of any package may cause.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -64,7 +66,7 @@ def collect_less_garbage():
     """Tracing makes objects so fast that searching the libraries for cycles takes an eighth of its time."""
     gc.freeze()
     atexit.register(gc.unfreeze)  # or Triton reports leaks
-    gc.set_threshold(20_000)
+    gc.set_threshold(GC_THRESHOLD)
 
 
 @pytest.fixture(autouse=True)
