@@ -8,6 +8,7 @@ from ._compiled.partition import partition
 from ._limiting.api import limit_memory, memory_report
 from ._limiting.report import MemoryReport
 from ._memory.peak import measure_peak
+from ._planning.groups import RowGroups
 from ._planning.plan import BlockPlan, Plan
 from ._planning.planner import plan
 from ._policy import Policy, PolicyWarning
@@ -24,6 +25,7 @@ __all__ = [
     "Policy",
     "PolicyReport",
     "PolicyWarning",
+    "RowGroups",
     "Rule",
     "apply_policy",
     "limit_memory",

@@ -191,10 +191,10 @@ def test_an_interrupt_in_forward_leaves_nothing_behind():
 
 
 def test_the_least_budget_that_the_error_names_works():
-    shapes = 3 * [(2, 64)]
+    shapes = 3 * [(1, 128)]
     floor = max(train(llama, shapes, "floor").peaks)
     others = []
-    with pytest.raises(BudgetError, match=r"shape \[2, 64\].*optimizer state.*chunk_head") as error:
+    with pytest.raises(BudgetError, match=r"shape \[1, 128\].*optimizer state.*chunk_head") as error:
         train(
             llama,
             shapes,

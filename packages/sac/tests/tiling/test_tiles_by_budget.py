@@ -62,7 +62,7 @@ def test_a_plan_goes_far_below_the_floor(compiled, tmp_path):
 
     def step():
         runs.append(None)
-        on_hidden_states(model, (16, 64)).backward()
+        on_hidden_states(model, (1, 1024)).backward()
 
     def peak_and_gradients():
         model.zero_grad()

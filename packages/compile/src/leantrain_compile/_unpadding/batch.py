@@ -36,6 +36,7 @@ class Batch:
         self.is_probe = is_probe
         self.has_gradients = torch.is_grad_enabled()
         self.has_skipped = False
+        self._keeps_outputs = keeps_outputs
         # Whoever keeps the padded tensors may ask for their gradients, so those have to stay in the graph.
         self._rows = None if keeps_outputs else WeakTensorKeyDictionary()
         self._examples: dict[int, Examples] = {}
@@ -44,6 +45,12 @@ class Batch:
         if window not in self._examples:
             self._examples[window] = Examples.of(self.layout, window)
         return self._examples[window]
+
+    def of_some_rows(self, rows: range) -> "Batch":
+        mask = None if self.mask is None else self.mask[rows.start : rows.stop]
+        return Batch(
+            self.layout.of_some_rows(rows), mask, self.inventories, keeps_outputs=self._keeps_outputs
+        )
 
     def narrow(self, padded: Tensor, *, is_flat: bool) -> Tensor:
         known = None if self._rows is None else self._rows.get(padded)

@@ -1,9 +1,12 @@
 """Decide, as a batch enters the backbone, whether its padding can be skipped without changing any result."""
 
 import dataclasses
+import functools
 import itertools
 import threading
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -153,6 +156,29 @@ class Unpad:
             self.has_skipped |= batch.has_skipped
             if batch.has_skipped and batch.layout.places is not None and torch.is_grad_enabled():
                 watch_for_reads(output, batch.layout, self._refuse_a_read, also_frozen=backbone.training)
+
+    def in_groups(self) -> Callable[[range, int], AbstractContextManager[None]]:
+        """Return what lets the backbone run some rows of the present batch, now or again in backward."""
+        return functools.partial(self._on_some_rows, running.batch)
+
+    @contextmanager
+    def _on_some_rows(self, whole: Batch | None, rows: range, total: int) -> Iterator[None]:
+        batch = whole if len(rows) == total else None
+        if whole is not None and 0 < len(rows) < total == whole.layout.shape[0]:
+            batch = whole.of_some_rows(rows)
+            is_whole = all(block._route.whole is not None for block in self.blocks)
+            if batch.layout.tokens <= len(rows) or (batch.layout.places is None and not is_whole):
+                batch = None
+        before = running.batch, deferring.batch
+        try:
+            running.batch = batch
+            deferring.batch = batch if any(block._route.whole is not None for block in self.blocks) else None
+            yield
+        finally:
+            running.batch, deferring.batch = before
+            if whole is not None and batch is not None:
+                batch.end()
+                whole.has_skipped |= batch.has_skipped
 
     def _refuse_a_read(self) -> None:
         self.was_read = True

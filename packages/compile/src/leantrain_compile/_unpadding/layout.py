@@ -74,6 +74,17 @@ class Layout:
             assert_on_the_device((bounds[-1] == shape[0] * shape[1]) & (bounds.diff().max() <= longest))
         return cls(shape, device, bounds, longest)
 
+    def of_some_rows(self, rows: range) -> "Layout":
+        shape = (len(rows), self.shape[1])
+        if self.places is None:
+            bounds = self.bounds.cpu() - rows.start * shape[1]
+            return self.of_bounds(bounds[(bounds >= 0) & (bounds <= shape[0] * shape[1])], shape, self.device)
+        real = torch.zeros(self.slots, dtype=torch.bool, device="cpu")
+        real[self.places[: self.tokens - self.leads]] = True
+        return self.of_mask(
+            real.view(self.shape)[rows.start : rows.stop], self.device, with_leads=self.leads > 0
+        )
+
     @property
     def slots(self) -> int:
         return self.shape[0] * self.shape[1]

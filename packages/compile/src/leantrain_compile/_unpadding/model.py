@@ -13,6 +13,7 @@ from .entry import NoteLabels, Unpad, notes, register
 from .probe import Probe
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_IN_GROUPS = "_leantrain_in_groups"  # leantrain-sac calls this; see docs/architecture.md.
 
 
 def unpad_model(model: _Model) -> _Model:
@@ -68,6 +69,7 @@ def _unpad(model: nn.Module, backbone: Any) -> None:
         hook = vars(backbone)["_unpad"] = Unpad(
             _positional_names(backbone), blocks, stacks, probe.later_modules
         )
+        vars(backbone)[_IN_GROUPS] = hook.in_groups
         backbone.register_forward_pre_hook(hook.enter, with_kwargs=True)
         backbone.register_forward_hook(hook.exit, prepend=True, always_call=True)
         # On both, since PEFT's wrapper skips the hooks of the model inside, which outlasts a merge.
@@ -88,7 +90,8 @@ def repad_model(model: _Model) -> _Model:
     """Undo `unpad_model`. Any other model is left alone."""
     for module in model.modules():
         remove_hooks(module, (NoteLabels, Unpad, HookOfAnOldPickle))
-        vars(module).pop("_unpad", None)
+        for name in ("_unpad", _IN_GROUPS):
+            vars(module).pop(name, None)
         detach(module)
         if vars(module).pop("_is_unpadded", False):  # This attribute marks the backbone in an old pickle.
             module.config.get_text_config()._attn_implementation = "sdpa"  # type: ignore[union-attr, operator]

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from .._common.joining import Mixin, join, leave
+from .._common.joining import Mixin, is_mixin, join, leave
 from .._compiled.annotation import Annotator
 from .._compiled.block_hooks import CompiledBlockHooks, awaits_a_reader
 from .._compiled.partition import choose_saved
@@ -82,6 +82,12 @@ class Measured(NamedTuple):
     found_gradients: bool
 
 
+def class_name(module: nn.Module) -> str:
+    """Return the name of a module's class, without what FSDP and the packages put in front of it."""
+    own = (kind for kind in type(module).__mro__ if "torch.distributed.fsdp" not in kind.__module__)
+    return next(kind.__name__ for kind in own if not (kind.__name__.startswith("FSDP") or is_mixin(kind)))
+
+
 def has_gradients(block: nn.Module) -> bool:
     first = next((parameter for parameter in block.parameters() if parameter.requires_grad), None)
     return first is not None and first.is_leaf and first.grad is not None
@@ -134,6 +140,8 @@ def attach(
         raise ValueError(
             "These blocks are under limit_memory, which chooses their policies. Call remove_policy first."
         )
+    if (groups := vars(block).get("_row_groups")) is not None:
+        groups.release()  # A plan's groups of rows end with its policies.
     before = type(block)
     (leave if attachment is None and planned_elements is None else join)(block, PolicyBlock)
     if tiles := _tiles_of(attachment):
@@ -155,12 +163,15 @@ def attachments_preserved(blocks: list[nn.Module]) -> Iterator[None]:
     names = "_attachment", "_planned_elements", "_measured", "_auditor"
     before: list[list[Any]] = [[block, *map(vars(block).get, names)] for block in blocks]
     chunk_bytes = vars(blocks[0]).get(_CHUNK_BYTES)
+    groups = {vars(block).get("_row_groups") for block in blocks} - {None}
     try:
         yield
     finally:
         for state in before:
             attach(*state)
         limit_chunks(blocks, chunk_bytes)
+        for each in filter(None, groups):
+            each.install()
 
 
 def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements: int | None) -> None:

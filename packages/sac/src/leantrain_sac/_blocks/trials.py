@@ -29,7 +29,7 @@ def trials(
         for g in gradients.values()
         if accumulates and g is not None
     ]
-    snapshot = Snapshot(model, ignored=(*STATE, *OWN_STATE))
+    snapshot = Snapshot(model, ignored=(*STATE, *OWN_STATE, "_row_groups", "_row_grouper"))
 
     def reset() -> None:
         for parameter, gradient in gradients.items():

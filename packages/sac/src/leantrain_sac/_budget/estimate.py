@@ -4,6 +4,7 @@ The estimates are rough, and serve only to tell a roomy budget from a tight one.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,11 @@ class ModelFacts(NamedTuple):
     block_weights: int  # These are the bytes of the largest block's parameters.
     linear_features: int  # This is the most that a block's linear layers have, inputs and outputs together.
     other_layers: int
+    width: int  # This is the commonest size of the blocks' weights, which is that of the hidden states.
+    itemsize: int
     gradients: int
+    gradients_in_fp32: int
+    largest_gradient: int
     classes: int
     has_a_language_head: bool
     usual_chunk_bytes: int | None  # A chunked head takes so much by itself. Any other has None.
@@ -48,13 +53,19 @@ class ModelFacts(NamedTuple):
         kinds = {kind for module in model.modules() for kind in type(module).__mro__}
         # docs/architecture.md describes this method, by which leantrain-head offers its chunks.
         heads = [getattr(module, "_leantrain_usual_chunk_bytes", None) for module in model.modules()]
+        sizes = Counter(size for weight in inside for size in weight.shape if size > 1)
+        trained = [weight for weight in weights_of(model) if gradient_bytes([weight], device)]
         return cls(
             device,
             len(blocks),
             max((sum(p.numel() * p.itemsize for p in weights_of(block)) for block in blocks), default=0),
             max(map(_linear_features, blocks), default=0),
             max((sum(each.ndim > 2 for each in weights_of(block)) for block in blocks), default=0),
-            gradient_bytes(weights_of(model), device),
+            max(sizes, key=lambda size: (sizes[size], size), default=1),
+            max((weight.itemsize for weight in inside if weight.is_floating_point()), default=4),
+            gradient_bytes(trained, device),
+            sum(gradient_bytes([weight], device) * max(1, 4 // weight.itemsize) for weight in trained),
+            max((weight.numel() * weight.itemsize for weight in trained), default=0),
             max(heights, default=0),
             any(name.rpartition(".")[2] == "lm_head" for name, _ in model.named_modules()),
             next((usual(device) for usual in heads if usual is not None), None),
@@ -120,5 +131,8 @@ class Estimate(NamedTuple):
         return self.model.gradients + self.model.blocks * self.model.block_weights
 
     def plain_activations(self) -> int:
-        block = _KEPT_BY_PLAIN_AUTOGRAD * self.linear + _BYTES_PER_SCORE * self.tokens * self.length
-        return self.model.blocks * block + self.loss
+        return self.model.blocks * (_KEPT_BY_PLAIN_AUTOGRAD * self.linear + self.scores()) + self.loss
+
+    def scores(self) -> int:
+        """Return what one block keeps if its attention is eager."""
+        return _BYTES_PER_SCORE * self.tokens * self.length

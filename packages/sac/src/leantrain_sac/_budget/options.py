@@ -132,7 +132,7 @@ class SmallerChunks(Option):
 
     needs_a_trial = True
     _FACTOR = 4
-    _FEWEST_BYTES = 2**16
+    FEWEST_BYTES = 2**16
     _TIME_FOR_EACH_FACTOR = 0.02  # This is a share of the blocks' forward time.
 
     def candidates(self, blocks: Blocks, start: int, so_far: list[Settings]) -> Iterator[Settings]:
@@ -159,7 +159,7 @@ class SmallerChunks(Option):
 
     def precaution(self, settings: Settings, estimate: Estimate, room: float) -> tuple[Settings, Estimate]:
         # A chunk of this size is smaller than a block's working memory, so less would gain nothing.
-        size = max(self._FEWEST_BYTES, 2 ** (2 * estimate.hidden).bit_length())
+        size = max(self.FEWEST_BYTES, 2 ** (2 * estimate.hidden).bit_length())
         is_chunked = self.model.usual_chunk_bytes is not None
         if not is_chunked or estimate.loss <= size or estimate.peak_in_the_loss() <= room:
             return settings, estimate
@@ -207,11 +207,14 @@ class Tiles(Option):
                 yield Cost(nanoseconds=tiled, flops=max(0, hidden))
 
     def precaution(self, settings: Settings, estimate: Estimate, room: float) -> tuple[Settings, Estimate]:
-        pays = self._SAVED_INPUTS * estimate.hidden >= self.model.block_weights
-        if not pays or estimate.tokens < self._FEWEST_TOKENS or estimate.peak_in_the_blocks() <= room:
+        if not self.pays(estimate) or estimate.peak_in_the_blocks() <= room:
             return settings, estimate
         tiled = (replace(each, tiles=TILES) if isinstance(each, Policy) else each for each in settings)
         return tuple(tiled), estimate._replace(working=int(self._WORKING_SHARE * estimate.working))
+
+    def pays(self, estimate: Estimate) -> bool:
+        saves_enough = self._SAVED_INPUTS * estimate.hidden >= self.model.block_weights
+        return saves_enough and estimate.tokens >= self._FEWEST_TOKENS
 
 
 class Offloading(Option):
@@ -316,8 +319,14 @@ def precautions(estimate: Estimate, room: float, options: Iterable[type[Option]]
     return _with_precautions(estimate, room, options)[0]
 
 
-def leanest_peak(estimate: Estimate) -> int:
-    return _with_precautions(estimate, 0, OPTIONS)[1].peak()
+def chunk_within(size: int, model: ModelFacts) -> int | None:
+    """Return the setting by which a chunked head takes at most so much, in one of few sizes."""
+    size = max(SmallerChunks.FEWEST_BYTES, size)
+    return 2 ** size.bit_length() // 2 if size < (model.usual_chunk_bytes or 0) else None
+
+
+def peak_with(estimate: Estimate, options: Iterable[type[Option]] = OPTIONS) -> int:
+    return _with_precautions(estimate, 0, options)[1].peak()
 
 
 def _with_precautions(

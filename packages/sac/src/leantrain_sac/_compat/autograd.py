@@ -98,3 +98,12 @@ def watch_for_hooks(tensor: Tensor) -> Callable[[], bool]:
         )
 
     return is_hooked
+
+
+def is_a_full_backward() -> bool:
+    """Tell whether this backward pass adds to every `.grad`, unlike `autograd.grad` or one with `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNorm = _BatchNorm
 
 
 def remove_global_hooks_of(owner: object) -> None:
@@ -35,13 +38,12 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Tell whether a module has hooks that would notice being called on a tile, or twice."""
-    tables = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return not all([is_inert(hook) for table in tables for hook in table.values()])
+    return not all([is_inert(hook) for table in hook_tables(vars(module)) for hook in table.values()])
+
+
+def hook_tables(attributes: dict[str, Any]) -> list[dict[int, Any]]:
+    """Return the tables of hooks among a module's attributes."""
+    return [attributes[f"_{way}{kind}_hooks"] for way in ("forward", "backward") for kind in ("_pre", "")]
 
 
 def is_inert(hook: object) -> bool:

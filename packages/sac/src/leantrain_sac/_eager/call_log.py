@@ -66,7 +66,7 @@ class CallLog:
                 recorded is not None,
                 fusible,
                 0,
-                _gemm_flops(op, inputs, outputs),
+                gemm_flops(op, inputs, outputs),
             )
         )
         self._signatures.append((str(op), *((t.shape, t.dtype) for t in inputs if not t.is_nested)))
@@ -115,7 +115,7 @@ class CallLog:
         return self._numbers[value]
 
 
-def _gemm_flops(op: OpOverload, inputs: list[Tensor], outputs: list[Tensor]) -> int:
+def gemm_flops(op: OpOverload, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """Return the FLOPs of a matrix product or a convolution, and 0 for any other operator."""
     if packet_name(str(op)).removeprefix("aten.") not in _GEMMS or len(inputs) < 2 or not outputs:
         return 0

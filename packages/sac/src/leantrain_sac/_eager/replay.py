@@ -151,10 +151,13 @@ class RandomState(NamedTuple):
         storage = generator.get_state().untyped_storage()
         return cls(generator, bytearray(ctypes.string_at(storage.data_ptr(), storage.nbytes())))
 
+    def restore(self) -> None:
+        self.generator.set_state(torch.frombuffer(self.state, dtype=torch.uint8))
+
     @contextmanager
     def restored(self) -> Iterator[None]:
         current = self.generator.get_state()
-        self.generator.set_state(torch.frombuffer(self.state, dtype=torch.uint8))
+        self.restore()
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ from .._budget.errors import (
     describe,
 )
 from .._budget.estimate import ModelFacts
-from .._budget.options import leanest_peak
+from .._budget.options import peak_with
 from .._memory.peak import Interval
 from .._memory.persistent import PersistentMemory
 from .._text import format_bytes, format_least
@@ -65,7 +65,7 @@ class Accounting:
         self.history.count(passes, peak, self._lasting)
 
     def judge_training(
-        self, intervals: list[Interval], level: int | None, shape: tuple[int, ...], *, was_leanest: bool
+        self, intervals: list[Interval], level: int | None, passes: list[ForwardPass], *, was_leanest: bool
     ) -> None:
         """`level` is the tracker's at its end, if that can be trusted."""
         to_come = self.memory.optimizer.state_to_come
@@ -75,8 +75,8 @@ class Accounting:
         if was_leanest and self.budget.is_strict and peak + to_come > self.budget.size:
             self.profiles.forget_the_checks()
             least = max(least, sum(self._in_the_optimizers_step().values()))
-            subject = f"Even with every block recomputed, a batch of the shape {list(shape)}"
-            raise self._refusal(subject, contents, least, advice_for_a_batch(self.facts))
+            largest = max(passes, key=lambda each: math.prod(each.shape))
+            raise self._refusal(_subject(largest), contents, least, self._for_a_batch(largest))
         if peak > self.budget.size and not was_leanest:
             self.went_over(peak)
 
@@ -188,16 +188,24 @@ class Accounting:
 
     def _describe_a_stop(self, current: ForwardPass | tuple[int, ...]) -> tuple[str, int]:
         """A batch that never finished has no measured need, so this gives an estimate."""
-        shape = current if isinstance(current, tuple) else current.shape
         least = self.budget.size * 10 // 9
         if isinstance(current, ForwardPass) and current.estimate is not None:
             least = max(
-                least, current.base + self.memory.optimizer.state_to_come + leanest_peak(current.estimate)
+                least, current.base + self.memory.optimizer.state_to_come + peak_with(current.estimate)
             )
         message = (
-            f"Even with every block recomputed, a batch of the shape {list(shape)} needs more than the "
-            f"device has, beside {describe(self._lasting())}. The budget is "
-            f"{format_bytes(self.budget.size)}, and the batch may need about {format_bytes(least)}. "
-            f"{advice_for_a_batch(self.facts)}"
+            f"{_subject(current)} needs more than the device has, beside {describe(self._lasting())}. "
+            f"The budget is {format_bytes(self.budget.size)}, and the batch may need about {format_bytes(least)}. "
+            f"{self._for_a_batch(current)}"
         )
         return message, least
+
+    def _for_a_batch(self, current: ForwardPass | tuple[int, ...]) -> str:
+        return advice_for_a_batch(self.facts, "" if isinstance(current, tuple) else current.why_not_grouped)
+
+
+def _subject(current: ForwardPass | tuple[int, ...]) -> str:
+    is_grouped = not isinstance(current, tuple) and current.grouped
+    shape = current if isinstance(current, tuple) else current.shape
+    means = " in groups of rows" if is_grouped else ""
+    return f"Even with every block recomputed{means}, a batch of the shape {list(shape)}"

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .._budget.profile import Shapes
+from .._grouping.trees import is_a_cache
 from .._policy.operators import tensors_in
 
 # An argument that has had more values than this is data, such as a count of tokens, and no flag.
@@ -49,7 +50,7 @@ class Batch:
             self.flags.append((place, item if len(values) <= _MOST_VALUES else ("any", bool(item))))
         elif isinstance(item, list | tuple) and (lengths := _lengths_of(item)):
             self._measure(place, lengths)
-        elif _is_a_cache(item):
+        elif is_a_cache(item):
             self.caches.append(item)
         else:
             for key, part in _parts_of(item):
@@ -79,12 +80,8 @@ def growth(shapes: Shapes, seen: Shapes) -> float:
 
 def parts_of_caches(caches: list[object]) -> list[object]:
     """Return key-value caches of transformers, with the caches and the layers inside them."""
-    inner = [part for cache in caches for part in vars(cache).values() if _is_a_cache(part)]
+    inner = [part for cache in caches for part in vars(cache).values() if is_a_cache(part)]
     return [part for cache in (*caches, *inner) for part in (cache, *getattr(cache, "layers", ()))]
-
-
-def _is_a_cache(item: object) -> bool:
-    return hasattr(type(item), "get_seq_length")
 
 
 def _lengths_of(items: Sequence[Any]) -> tuple[int, ...]:

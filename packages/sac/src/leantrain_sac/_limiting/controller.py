@@ -3,7 +3,8 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from types import NoneType
 from typing import Any
 
@@ -13,10 +14,13 @@ from torch import nn
 from .. import _compat
 from .._blocks.block import Attachment, PolicyBlock, attach, follow, limit_chunks, warn
 from .._budget.estimate import ModelFacts
+from .._budget.options import chunk_within
 from .._budget.profile import RECOMPUTE_ALL, tiles_of
 from .._common.device import is_accelerator
-from .._common.joining import Mixin, leave
+from .._common.joining import leave
 from .._eager.spares import SpareResults
+from .._grouping.holder import GroupedRows, Holder, holders_in, modules_around
+from .._grouping.ranks import most_of_all_ranks
 from .._policy import Policy
 from .._policy.operators import tensors_in
 from .batch import Batch
@@ -25,7 +29,7 @@ from .device_budget import DeviceBudget, has_other_ranks
 from .forward_pass import ForwardPass
 from .retry import Buffers, Undo
 from .steps import is_leanest
-from .trainers import control_a_replaced_forward, give_back, modules_around, take_over
+from .trainers import control_a_replaced_forward, give_back, take_over
 
 _EVALUATION_CHUNKS = 8  # An evaluation's chunk of logits takes at most one part in so many of the room.
 IN_ONE_GRAPH = (
@@ -34,7 +38,7 @@ IN_ONE_GRAPH = (
 )
 
 
-class LimitedModel(Mixin):
+class LimitedModel(GroupedRows):
     """This mixin hands each call of a model to its controller."""
 
     _budget_controller: "BudgetController | None" = None
@@ -88,6 +92,9 @@ class BudgetController:
         vars(model)["_terms"] = blocks, spec
         for module in (model, *blocks):
             vars(module)["_budget_controller"] = self
+        self._holders = {id(holder.module): holder for holder in holders_in(model, blocks)}
+        for holder in self._holders.values():
+            holder.join(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NoneType, ()
@@ -109,6 +116,8 @@ class BudgetController:
         for module in (model, *blocks):
             vars(module).pop("_budget_controller", None)
         leave(model, LimitedModel)
+        for holder in self._holders.values():
+            holder.leave()
         for block in blocks:
             attach(block, None)
 
@@ -135,6 +144,20 @@ class BudgetController:
         finally:
             self._depth = 0
 
+    def run_holder(
+        self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        holder = self._holders.get(id(module))
+        is_a_replay = _compat.is_in_a_checkpoint() or (
+            not self._depth and self._is_in_the_backward_of_a_step()
+        )
+        if holder is None or self._evaluates or is_a_replay:
+            return forward(*args, **kwargs)
+        if self._depth:
+            return self._train_a_holder(holder, forward, args, kwargs)
+        with self._outside_the_model(holder.indices[0], args, kwargs):
+            return self._train_a_holder(holder, forward, args, kwargs)
+
     def run_block(
         self, block: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -151,17 +174,20 @@ class BudgetController:
             return self._call_with(None, block, call, args, kwargs)
         if self._depth:
             return self._train_a_block(index, block, call, args, kwargs)
-        # A trainer has replaced the model's forward, or calls only a part of the model.
+        with self._outside_the_model(index, args, kwargs):
+            if torch.is_grad_enabled():
+                return self._train_a_block(index, block, call, args, kwargs)
+            return self._evaluate(functools.partial(call, *args, **kwargs), Batch(args, kwargs, self._seen))
+
+    @contextmanager
+    def _outside_the_model(self, block: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Stand in for `run_model` where a trainer has replaced the model's forward, or calls only a part."""
         control_a_replaced_forward(self._model())
         try:
-            if not torch.is_grad_enabled():
-                return self._evaluate(
-                    functools.partial(call, *args, **kwargs), Batch(args, kwargs, self._seen)
-                )
-            current = self._homes[index].current if self._homes else None
-            if current is None or current.is_over_at(index):
+            current = self._homes[block].current if self._homes else None
+            if torch.is_grad_enabled() and (current is None or current.is_over_at(block)):
                 self._begin(Batch(args, kwargs, self._seen))
-            return self._train_a_block(index, block, call, args, kwargs)
+            yield
         except BaseException:
             self._abandon()
             raise
@@ -186,9 +212,8 @@ class BudgetController:
             call = functools.partial(device.evaluate, call, batch, self.model)
             accounting = device.accounting
             if accounting.facts.usual_chunk_bytes is not None and self._chunk_bytes is None:
-                size = max(2**16, accounting.budget.room(accounting.memory.counted) // _EVALUATION_CHUNKS)
-                if size < accounting.facts.usual_chunk_bytes:
-                    self._limit_chunks(2 ** size.bit_length() // 2)
+                room = accounting.budget.room(accounting.memory.counted)
+                self._limit_chunks(chunk_within(room // _EVALUATION_CHUNKS, accounting.facts))
         try:
             self._evaluates = True
             return call()
@@ -206,7 +231,7 @@ class BudgetController:
             fullest = max(passes, key=self._fullness)
             device = self.devices[fullest.device]
             device.steps.drift.after_running_out()
-            if fullest.settings and all(map(is_leanest, device.steps.passes)):
+            if (fullest.settings or fullest.grouped) and all(map(is_leanest, device.steps.passes)):
                 raise device.accounting.device_is_full(error, fullest) from error
             if undo is None or not undo.is_complete():
                 if fullest.is_planned():
@@ -238,7 +263,7 @@ class BudgetController:
             device.end(current, outputs)
         for device in self.devices.values():
             device.steps.settle()
-        if not self._has_trained and not any(current.settings for current in passes):
+        if not self._has_trained and not any(current.settings or current.grouped for current in passes):
             warn(
                 "This pass called none of the blocks, or only inside a checkpoint of the model's own, so "
                 "limit_memory has nothing to choose. Pass blocks that the model calls as `block(x)`, and not "
@@ -259,6 +284,39 @@ class BudgetController:
         return [
             device.begin(batch, mode, self.model, is_a_retry=is_a_retry) for device in self.devices.values()
         ]
+
+    def _train_a_holder(
+        self, holder: Holder, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        device = self._homes[holder.indices[0]]
+        current = device.current
+        assert current is not None
+        if holder.indices[0] in current.ungrouped:
+            return forward(*args, **kwargs)
+        splitter = None
+        groups = None
+        if device.groups.is_worth_a_look(current, Batch(args, kwargs, {}).tensors):
+            splitter = holder.examine(forward, args, kwargs)
+            groups = device.groups.choose(current, splitter)
+            current.why_not_grouped = holder.why_not() or current.why_not_grouped
+        # A count of 1 says that this holder cannot run in groups, though one inside it might.
+        count = (
+            groups.count_for(splitter.rows) if splitter and groups else int(bool(splitter and holder.refusal))
+        )
+        if (agreed := most_of_all_ranks(holder.module, count)) < 2:
+            if agreed == 0:
+                current.ungrouped.update(holder.indices)
+            device.without_groups(current)
+            return forward(*args, **kwargs)
+        splitter = splitter or holder.examine(forward, args, kwargs)
+        if groups is None or agreed > count:
+            groups = device.groups.to_match(current, splitter, agreed)
+        marked = device.groups.note(current, splitter, groups)
+        current.first_block = holder.indices[0] if current.first_block is None else current.first_block
+        self._limit_chunks(current.chunk_bytes)
+        outputs = splitter.run(groups, agreed, marked)
+        current.follow_the_graph(outputs, device.after_a_graph_is_freed)
+        return outputs
 
     def _train_a_block(
         self,

@@ -20,6 +20,7 @@ from .batch import Batch, growth
 from .between_steps import Evaluations, OptimizerSteps
 from .budget import BudgetSpec
 from .forward_pass import ForwardPass, waiting_on
+from .grouping import RowGrouper
 from .profile_cache import Decision, Fallback, Request
 from .report import MemoryReport
 from .steps import Steps
@@ -41,7 +42,8 @@ class DeviceBudget:
     def __init__(self, spec: BudgetSpec, facts: ModelFacts) -> None:
         self.device = facts.device
         self.accounting = Accounting(spec, facts)
-        self.steps = Steps(self.accounting)
+        self.groups = RowGrouper(self.accounting)
+        self.steps = Steps(self.accounting, self.groups)
         self.after_a_graph_is_freed = weakly(self.steps.after_a_graph_is_freed)
         self._evaluations = Evaluations(self.steps)
         self._optimizers = OptimizerSteps(self.steps)
@@ -133,14 +135,21 @@ class DeviceBudget:
             self.search(model(), trains=True, on_suspicion=True)
             self._decide(current, waiting)
         if is_a_retry:
+            current.is_a_retry = True
             current.decision = Decision(Fallback.LEANEST)
         for each in waiting:
             each.is_followed = True
         self._last_number = current.number
         steps.passes.append(current)
         steps.drift.before_a_pass(current)
-        steps.profile(current, is_wanted=accounting.is_profile_due or self._would_learn(current))
+        is_new = not self.groups.has_measured(request) and self._would_learn(current)
+        steps.profile(current, is_wanted=accounting.is_profile_due or is_new)
         return current
+
+    def without_groups(self, current: ForwardPass) -> None:
+        """Profile a batch after all, if `begin` has expected it to run in groups."""
+        if current.recorder is None and not current.grouped and self.groups.has_measured(current.request):
+            self.steps.profile(current, is_wanted=self._would_learn(current))
 
     def end(self, current: ForwardPass, outputs: object) -> None:
         self.accounting.memory.add_batch(tensors_in(outputs))
@@ -157,8 +166,8 @@ class DeviceBudget:
         self, current: ForwardPass, block: int, inputs: list[Tensor], *, is_compiled: bool
     ) -> Policy | None:
         """Return the policy for the next call. `inputs` may be left out unless the pass checks its calls."""
-        if current.first_block is None:
-            current.first_block = block
+        if not current.settings:
+            current.first_block = block if current.first_block is None else current.first_block
             self._at_the_first_block(current, inputs, is_compiled=is_compiled)
         index = len(current.settings)
         settings = current.decision.settings
@@ -227,6 +236,8 @@ class DeviceBudget:
         is_free = not accounting.profiles.must_match_ranks
         may_be_plain = is_free and estimate.hidden > 0 and (self.steps.has_profiled or not has_other_ranks())
         need = (_AMPLE_WHEN_COMPILED if is_compiled else _AMPLE) * estimate.plain_activations()
+        if current.grouped:  # Other blocks of such a pass get no profile, and the groups take the room.
+            return precautions(estimate, room / 2)
         if fallback is not Fallback.LEANEST and may_be_plain and need + estimate.beside_activations() <= room:
             return (None,) * (estimate.model.blocks + 1)
         if current.decision.likely_peaks is not None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,7 @@ from .. import _compat
 from .._budget.estimate import Estimate
 from .._budget.profile import Setting, Settings
 from .._budget.recorder import StepRecorder
+from .._grouping.replay import Groups
 from .._memory.allocator import Reading
 from .._policy.operators import tensors_in
 from .profile_cache import Decision, Entry, Fallback, Request
@@ -18,6 +20,16 @@ from .profile_cache import Decision, Entry, Fallback, Request
 # These are the passes of all controllers, since several models may share a device.
 _in_graphs: dict[int, "weakref.ref[ForwardPass]"] = {}
 _numbers = itertools.count()
+
+
+class GroupedHolder(NamedTuple):
+    """Describes a holder that has run in groups of rows."""
+
+    groups: Groups
+    number: int  # There were so many groups.
+    predicted: int = 0  # A group takes so many bytes.
+    plain: int = 0  # The whole batch would take so many under plain autograd.
+    is_leanest: bool = True
 
 
 class ForwardPass:
@@ -37,6 +49,14 @@ class ForwardPass:
         self.keeps_while_it_can = False
         self.settings: list[Setting] = []  # These are what its calls have run with so far.
         self.chunk_bytes: int | None = None
+        self.is_a_retry = False
+        self.grouped: list[GroupedHolder] = []
+        self.replays: list[
+            tuple[int, range]
+        ] = []  # Each group has its holder's index, and a tracker's intervals.
+        self.ungrouped: set[int] = set()  # It is settled that these blocks get the whole batch.
+        self.has_untried_groups = False
+        self.why_not_grouped = ""
         self.first_block: int | None = None
         self.recorder: StepRecorder | None = None
         self.learned: Entry | None = None  # This is its own profile, once its step has ended.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._budget.profile import Setting, Settings, keeps_results, tiles_of
 from .._policy import Policy
-from .forward_pass import ForwardPass
+from .forward_pass import ForwardPass, GroupedHolder
 from .profile_cache import Entry, Request
 from .report import MemoryReport, ShapeRow
 
@@ -23,6 +23,7 @@ class _Sample(NamedTuple):
     settings: Settings
     entry: Entry | None
     was_profiled: bool
+    grouped: tuple[GroupedHolder, ...]
 
 
 class History:
@@ -48,10 +49,9 @@ class History:
     ) -> None:
         for each in passes:
             entry = each.learned or each.decision.entry
-            sample = _Sample(
-                each.shape, each.request, (*each.settings, each.chunk_bytes), entry, peak is not None
-            )
-            if each.settings and (len(self._passes) < _MOST_ROWS or sample in self._passes):
+            settings = (*each.settings, each.chunk_bytes)
+            sample = _Sample(each.shape, each.request, settings, entry, peak is not None, tuple(each.grouped))
+            if (each.settings or each.grouped) and (len(self._passes) < _MOST_ROWS or sample in self._passes):
                 self._passes[sample] += 1
                 if sample not in self._bases or each.base > self._bases[sample][0]:
                     self._bases[sample] = each.base, lasting()
@@ -75,7 +75,7 @@ class History:
             weight = passes * math.prod((sample.request.block_inputs or ((),))[0])
             recomputed += weight * share
             tokens += weight
-            key = _row_of(sample.shape, sample.settings[:-1])
+            key = _row_of(sample)
             row = rows.get(key, key)
             peak = max(filter(None, (row.peak, self._peaks.get(sample))), default=None)
             rows[key] = row._replace(passes=row.passes + passes, peak=peak)
@@ -100,7 +100,11 @@ class History:
 def _predicted(sample: _Sample) -> tuple[int, int, float]:
     """Return a pass's likely peak above its base, the same under plain autograd, and its recomputed share."""
     blocks = sample.settings[:-1]
-    share = sum(not keeps_results(setting) for setting in blocks) / len(blocks)
+    inside = _inside_the_groups(sample)
+    passes = len(inside) + sum(not keeps_results(setting) for setting in (*blocks, *inside))
+    share = passes / (len(blocks) + len(inside))
+    if sample.grouped:
+        return 0, sum(each.plain for each in sample.grouped), share
     if sample.entry is None or len(sample.settings) != len(sample.entry.model.profile.calls):
         return 0, 0, share
     model = sample.entry.model
@@ -113,11 +117,16 @@ def _predicted(sample: _Sample) -> tuple[int, int, float]:
     return ran, plain, model.recomputed_share(sample.settings)
 
 
-def _row_of(shape: tuple[int, ...], settings: tuple[Setting, ...]) -> ShapeRow:
+def _inside_the_groups(sample: _Sample) -> list[Setting]:
+    return [policy for each in sample.grouped for policy in each.groups.policies or ()]
+
+
+def _row_of(sample: _Sample) -> ShapeRow:
+    settings = [*sample.settings[:-1], *_inside_the_groups(sample)]
     policies = [setting for setting in settings if isinstance(setting, Policy)]
     in_part = sum(map(keeps_results, policies))
     tiled = sum(tiles_of(policy) > 0 for policy in policies)
     offloaded = sum(policy.offload for policy in policies)
-    return ShapeRow(
-        shape, len(settings) - len(policies), in_part, len(policies) - in_part, 0, None, tiled, offloaded
-    )
+    groups = max((each.number for each in sample.grouped), default=0)
+    plain = len(settings) - len(policies)
+    return ShapeRow(sample.shape, plain, in_part, len(policies) - in_part, 0, None, tiled, offloaded, groups)

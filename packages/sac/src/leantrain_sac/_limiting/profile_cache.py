@@ -201,6 +201,8 @@ class ProfileCache:
         if max((*in_the_blocks, in_the_loss)) <= room:
             return decided(everything)
         if _has_had_its_trials(model):
+            # What these blocks keep, the later passes of their step would have to save at a higher price.
+            allows = allows or (_keeps_nothing if reserve else None)
             settings = model.solve(limit, last_resorts=True, allows=allows)
         return decided(settings) if settings else decided(everything)._replace(settings=Fallback.LEANEST)
 
@@ -241,9 +243,13 @@ def _has_had_its_trials(model: CostModel) -> bool:
     return model.costs(tried) is not None
 
 
+def _keeps_nothing(block: int, setting: Setting) -> bool:
+    return block == LOSS or not keeps_results(setting)
+
+
 def _recomputes_alike(block: int, setting: Setting) -> bool:
     is_in_a_run = isinstance(setting, Policy) and setting.recompute_output
-    return block == LOSS or not (keeps_results(setting) or is_in_a_run)
+    return _keeps_nothing(block, setting) and not is_in_a_run
 
 
 def _is_near(entry: Entry, request: Request) -> bool:

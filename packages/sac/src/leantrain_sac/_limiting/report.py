@@ -23,6 +23,7 @@ class ShapeRow(NamedTuple):
     peak: int | None  # This is None unless one of the passes was measured.
     tiled: int = 0
     offloaded: int = 0
+    groups: int = 0  # The rows ran in so many groups, each twice. The counts of blocks are then of one group.
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,13 @@ class MemoryReport:
     def __str__(self) -> str:
         if self.remark:
             return self.remark
-        header = "shape", "passes", "blocks kept", "partly kept", "recomputed", "tiled", "offloaded", "peak"
+        counts = "passes", "blocks kept", "partly kept", "recomputed", "tiled", "offloaded"
+        header = "shape", *counts, "groups of rows", "peak"
         rows = [
             (
                 " x ".join(map(str, row.shape)),
                 *map(str, (row.passes, row.plain, row.cheap, row.recomputed, row.tiled, row.offloaded)),
+                str(row.groups or ""),
                 "" if row.peak is None else format_bytes(row.peak),
             )
             for row in self.rows

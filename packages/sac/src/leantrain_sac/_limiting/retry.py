@@ -1,8 +1,5 @@
 """Remember what a forward pass may change, so that it can run again after an out-of-memory error."""
 
-import functools
-import random
-import sys
 import weakref
 from collections.abc import Iterator
 
@@ -10,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import has_plain_storage, write_count
-from .._eager.replay import default_generator
+from .._grouping.states import RandomStates
 from .batch import Batch, parts_of_caches
 
 # Larger buffers are masks and quantised weights. Copying them in each step would cost time and memory.
@@ -36,11 +33,7 @@ class Undo:
     """Holds random state, the buffers, and the contents of key-value caches among the inputs."""
 
     def __init__(self, buffers: Buffers, devices: list[torch.device], batch: Batch) -> None:
-        generators = {torch.default_generator, *map(default_generator, devices)}
-        self._python_state = random.getstate()
-        self._states = [(generator, generator.get_state()) for generator in generators]
-        numpy = sys.modules.get("numpy.random")
-        self._restore_numpy = numpy and functools.partial(numpy.set_state, numpy.get_state())
+        self._random = RandomStates(devices)
         self._buffers = [(*place, write_count(place[2]), _copy_if_small(place[2])) for place in buffers]
         self._inputs = [
             (tensor, write_count(tensor)) for tensor in batch.tensors if not tensor.is_inference()
@@ -56,11 +49,7 @@ class Undo:
         return all(write_count(tensor) == writes for tensor, writes in (*others, *self._inputs))
 
     def restore(self) -> None:
-        random.setstate(self._python_state)
-        if self._restore_numpy:
-            self._restore_numpy()
-        for generator, state in self._states:
-            generator.set_state(state)
+        self._random.restore()
         for module, name, buffer, _, copy in self._buffers:
             if copy is not None:
                 buffer.data.copy_(copy)  # Autograd must not notice, since an earlier pass may have saved it.

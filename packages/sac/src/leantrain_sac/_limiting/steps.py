@@ -11,18 +11,21 @@ from .._budget.options import precautions
 from .._budget.profile import RECOMPUTE_ALL, Profile, keeps_results
 from .._budget.recorder import StepRecorder
 from .._eager.spares import SpareResults
+from .._memory.peak import Interval
 from .._memory.tracker import MemoryTracker
 from .accounting import Accounting
 from .drift import DriftCheck
 from .forward_pass import ForwardPass
+from .grouping import RowGrouper
 from .profile_cache import reserve_for, without_its_followers
 
 
 class Steps:
     """Holds the step that is under way on one device."""
 
-    def __init__(self, accounting: Accounting) -> None:
+    def __init__(self, accounting: Accounting, groups: RowGrouper) -> None:
         self.accounting = accounting
+        self._groups = groups
         self.drift = DriftCheck(accounting)
         self.passes: list[ForwardPass] = []
         self.in_forward = False
@@ -146,20 +149,31 @@ class Steps:
             # The bytes of earlier passes were only predicted, and the tracker does not see them go.
             intervals = intervals[: next(each.recorder for each in passes if each.recorder).last_mark()]
         peak = max(interval.peak for interval in intervals)
-        shape = max((each.shape for each in passes), key=math.prod)
         level = tracker.level() if self._is_whole else None
         profiles = [
-            each.recorder.profile(each.chunk_bytes) if each.recorder and each.recorder.had_backward else None
+            each.recorder.profile(each.chunk_bytes)
+            if each.recorder and each.recorder.had_backward and not each.grouped
+            else None
             for each in passes
         ]
         excess = peak + self.accounting.memory.optimizer.state_to_come - self.accounting.budget.size
         was_leanest = self._is_whole and (
-            all(map(is_leanest, passes)) or _could_not_have_saved(excess, passes, profiles)
+            all(map(is_leanest, passes))
+            or _could_not_have_saved(excess, passes, profiles)
+            or _is_over_between_the_groups(peak - excess, passes, intervals)
         )
-        self.accounting.judge_training(intervals, level, shape, was_leanest=was_leanest)
-        self.accounting.is_profile_due = passes[0].recorder is None
+        for each in passes:
+            if excess > 0 and each.has_untried_groups and _has_taken_all_options(each):
+                self._groups.went_over(each, peak)
+        self.accounting.judge_training(intervals, level, passes, was_leanest=was_leanest)
+        is_unsettled = (
+            excess > 0 and self.accounting.budget.is_strict and any(each.grouped for each in passes)
+        )
+        self.accounting.is_profile_due = passes[0].recorder is None or is_unsettled
         # Only now, since a batch that was refused must stay unknown in order to be refused again.
         self._learn(passes, profiles)
+        for each in passes:
+            self._groups.learn(each, tracker.intervals)
         self.accounting.count(passes, peak)
 
     def _learn(self, passes: list[ForwardPass], made: list[Profile | None]) -> None:
@@ -198,8 +212,21 @@ def _could_not_have_saved(excess: int, passes: list[ForwardPass], profiles: list
     return excess > kept and profile.calls[-1].cost.forward_peak + kept >= profile.peak
 
 
+def _is_over_between_the_groups(most: int, passes: list[ForwardPass], intervals: list[Interval]) -> bool:
+    """Tell whether a step has exceeded `most` bytes where smaller groups would not help, as in the loss."""
+    if not all(each.grouped and _has_taken_all_options(each) for each in passes):
+        return False
+    in_groups = {index for each in passes for _, span in each.replays for index in span}
+    return any(interval.peak > most for index, interval in enumerate(intervals) if index not in in_groups)
+
+
 def is_leanest(current: ForwardPass) -> bool:
-    """Tell whether a pass has taken every option that applies to its batch."""
+    """Tell whether a pass has taken every option that applies to its batch, and the smallest groups."""
+    has_the_groups = all(each.is_leanest for each in current.grouped) and not current.has_untried_groups
+    return has_the_groups and _has_taken_all_options(current)
+
+
+def _has_taken_all_options(current: ForwardPass) -> bool:
     if not current.settings:
         return True
     if current.estimate is None:

@@ -45,12 +45,6 @@ def control_a_replaced_forward(model: nn.Module | None) -> None:
         vars(model)["forward"] = ControlledForward(model, vars(model)["forward"])
 
 
-def modules_around(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
-    """Return the blocks and the modules that hold them. Checkpoints of other parts are left alone."""
-    wanted = set(blocks)
-    return [module for module in model.modules() if not wanted.isdisjoint(module.modules())]
-
-
 def take_over(modules: list["weakref.ref[nn.Module]"]) -> None:
     for reference in modules:
         attributes = getattr(reference(), "__dict__", {})

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from torch import nn
 
 from .._blocks.apply import Blocks, check_module_rules, list_blocks, warn_of_other_checkpointing
-from .._blocks.block import Attachment, Measured, attach, limit_chunks
+from .._blocks.block import Attachment, Measured, attach, class_name, limit_chunks
 from .._budget.cost_model import CostModel
 from .._budget.drawing import draw_plan
-from .._common.joining import is_mixin
 from .._policy import Policy
 from .._text import format_bytes, format_table
 from . import plan_file
+from .groups import RowGroups, planned_groups
 from .peak_check import PeakCheck
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ class Plan:
     _model: CostModel | None = field(default=None, compare=False, repr=False)
     _measured: tuple[Measured | None, ...] = field(default=(), compare=False, repr=False, kw_only=True)
     chunk_bytes: int | None = field(default=None, kw_only=True)  # A chunked head may take so much.
+    row_groups: tuple[RowGroups, ...] = field(default=(), kw_only=True)
 
     def apply(self, blocks: _Blocks) -> _Blocks:
         """Give each block its policy, in place. Blocks that the plan does not fit are refused, unchanged."""
@@ -62,6 +63,7 @@ class Plan:
                     )
             if entry.policy is not None:
                 check_module_rules([block], entry.policy)
+        groups = [planned_groups(entry, modules) for entry in self.row_groups]
         warn_of_other_checkpointing(modules)
         for block, entry, measured in itertools.zip_longest(
             modules, self.blocks, self._measured[: len(modules)]
@@ -78,12 +80,15 @@ class Plan:
                 PeakCheck(self.budget or 0) if is_checked else None,
             )
         limit_chunks(modules, self.chunk_bytes)
+        for each in groups:
+            each.install()
         return blocks
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, atomically."""
         figures = {name: getattr(self, name) for name in plan_file.FIGURES}
-        plan_file.write(path, [entry._asdict() for entry in self.blocks], figures, self._measured)
+        blocks = [entry._asdict() for entry in self.blocks]
+        plan_file.write(path, blocks, figures | {"row_groups": self.row_groups}, self._measured)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -96,6 +101,10 @@ class Plan:
 
         It is also saved if `path` is given.
         """
+        if self.row_groups:
+            raise ValueError(
+                "A plan with groups of rows has no profile of its whole batch to draw. Print it."
+            )
         if self._model is None or self.budget is None or self.predicted_peak is None:
             raise ValueError("A plan from a file has no profile to draw. Draw the plan that plan() returned.")
         settings = self._model.for_each_call((*(entry.policy for entry in self.blocks), self.chunk_bytes))
@@ -116,16 +125,14 @@ class Plan:
         sizes = {name.replace("_", " "): getattr(self, name) for name in plan_file.FIGURES}
         lines = [
             ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size is not None),
+            *(
+                f"{each.class_name} runs on {each.rows} rows at a time, and again in backward."
+                for each in self.row_groups
+            ),
             format_table(("block", "class", "policy", "keeps", "adds"), rows),
             *(f"{name}: {policy}" for policy, name in names.items()),
         ]
         return "\n".join(filter(None, lines))
-
-
-def class_name(block: nn.Module) -> str:
-    """Return the name of the block's class, without what FSDP and the packages put in front of it."""
-    own = (kind for kind in type(block).__mro__ if "torch.distributed.fsdp" not in kind.__module__)
-    return next(kind.__name__ for kind in own if not (kind.__name__.startswith("FSDP") or is_mixin(kind)))
 
 
 def parameter_count(block: nn.Module) -> int:

@@ -10,16 +10,17 @@ from .._blocks.block import Measured
 from .._common.atomic_write import write_atomically
 from .._policy import LEVELS, Policy
 from .._rules import Rule
+from .groups import RowGroups
 
 FORMAT = "leantrain-sac-plan"
-VERSION = 3  # Version 2 lacks only `chunk_bytes`, and version 1 also `tiles`.
+VERSION = 4  # Version 3 lacks only `row_groups`, version 2 also `chunk_bytes`, and version 1 also `tiles`.
 _FEWEST_CHUNK_BYTES = 1024
 MOST_BYTES = 16 * 2**20
 FIGURES = ("budget", "predicted_peak", "measured_peak", "chunk_bytes")
 
-_TOP = {"format": str, "version": int, "policies": dict, "blocks": list, "notes": object} | dict.fromkeys(
-    FIGURES, int
-)
+_TOP = {"format": str, "version": int, "policies": dict, "blocks": list, "row_groups": list, "notes": object}
+_TOP |= dict.fromkeys(FIGURES, int)
+_GROUPS = {"class_name": str, "block": int, "rows": int, "sums_in_fp32": bool}
 _BLOCK = {"policy": str, "class_name": str, "added_seconds": float} | dict.fromkeys(
     ("parameters", "input_elements", "kept_bytes"), int
 )
@@ -40,11 +41,13 @@ def write(
     path: str | os.PathLike[str], blocks: list[dict[str, Any]], figures: dict[str, Any], measured: _Measures
 ) -> None:
     names = policy_names([block["policy"] for block in blocks])
+    groups = [each._asdict() for each in figures["row_groups"]]
     document = {
         "format": FORMAT,
         # A plan that does not need the newest version stays readable for earlier releases.
-        "version": 2 if figures["chunk_bytes"] is None else VERSION,
-        **{name: size for name, size in figures.items() if size is not None or name != "chunk_bytes"},
+        "version": VERSION if groups else 2 if figures["chunk_bytes"] is None else 3,
+        **{name: figures[name] for name in FIGURES if figures[name] is not None or name != "chunk_bytes"},
+        **({"row_groups": groups} if groups else {}),
         "policies": {name: _policy_to_json(policy) for policy, name in names.items()},
         "blocks": [block | {"policy": names.get(block["policy"])} for block in blocks],
     }
@@ -86,7 +89,19 @@ def _parse(document: object) -> tuple[list[dict[str, Any]], dict[str, Any], _Mea
                 f'Block {index} names the policy {block["policy"]!r}, which is not in "policies".'
             )
         block["policy"] = policies.get(block.get("policy"))
-    return blocks, {name: top.get(name) for name in FIGURES}, _measured_in(top.get("notes"), len(blocks))
+    groups = tuple(_groups_from_json(each, len(blocks)) for each in top.get("row_groups", []))
+    figures = {name: top.get(name) for name in FIGURES} | {"row_groups": groups}
+    return blocks, figures, _measured_in(top.get("notes"), len(blocks))
+
+
+def _groups_from_json(document: object, blocks: int) -> RowGroups:
+    fields = _fields(document, _GROUPS, 'an entry of "row_groups"')
+    if "class_name" not in fields or fields.get("block") not in range(blocks) or fields.get("rows", 0) < 1:
+        raise ValueError(
+            f'An entry of "row_groups" needs a "class_name", a "block" from 0 to {blocks - 1}, '
+            'and "rows" from 1.'
+        )
+    return RowGroups(**fields)
 
 
 def _measured_to_json(measured: Measured | None) -> dict[str, Any] | None:

@@ -1,9 +1,7 @@
 """Find the fastest plan within a budget: profile the step, solve, and run the answer to confirm it."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -12,28 +10,23 @@ from torch import nn
 
 from .._blocks.apply import Blocks, list_blocks, warn_of_other_checkpointing
 from .._blocks.block import (
-    Attachment,
     Measured,
-    attach,
-    attachment_of,
     attachments_preserved,
+    class_name,
     in_a_graph,
-    limit_chunks,
-    recorded_by,
 )
 from .._blocks.trials import trials
 from .._budget.cost_model import CostModel, Filter
-from .._budget.errors import BudgetError, advice_for_a_batch, check_that_it_holds
-from .._budget.estimate import Estimate, ModelFacts
+from .._budget.errors import BudgetError, check_that_it_holds, plan_refusal
+from .._budget.estimate import Estimate
 from .._budget.options import OPTIONS, precautions
 from .._budget.profile import LOSS, RECOMPUTE_ALL, Profile, Setting, Settings
-from .._budget.recorder import StepRecorder
-from .._compat import compilation_suspended, graphs_compiled, is_compiled
-from .._memory.peak import PeakMeter
+from .._compat import is_compiled
 from .._policy import Policy
-from .._policy.operators import shapes_of
-from .._text import format_bytes, format_least, parse_bytes
-from .plan import BlockPlan, Plan, class_name, parameter_count
+from .._text import parse_bytes
+from .group_planner import GroupPlanner
+from .plan import BlockPlan, Plan, parameter_count
+from .runner import Runner, gather
 
 _Item = TypeVar("_Item")
 _Graph = tuple[object, Policy | None]  # A compiled block has a graph for each kind of block and policy.
@@ -73,10 +66,10 @@ def plan(
 
     def search(*, accumulates: bool) -> Plan:
         with attachments_preserved(modules), trials(model, step, accumulates=accumulates) as reset:
-            runner = _Runner(model, modules, step, reset, group)
-            return _Planner(runner, max_policies).search(min(_gather(limit, group)))
+            runner = Runner(model, modules, step, reset, group)
+            return _search(runner, max_policies, min(gather(limit, group)))
 
-    has_gradients = all(_gather(any(parameter.grad is not None for parameter in model.parameters()), group))
+    has_gradients = all(gather(any(parameter.grad is not None for parameter in model.parameters()), group))
     if gradients_allocated and not has_gradients:
         raise ValueError("gradients_allocated is set, but the model has no gradients. Run one step first.")
     try:
@@ -88,104 +81,27 @@ def plan(
     return search(accumulates=True)
 
 
-def _gather(item: _Item, group: "dist.ProcessGroup | None") -> list[_Item]:
-    if not (dist.is_available() and dist.is_initialized()):
-        return [item]
-    items = [item] * dist.get_world_size(group)
-    dist.all_gather_object(items, item, group)
-    return items
-
-
-class _Runner:
-    """Runs the user's step under settings for each block and the loss.
-
-    All ranks get the profile of the one that took most, so they decide alike and their steps stay together.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: list[nn.Module],
-        step: Callable[[], object],
-        reset: Callable[[], None],
-        group: "dist.ProcessGroup | None",
-    ) -> None:
-        self.blocks = blocks
-        self.group = group
-        self.peaks: dict[Settings, int] = {}
-        self.is_compiled = False
-        self.first_input: tuple[tuple[int, ...], int] = (), 0
-        self._step = step
-        self._reset = reset
-        parameters = [
-            *(parameter for block in blocks for parameter in block.parameters()),
-            *model.parameters(),
-        ]
-        self.facts = ModelFacts.of(model, blocks, parameters[0].device if parameters else torch.device("cpu"))
-
-    def measure(self, settings: Settings) -> Profile:
-        """Run the step as training would."""
-        graphs = graphs_compiled()
-        profile = self._run(settings, logs=False)
-        if any(_gather(graphs_compiled() > graphs, self.group)):
-            profile = self._run(settings, logs=False)  # Compiling has allocated memory too.
-        if not self.peaks:
-            attachments = filter(None, map(attachment_of, self.blocks))
-            self.is_compiled = not any(_gather(any(each.eager_calls for each in attachments), self.group))
-        self.peaks[settings] = profile.peak
-        return profile
-
-    def try_to_measure(self, settings: Settings) -> Profile | None:
-        """Return None if the device runs out. With other ranks waiting in a collective, that has to raise."""
-        try:
-            return self.measure(settings)
-        except torch.OutOfMemoryError:
-            if dist.is_available() and dist.is_initialized() and dist.get_world_size(self.group) > 1:
-                raise
-            return None
-
-    def log(self, settings: Settings) -> Profile:
-        """Run the step eagerly, to see the operators of each block."""
-        return self._run(settings, logs=True)
-
-    def _run(self, settings: Settings, *, logs: bool) -> Profile:
-        self._reset()
-        chunk_bytes = settings[-1] if isinstance(settings[-1], int) else None
-        meter = PeakMeter(self.facts.device)
-        recorder: StepRecorder
-        indices = {block: index for index, block in enumerate(self.blocks)}
-
-        def begin_call(block: nn.Module, inputs: list[torch.Tensor]) -> None:
-            if inputs and not self.first_input[1]:
-                self.first_input = shapes_of(inputs)[0], inputs[0].numel() * inputs[0].itemsize
-            index = indices[block]
-            recorder.begin_call(index, block, inputs, settings[index], is_compiled=self.is_compiled)
-
-        for block, policy in zip(self.blocks, settings, strict=False):
-            new_log = (lambda: recorder.new_log()) if logs else None
-            attachment = (
-                Attachment(policy, planned=True, new_log=new_log) if isinstance(policy, Policy) else None
-            )
-            # With a size, even a block without a policy has the class and the graph that `apply` gives it.
-            attach(block, attachment, sys.maxsize)
-        limit_chunks(self.blocks, chunk_bytes)
-        with compilation_suspended() if logs else nullcontext(), meter.running():
-            recorder = StepRecorder(meter, self.facts.device)
-            with recorded_by(begin_call, recorder.end_call):
-                self._step()
-        profiles = _gather((recorder.profile(chunk_bytes), recorder.had_backward), self.group)
-        if logs and not all(had_backward for _, had_backward in profiles):
-            raise ValueError(
-                "No backward pass went through these blocks. step must call them with gradients enabled, "
-                "and then call backward()."
-            )
-        return max((profile for profile, _ in profiles), key=lambda profile: profile.peak)
+def _search(runner: Runner, max_policies: int, budget: int) -> Plan:
+    """Try the whole batch first. Groups of rows come in where that does not fit, or only at a high price."""
+    try:
+        planner = _Planner(runner, max_policies)
+        found = planner.search(budget)
+    except BudgetError as error:
+        return GroupPlanner(runner, budget).after_a_refusal(error)
+    except torch.OutOfMemoryError as error:
+        if runner.has_other_ranks():
+            raise
+        full = error.with_traceback(None)  # That would hold the memory of the step that failed.
+    else:
+        has_runs = any(each.policy is not None and each.policy.recompute_output for each in found.blocks)
+        return (has_runs and GroupPlanner(runner, budget).if_faster(planner.added_passes(found))) or found
+    return GroupPlanner(runner, budget).after_a_refusal(full)
 
 
 class _Planner:
     """Searches for a plan. Its settings have an entry for each block, and one for the loss."""
 
-    def __init__(self, runner: _Runner, max_policies: int) -> None:
+    def __init__(self, runner: Runner, max_policies: int) -> None:
         self._runner = runner
         self._max_policies = max_policies
         self._kinds = [(class_name(block), *(p.shape for p in block.parameters())) for block in runner.blocks]
@@ -245,6 +161,10 @@ class _Planner:
             )
         best = self._agreed(min(fitting, key=self._seconds))
         return self._plan(best, budget, predicted[best])
+
+    def added_passes(self, found: Plan) -> float:
+        settings = (*(each.policy for each in found.blocks), found.chunk_bytes)
+        return self._model.recomputed_share(self._model.for_each_call(settings))
 
     def _explore(self) -> Settings | None:
         """Run the options whose savings cannot be predicted, and return the leanest settings of all."""
@@ -317,7 +237,7 @@ class _Planner:
 
     def _agreed(self, item: _Item) -> _Item:
         """Return the first rank's choice. Each rank has timed its own copies to the host."""
-        return _gather(item, self._runner.group)[0]
+        return gather(item, self._runner.group)[0]
 
     def _peak(self, settings: Settings) -> int:
         return self._model.peak(self._model.for_each_call(settings)) or 0
@@ -369,17 +289,12 @@ class _Planner:
         place = (
             f"in {'or just after the backward' if is_backward else 'the forward'} pass of block {call.block}"
         )
-        advice = advice_for_a_batch(self._runner.facts)
-        if not self._acts_between:
-            advice += " Compile the blocks one by one, so that their inputs can be dropped too."
+        place = "after the last block, as in the loss" if call.block == LOSS else place
+        error = plan_refusal(budget, smallest, place, kept, gradients, self._runner.facts)
+        if self._acts_between:
+            return error
         return BudgetError(
-            f"A budget of {format_bytes(budget)} is too small. The smallest that fits is "
-            f"{format_least(smallest)}. That peak lies "
-            f"{'after the last block, as in the loss' if call.block == LOSS else place}: about "
-            f"{format_bytes(kept)} kept by blocks, {format_bytes(gradients)} of their gradients, and "
-            f"{format_bytes(max(0, smallest - kept - gradients))} of working memory, the loss and other "
-            f"gradients. {advice}",
-            smallest,
+            f"{error} Compile the blocks one by one, so that their inputs can be dropped too.", smallest
         )
 
 

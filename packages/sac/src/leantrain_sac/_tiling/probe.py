@@ -128,7 +128,7 @@ def _check_the_numbers(
         result = stage.call(bound, inputs.view_as(inputs))
     if gemms.count != traced.gemms:
         raise Unfit("runs other operators than it traces")
-    if _leaves(result) - set(map(id, trained)):
+    if leaves_behind([result]) - set(trained):
         raise Unfit("trains a tensor that is not its own")
     upstream = _random(result.shape, result.dtype, result.device).flip(-1)
     found = dict(zip(trained, torch.autograd.grad(result, trained, upstream, allow_unused=True), strict=True))
@@ -152,13 +152,13 @@ def _check_the_numbers(
     return tuple(needs[1:])
 
 
-def _leaves(tensor: Tensor) -> set[int]:
-    """Return the identities of the tensors in which a backward from `tensor` would end."""
+def leaves_behind(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Return the tensors in which a backward from these would end."""
     seen = set()
-    pending = [tensor.grad_fn]
+    pending = [tensor.grad_fn for tensor in tensors]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {node.variable for node in seen if hasattr(node, "variable")}
