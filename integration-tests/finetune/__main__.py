@@ -27,6 +27,7 @@ from logs import Log
 from memory import PeakMemory, too_little_memory
 from models import load, prepare_model, save
 from options import RANK, RANKS, Options, notify, parse_options
+from prediction import predict
 from speedups import Speedups, without_compiling
 from summary import summarize
 
@@ -159,6 +160,9 @@ def main(options: Options) -> None:
     transformers.logging.disable_progress_bar()
     if RANK > 0 or not sys.stderr.isatty():
         datasets.disable_progress_bars()
+    if options.dry_run:
+        print(predict(options))
+        return
     if RANK == 0:
         output.change_places(options.output)
     tokenizer = load(transformers.AutoTokenizer, options.model)

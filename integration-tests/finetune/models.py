@@ -46,6 +46,20 @@ def prepare_model(options: Options, longest: int) -> Module:
     return model
 
 
+def empty_model(config: transformers.PretrainedConfig, options: Options) -> Module:
+    """Build the model that a run would train, on the meta device."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=_dtype(options))
+    if options.qlora:
+        from transformers.integrations import replace_with_bnb_linear
+
+        head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
+        replace_with_bnb_linear(model, head, quantization_config=_four_bits(options)["quantization_config"])
+        model.is_loaded_in_4bit = True
+    with torch.device("meta"):
+        return _chunked(_with_adapters(model, options), options)
+
+
 def _keeps_examples_apart(model: Module, options: Options) -> bool:
     """Tell whether batches may lie end to end, which also spares the padded embeddings and masks."""
     positions = torch.tensor([[0, 1, 0, 1]], device=options.device)

@@ -85,6 +85,7 @@ def _parser() -> Parser:
 
     add = parser.add_argument_group("techniques").add_argument
     add("--memory-budget", type=budget, metavar="SIZE", help="for a rank's tensors: 3GiB, 80%%, off [auto]")
+    add("--dry-run", action="store_true", help="predict what fits that budget, from the config, and stop")
     add("--pad", action="store_true", help="compute the padding too")
     add("--no-chunk", action="store_true", help="compute the full logits")
     add("--compile", action=optional, help="the blocks [if the run can earn it back]")
@@ -96,6 +97,8 @@ def _parser() -> Parser:
 
 def parse_options() -> Options:
     options = (parser := _parser()).parse_args(namespace=Options())
+    if not options.dry_run:  # which may be for a device that this machine lacks
+        options.device = _available(options.device, parser)
     options.lora = options.lora or (8 if options.qlora else None)
     options.pack = options.batch_size * options.max_length if options.pack == 0 else options.pack
     for message in _conflicts(options):
@@ -106,7 +109,7 @@ def parse_options() -> Options:
         options.pad = True
         options.memory_budget = "off"
     # A traced block cannot adapt to its batch, and only Linux tells what memory a CPU has free.
-    knows_free_memory = (
+    knows_free_memory = options.dry_run or (
         sys.platform == "linux" if options.device.type == "cpu" else allocator_of(options.device)
     )
     if (RANKS > 1 and options.shard == "traced") or not knows_free_memory:
@@ -129,6 +132,8 @@ def _conflicts(options: Options) -> Iterator[str]:
     of_adapters = options.lora_targets, options.lora_alpha, options.lora_dropout, options.adapters_only
     if options.stock and any(lean):
         yield "--stock runs in one process, and without checkpoints, a budget, compiling or tuning"
+    if options.dry_run and (options.stock or RANKS > 1 or options.memory_budget == "off"):
+        yield "--dry-run predicts for one process with a budget. For several, use leantrain_fsdp.dry_run"
     if options.qlora and RANKS > 1:
         yield "4-bit weights cannot be sharded here: run --qlora in one process, or use --lora"
     if RANKS > 1 and options.shard == "fsdp1" and options.lora and options.bf16_weights:
@@ -147,7 +152,7 @@ def _conflicts(options: Options) -> Iterator[str]:
         yield "--model holds adapters. Pass a whole model, or go on training them with --resume"
     if options.device.type == "meta":
         yield "--device meta holds no values"
-    is_measured = options.device.type == "cpu" or allocator_of(options.device) is not None
+    is_measured = options.dry_run or options.device.type == "cpu" or allocator_of(options.device) is not None
     if options.memory_budget not in (None, "off") and not is_measured:
         yield f"--memory-budget needs a device that reports its memory, which {options.device} does not"
     if options.output.is_file():
@@ -198,11 +203,18 @@ def budget(text: str) -> int | str:
 def device_named(name: str) -> torch.device:
     try:
         own = best_device(RANKS)
-        return torch.empty(0, device=own if name == own.type and RANKS > 1 else name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+        return own if name == own.type and RANKS > 1 else torch.device(name)
+    except RuntimeError:
         raise argparse.ArgumentTypeError(
-            f"{name} is not available here: {str(error).splitlines()[0]}"
+            f"{name} is not available here: it names no kind of device"
         ) from None
+
+
+def _available(device: torch.device, parser: Parser) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"argument --device: {device} is not available here: {str(error).splitlines()[0]}")
 
 
 def notify(*messages: str) -> None:

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,6 +50,27 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def subclasses_disabled() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+class ObservingMode(TorchDispatchMode):
+    """A mode that changes no result, and so lets compiled code run, from torch 2.9."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+MODES_LET_COMPILED_CODE_RUN = hasattr(TorchDispatchMode, "ignore_compile_internals")
+
+
+def without_modes() -> Any:
+    return _disable_current_modes()
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
 
 
 def current_backward() -> int:

@@ -73,7 +73,7 @@ def mesh_for(model: nn.Module, mesh: object) -> "DeviceMesh":
         kind = min(kinds - {"cpu"}, default=_device_type_of_the_group())
         own = _own_device(model, kind) if kind == available_accelerator() else torch.device("cpu")
         set_current_device(own)
-        with _compat.with_real_tensors():  # A dry run needs a real mesh too.
+        with _compat.without_modes():  # A dry run needs a real mesh too.
             mesh = init_device_mesh(kind, tuple(shape), mesh_dim_names=("replicate", "shard")[-len(shape) :])
         set_current_device(own)  # Older meshes choose by the global rank.
     if mesh.ndim > 2 or (mesh.ndim == 2 and mesh.mesh_dim_names is None):

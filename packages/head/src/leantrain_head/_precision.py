@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._common.prediction import autocast_kind
 from ._compat import mixed_gemm
 
 
@@ -35,9 +36,8 @@ def computed_in(tensor: Tensor, autocast: torch.dtype | None) -> torch.dtype:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = autocast_kind(device)
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
 
 
 def autocast_as(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[Any]:

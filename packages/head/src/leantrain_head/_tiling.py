@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from ._common.prediction import predicted_device
+
 MIB = 2**20
 MOST_COLUMNS = 2**15  # This must be a power of two.
 ALIGNMENT = 16
@@ -32,7 +34,7 @@ _ACCELERATOR = _DeviceDefaults(
 
 
 def _defaults_for(device: torch.device) -> _DeviceDefaults:
-    return _CPU if device.type == "cpu" else _ACCELERATOR
+    return _CPU if predicted_device(device).type == "cpu" else _ACCELERATOR
 
 
 def byte_limit(chunk_bytes: int | None, device: torch.device) -> int:

@@ -13,6 +13,7 @@ from ._planning.plan import BlockPlan, Plan
 from ._planning.planner import plan
 from ._policy import Policy, PolicyWarning
 from ._policy.decisions import PolicyReport
+from ._predicting.prediction import predict_peak
 from ._rules import OpCall, Rule
 from ._stepping import step_in_backward
 
@@ -34,6 +35,7 @@ __all__ = [
     "partition",
     "plan",
     "policy_report",
+    "predict_peak",
     "remove_policy",
     "step_in_backward",
 ]

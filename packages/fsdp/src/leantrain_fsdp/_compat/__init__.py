@@ -6,6 +6,8 @@ FSDP, DTensor and the compiler are imported inside the functions, because import
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._common.torch_internals import (
+    MODES_LET_COMPILED_CODE_RUN,
+    ObservingMode,
     after_this_backward,
     before_optimizer_steps,
     current_backward,
@@ -13,6 +15,8 @@ from .._common.torch_internals import (
     is_in_backward,
     never_compiled,
     reshard,
+    tree_map_only,
+    without_modes,
     write_count,
 )
 from .basics import (
@@ -56,7 +60,6 @@ from .reports import (
     profiled_events,
     stands_for_memory,
     with_fake_tensors,
-    with_real_tensors,
 )
 from .traced import (
     all_gather,
@@ -76,7 +79,9 @@ __all__ = [
     "FSDP1_STRATEGIES",
     "FSDP2_TAKES_CONTAINERS",
     "METADATA_CLASSES",
+    "MODES_LET_COMPILED_CODE_RUN",
     "FlatUnit",
+    "ObservingMode",
     "TorchDispatchMode",
     "after_this_backward",
     "all_gather",
@@ -120,12 +125,13 @@ __all__ = [
     "tensor_stores",
     "tensors_in",
     "too_old_for",
+    "tree_map_only",
     "uncompiled",
     "unwrapped",
     "widen_fsdp1_backward_hooks",
     "widen_fsdp2_backward_hooks",
     "with_fake_tensors",
-    "with_real_tensors",
+    "without_modes",
     "without_trial_steps",
     "write_count",
 ]

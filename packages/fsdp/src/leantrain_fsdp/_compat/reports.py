@@ -97,16 +97,21 @@ def fake_process_group_store() -> Any:
     return FakeStore()
 
 
-def with_fake_tensors() -> Any:
-    from torch._subclasses.fake_tensor import FakeTensorMode
+@contextmanager
+def with_fake_tensors() -> Iterator[None]:
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+        if isinstance(first, FakeTensor):
+            first.data = second.data
+        else:
+            original(first, second)
 
-
-def with_real_tensors() -> Any:
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    return _disable_current_modes()
+    # Workaround (no fix up to torch 2.16): `Module.to` swaps a fake parameter, and fails on the weak
+    # references that the fake mode holds to it.
+    original = torch.utils.swap_tensors
+    with replaced(torch.utils, "swap_tensors", swap_tensors), FakeTensorMode(allow_non_fake_inputs=True):
+        yield
 
 
 def call_on_fake_tensors(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
 from .. import _compat
+from .._common.made_up_values import MadeUpValues
 from .._common.patching import replaced
+from .._common.prediction import announced
 from .step_report import TraceReport, trace_report
 
 
@@ -19,22 +21,26 @@ def dry_run(build: Callable[[], Callable[[], object]], world_size: int) -> Trace
     """Return the report and the peak memory of rank 0, from one process that allocates nothing.
 
     Args:
-        build: makes the model on the CPU, shards it, makes the optimizer, and returns a training step.
+        build: makes the model on the CPU or the meta device, shards it, makes the optimizer, and returns a training step.
     """
     if type(world_size) is not int or world_size < 1:
         raise ValueError(f"world_size must be a whole number from 1, got {world_size!r}.")
     if dist.is_initialized():
         raise RuntimeError("dry_run makes its own process group. Call it before init_process_group.")
     with _fake_world(world_size):
+        values = _WithValues()
         memory = _StorageCounter()
-        with memory.watching():
+        with values, memory.watching():
             step = build()
             if not callable(step):
                 raise TypeError(f"build must return the step, a function; got {type(step).__name__}.")
             step()  # The optimizer makes its state.
             memory.peak = memory.level
             step()
-        with torch.compiler.set_stance(force_backend="aot_eager"):
+        with (
+            values if _compat.MODES_LET_COMPILED_CODE_RUN else nullcontext(),
+            torch.compiler.set_stance(force_backend="aot_eager"),
+        ):
             return dataclasses.replace(trace_report(step), peak_bytes=memory.peak)
 
 
@@ -49,11 +55,40 @@ def _fake_world(world_size: int) -> Iterator[None]:
         torch.compiler.reset()
 
 
+class _WithValues(_compat.ObservingMode):
+    """Makes up the values that a step reads, and lets a batch on the meta device meet the model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values = MadeUpValues(_compat.call_on_fake_tensors)
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        if not hasattr(op, "overloadpacket"):  # This is a higher-order operator, such as a checkpoint.
+            return op(*args, **kwargs)
+        inputs = _compat.tensors_in((args, kwargs))
+        if len({tensor.is_meta for tensor in inputs}) > 1:
+            args, kwargs = _compat.tree_map_only(
+                Tensor,
+                lambda each: torch.empty_like(each, device="cpu") if each.is_meta else each,
+                (args, kwargs),
+            )
+        return self._values.call(op, args, kwargs, inputs)
+
+
 class _StorageCounter(_compat.TorchDispatchMode):
     """Follows the bytes of all live storages, and their peak.
 
-    FSDP frees and allocates by resizing a storage, which is no operator.
+    FSDP frees and allocates by resizing a storage, which is no operator. To the other packages this is a
+    `Prediction`.
     """
+
+    runs_on = device = torch.device("cpu")
+    seconds = 0.0
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,7 +106,7 @@ class _StorageCounter(_compat.TorchDispatchMode):
             return storage
 
         counting_resizes = replaced(UntypedStorage, "resize_", resize_and_count)
-        with torch.compiler.set_stance("force_eager"), counting_resizes, self:
+        with torch.compiler.set_stance("force_eager"), counting_resizes, announced(self), self:
             yield
 
     def __torch_dispatch__(
@@ -79,7 +114,7 @@ class _StorageCounter(_compat.TorchDispatchMode):
     ) -> Any:
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
-        result = _compat.call_on_fake_tensors(op, args, kwargs or {})
+        result = op(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, list | tuple) else [result]:
             if isinstance(tensor, Tensor) and not op.is_view and _compat.stands_for_memory(tensor):
                 self._count(tensor.untyped_storage())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._layout import Layout, find_layout, mesh_for, wrapper_of
-from .._storage.weights import Source, WeightLoader
+from .._storage.weights import Source, WeightLoader, leave_the_meta_device_in_a_dry_run
 from .fsdp1 import Fsdp1Sharder
 from .fsdp2 import Fsdp2Sharder
 from .gradient_sync import retire
@@ -80,6 +80,8 @@ def shard(
         return sharded
     root = _compat.uncompiled(model)
     units = find_units(root, blocks)
+    if weights is None:
+        leave_the_meta_device_in_a_dry_run(root)
     layout = Layout(mode, mesh_for(root, mesh), param_dtype, reduce_dtype, reshard_after_forward, cast_inputs)
     sharder = _MODES[mode](model, units, layout, use_orig_params)
     overlapping = _compat.overlap_settings(layout.device) if overlap and mode == "traced" else None

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._common.prediction import prediction_for
 from .._compat import CHECKPOINTED_CHILD, COMPILED_CHILD
 from .._layout import replace_tensors
 
@@ -119,6 +120,18 @@ class WeightLoader:
             finally:
                 store.update(own)
         return made
+
+
+def leave_the_meta_device_in_a_dry_run(model: nn.Module) -> None:
+    """A dry run needs no weights, and the tensors that it makes take no memory."""
+    if prediction_for(torch.device("cpu")) is not None:
+        made = {
+            old: torch.empty_like(old, device="cpu")
+            for old in (*model.parameters(), *model.buffers())
+            if old.is_meta
+        }
+        made |= {old: nn.Parameter(made[old], old.requires_grad) for old in model.parameters() if old.is_meta}
+        replace_tensors(model, made)
 
 
 def _initialise(model: nn.Module, path: str) -> None:

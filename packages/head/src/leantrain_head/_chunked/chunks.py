@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.prediction import rounds_of
 from .._compat import is_ordinary, is_traced
 from .._precision import accumulate, accumulation_dtype, autocast_as, autocast_dtype
 from .._tiling import byte_limit
@@ -106,7 +107,9 @@ class _ChunkLoop:
         row_bytes = matrices * formulas[0].classes * accumulation_dtype(formulas[0].dtype).itemsize
         rows = torch.arange(self.tokens, device=self.device) if counted is None else counted
         rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
-        self.chunks = rows.split(max(1, byte_limit(chunk_bytes, self.device) // row_bytes))
+        self.chunks = rounds_of(
+            rows.split(max(1, byte_limit(chunk_bytes, self.device) // row_bytes)), self.device
+        )
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         result = None
@@ -136,7 +139,7 @@ class _ChunkLoop:
         return [*(totals.get(i) for i in range(len(inputs))), *evaluator.totals.values()]
 
     def _whole(self, *tensors: Tensor) -> Tensor:
-        rows = torch.cat(self.chunks)
+        rows = torch.cat(list(self.chunks))
         count = len(self.input_needs)
         evaluator = Evaluator(dict(zip(map(id, self.trainable), tensors[count:], strict=True)))
         part = self._run(evaluator, [tensor[rows.to(tensor.device)] for tensor in tensors[:count]])

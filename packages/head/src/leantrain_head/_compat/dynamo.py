@@ -3,17 +3,15 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 
+from .._common.prediction import prediction_for
 from .._common.torch_internals import never_compiled
-
-if TYPE_CHECKING:
-    pass
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -49,7 +47,9 @@ def dynamo_is_inspecting() -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Tell whether the tensor's values cannot be read."""
-    return torch.compiler.is_compiling() or tensor.is_meta or isinstance(tensor, FakeTensor)
+    if torch.compiler.is_compiling():
+        return True
+    return (tensor.is_meta or isinstance(tensor, FakeTensor)) and prediction_for(tensor.device) is None
 
 
 @functools.cache

@@ -49,6 +49,8 @@ def mixed_gemm(
 
     The product is never rounded to 16 bits. Where the device cannot do that, this returns None.
     """
+    if device.type == "meta":  # There is no result to check.
+        return _mixed_addmm if "dtype_out" in torch.ops.aten.addmm.overloads() else None
     for gemm in (_mixed_addmm, _mixed_mm_and_add):
         total = torch.ones(16, 16, dtype=torch.float32, device=device)
         operand = torch.ones(16, 16, dtype=dtype, device=device)

@@ -5,10 +5,12 @@ nothing fills until backward, holds the first tiles: each beyond what is written
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from .._common.prediction import rounds_of
 from .._tiling import ALIGNMENT, Tiling
 
 Place = tuple[int, int]  # This is a tile's first column and its first row.
@@ -32,7 +34,7 @@ class Room:
         self._stride = tiling.columns + (-tiling.columns % ALIGNMENT if tiling.columns > ALIGNMENT else 0)
         self.in_the_gradient = {} if gradient is None else self._places_in(tokens, gradient)
         self.gradient = gradient
-        self.strips = range(0, len(weight), tiling.columns)
+        self.strips: Sequence[int] = range(0, len(weight), tiling.columns)
         self.blocks = range(0, tokens, tiling.rows)
         others = [
             (column, row)
@@ -43,6 +45,7 @@ class Room:
         # The last tile is in the slot that those which are not kept have used before it.
         self._slots = {place: slot for slot, place in enumerate(others[::-1][: tiling.slots if keeps else 0])}
         self._scratch: Tensor | None = None
+        self.strips = rounds_of(self.strips, self._device)
 
     def holds(self, place: Place) -> bool:
         return place in self.in_the_gradient or place in self._slots

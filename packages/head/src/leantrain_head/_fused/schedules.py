@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.prediction import rounds_of
 from .._counting import over_counted
 from .._precision import accumulation_dtype, autocast_as
 from .._tiles.settings import Settings, suits_exponentials
@@ -125,7 +126,7 @@ def run_at_once(operands: Operands, settings: Settings, needs: Sequence[bool]) -
         totals[0].zero_()
         totals[2].zero_()
         room, size = _room_for_rows(sweep, len(counted), totals[1] if needs[1] else None)
-        for first in range(0, len(counted), size):
+        for first in rounds_of(range(0, len(counted), size), sweep.device):
             rows = counted[first : first + size]
             tokens = sweep.tokens_at(rows)
             part, kept = sweep.forward(*tokens, room)

@@ -54,7 +54,7 @@ class Sweep:
         self.weight = operands.weight
         self.device = operands.hidden.device
         self.vocabulary = Vocabulary.locate(self.weight, operands.target, settings.group)
-        self.engine = engine.engine_for(self.device, settings.dtype)
+        self.engine = engine.engine_on(self.device, settings.dtype)
         self.dtype = self.engine.gemm_dtype
         self.wide = accumulation_dtype(settings.dtype)
         self.bias = None if operands.bias is None else operands.bias.to(self.dtype)

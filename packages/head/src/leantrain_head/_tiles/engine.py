@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.prediction import prediction_for
 from .._compat import mixed_gemm
 from .._precision import accumulation_dtype, autocast_as
 from . import torch_tiles
@@ -30,6 +31,13 @@ class TileEngine(NamedTuple):
     @property
     def uses_kernels(self) -> bool:
         return self.absorb is not torch_tiles.absorb
+
+
+def engine_on(device: torch.device, dtype: torch.dtype) -> TileEngine:
+    """A prediction runs no kernels. The torch path keeps to the same limit as they do."""
+    if (prediction := prediction_for(device)) is None:
+        return engine_for(device, dtype)
+    return TileEngine(accumulation_dtype(dtype) if prediction.device.type == "cpu" else dtype)
 
 
 @functools.cache

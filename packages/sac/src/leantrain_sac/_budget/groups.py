@@ -6,6 +6,7 @@ Unlike the other options, this one needs no profile of the whole batch, which mi
 import math
 
 from .._common.device import is_accelerator
+from .._common.prediction import predicted_device
 from .._grouping.measuring import RowMemory
 from .._grouping.replay import Groups
 from .._policy import Policy
@@ -68,7 +69,7 @@ class GroupModel:
         """Predict the time that groups add to plain autograd's, in forward passes."""
         calls = self.row.calls
         share = sum((groups.policies or ())[call.block] is not None for call in calls) / len(calls)
-        is_fast = is_accelerator(self._model.device)
+        is_fast = is_accelerator(predicted_device(self._model.device))
         host = _HOST_FLOPS[is_fast] * len(calls) * (1 + (_HOST_TIME_UNDER_A_POLICY - 1) * share)
         for_each_group = host / max(1, self.row.flops) + _WEIGHT_TOKENS[is_fast] / self.row.tokens
         return (_PASSES + share) * (1 + for_each_group * groups.count_for(self.rows) / self.rows) - (

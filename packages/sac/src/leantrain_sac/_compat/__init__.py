@@ -5,9 +5,10 @@ The compiler is imported inside the functions: importing it is slow, and patches
 
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._common.torch_internals import (
+    MODES_LET_COMPILED_CODE_RUN,
+    ObservingMode,
     after_this_backward,
     before_optimizer_steps,
     current_backward,
@@ -17,7 +18,11 @@ from .._common.torch_internals import (
     is_ordinary,
     never_compiled,
     reshard,
+    schema_of,
     subclasses_disabled,
+    tree_leaves,
+    tree_map_only,
+    without_modes,
     write_count,
 )
 from .autograd import (
@@ -25,6 +30,7 @@ from .autograd import (
     backward_keeps_the_graph,
     call_after_each_backward,
     current_backward_node,
+    each_backward_inside,
     has_gradient_hooks,
     is_a_full_backward,
     is_in_a_checkpoint,
@@ -57,8 +63,6 @@ from .memory import (
 )
 from .modes import (
     FUNCTIONAL_COLLECTIVES,
-    MODES_LET_COMPILED_CODE_RUN,
-    ObservingMode,
     UnguardedDispatchMode,
     as_at_the_top_level,
     call_observing_inside,
@@ -67,8 +71,8 @@ from .modes import (
     modes_restored_on_error,
     push_beneath_all_modes,
     remove_mode,
+    torch_functions_disabled,
     unobserved,
-    without_modes,
 )
 from .modules import (
     CHECKPOINT_FUNCTIONS,
@@ -83,11 +87,16 @@ from .modules import (
 )
 from .operators import (
     CONVERSION,
+    CPU_ATTENTION,
+    EFFICIENT_ATTENTION,
+    FLASH_ATTENTION,
+    MATH_ATTENTION,
     UNTAGGED_VIEW,
     attention_ops,
+    composites_replaced_on_meta,
     gemm_ops,
+    is_composite_on,
     registered_op_names,
-    schema_of,
     shortest_call_of,
 )
 from .partitioner import (
@@ -121,7 +130,11 @@ from .tensors import (
 __all__ = [
     "CHECKPOINT_FUNCTIONS",
     "CONVERSION",
+    "CPU_ATTENTION",
+    "EFFICIENT_ATTENTION",
+    "FLASH_ATTENTION",
     "FUNCTIONAL_COLLECTIVES",
+    "MATH_ATTENTION",
     "MODES_LET_COMPILED_CODE_RUN",
     "UNPACKING_KEEPS_HOOKS",
     "UNTAGGED_VIEW",
@@ -150,10 +163,12 @@ __all__ = [
     "can_replay_random",
     "compilation_suspended",
     "compiled_call_of",
+    "composites_replaced_on_meta",
     "current_backward",
     "current_backward_node",
     "define_op",
     "dynamo_follows_calls",
+    "each_backward_inside",
     "fake_clone",
     "fake_tensors",
     "fsdp_compute_dtype",
@@ -175,6 +190,7 @@ __all__ = [
     "is_active",
     "is_bound_to_recompute",
     "is_compiled",
+    "is_composite_on",
     "is_in_a_checkpoint",
     "is_in_autograd_function",
     "is_in_backward",
@@ -209,6 +225,7 @@ __all__ = [
     "tag_for_torch",
     "tensor_without_storage",
     "tensors_on",
+    "torch_functions_disabled",
     "torch_partition",
     "torch_verdict",
     "tree_leaves",

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -9,6 +10,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from .._common.patching import replaced
 from .._common.torch_internals import is_in_backward
 from .modes import _is_observed
 from .partitioner import is_tracing
@@ -107,3 +109,14 @@ def is_a_full_backward() -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def each_backward_inside(context: AbstractContextManager[Any]) -> AbstractContextManager[None]:
+    """Return a context in which each backward pass runs inside another one."""
+    original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with context:
+            return original(*args, **kwargs)
+
+    return replaced(torch.autograd, "_engine_run_backward", run_backward)

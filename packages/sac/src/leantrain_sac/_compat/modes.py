@@ -12,6 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._common.torch_internals import ObservingMode, without_modes
+
 
 class UnguardedDispatchMode(TorchDispatchMode):
     """A mode for use while compilation is suspended. torch does not switch Dynamo off for each operator."""
@@ -19,19 +21,6 @@ class UnguardedDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-
-class ObservingMode(TorchDispatchMode):
-    """A mode that changes no result, and so lets compiled code run, from torch 2.9."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
-MODES_LET_COMPILED_CODE_RUN = hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 
 def push_beneath_all_modes(mode: ObservingMode) -> None:
@@ -64,10 +53,6 @@ class modes_restored_on_error:
 
 def is_active(mode: ObservingMode) -> bool:
     return mode in _python_dispatch._get_current_dispatch_mode_stack()
-
-
-def without_modes() -> Any:
-    return _python_dispatch._disable_current_modes()
 
 
 def call_observing_inside(
@@ -127,3 +112,6 @@ def fake_tensors() -> Iterator[Callable[[Tensor], Tensor]]:
     """Make tensors without values meanwhile, and yield the function that gives a real one such a double."""
     with FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True) as mode:
         yield mode.from_tensor
+
+
+torch_functions_disabled = torch._C.DisableTorchFunction

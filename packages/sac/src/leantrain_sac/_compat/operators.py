@@ -1,6 +1,8 @@
 """Read operators' schemas, and list those that differ between versions."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +13,22 @@ UNTAGGED_VIEW = "_unsafe_view"
 CONVERSION = "_to_copy"
 
 
-def schema_of(op: OpOverload) -> Any:
-    return op._schema
+MATH_ATTENTION = torch.ops.aten._scaled_dot_product_attention_math
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention
+
+
+@contextmanager
+def composites_replaced_on_meta(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """Let these operators, which are made of others, be made of different ones for meta tensors."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, "AutogradMeta")
+        yield
+    finally:
+        library._destroy()
 
 
 def shortest_call_of(op: OpOverload) -> Callable[..., Any]:
@@ -40,3 +56,13 @@ def gemm_ops() -> list[str]:
 
 def attention_ops() -> list[str]:
     return [name for name in _ATTENTION.split() if hasattr(torch.ops.aten, name)]
+
+
+@functools.cache
+def is_composite_on(op: OpOverload, kind: str) -> bool:
+    """Tell whether a type of device that this machine has lacks a kernel for an operator, and takes it apart."""
+    if op.namespace != "aten":
+        return False
+    keys = "CompositeImplicitAutograd", torch._C._dispatch_key_for_device(kind)
+    has_parts, has_a_kernel = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    return has_parts and not has_a_kernel

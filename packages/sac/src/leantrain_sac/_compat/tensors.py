@@ -6,6 +6,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ def node_number_of(tensor: Tensor) -> int | None:
 
 def is_wrapper(kind: type) -> bool:
     """Tell whether a subclass gives operators its own meaning, as DTensor does."""
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
 _STRIDED = torch.strided

@@ -104,12 +104,13 @@ class Value:
 class View:
     """Stands for a tensor, as a value with a layout: a dtype, a size, a stride and an offset."""
 
-    __slots__ = ("layout", "live", "value")
+    __slots__ = ("device", "layout", "live", "value")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
         # This buffer is read instead, for as long as it has that write count.
         self.live: tuple[Tensor, int] | None = None
         self.value = value
+        self.device = tensor.device  # A fake tensor's storage is on another one.
         self.layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def on(self, storage: UntypedStorage) -> Tensor:
@@ -120,7 +121,7 @@ class View:
                 return value.alias
             if value.alias.dtype is dtype:
                 return value.alias.as_strided(size, stride, offset)  # This is twice as fast as what follows.
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
+        return torch.empty(0, dtype=dtype, device=self.device).set_(storage, offset, size, stride)
 
 
 class _DeviceGenerator(NamedTuple):

@@ -38,7 +38,6 @@ from .spares import SpareResults
 _Writes = Sequence[tuple[Tensor, Value]]  # Each tensor stands beside its value from before.
 _NOT_DENSE = "it is not a dense tensor"
 _NO_KWARGS: dict[str, Any] = {}
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _call_numbers = itertools.count()
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
 _handed_on: "WeakKeyDictionary[UntypedStorage, tuple[Value, int]]" = WeakKeyDictionary()
@@ -252,7 +251,7 @@ class Tape(UnguardedDispatchMode):
             self._kept.append((ref(value), tensor))
 
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        if type(tensor) in _PLAIN_TYPES and has_plain_storage(tensor):
+        if _compat.is_ordinary(tensor) and has_plain_storage(tensor):
             view = self._read(tensor)
             self._packed.append((view, marks_of(tensor)))
             load: Callable[[], Tensor] = functools.partial(materialise, view, self._call)

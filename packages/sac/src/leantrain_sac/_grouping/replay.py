@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._common.prediction import rounds_of
 from .._policy import Policy
 from .gradients import Link, link_for
 from .probe import Split
@@ -15,8 +16,6 @@ from .rows import Unsplittable, count_rows, even_groups, inputs_for, rows_of
 from .states import Autocasts, ModuleStates, RandomStates, random_states_preserved, saving_nothing
 from .trees import Tree, filled
 from .trials import HolderCall, blocks_following, run
-
-_GROUPS_ON_THE_META_DEVICE = 2  # All later groups would show the same memory as the second.
 
 
 class Groups(NamedTuple):
@@ -55,8 +54,7 @@ class GroupedCall:
         self._rows = list(even_groups(self._total, min(count, self._total)))
         self._distinct = len(self._rows)
         self._rows += self._rows[-1:] * (count - len(self._rows))
-        if all(device.type == "meta" for device in call.devices):
-            del self._rows[_GROUPS_ON_THE_META_DEVICE:]
+        self._rows = list(rounds_of(self._rows, next(call.module.parameters(), tensors[0]).device))
         self._groups = groups
         self._forward = call.forward
         self._skeleton = call.arguments.skeleton

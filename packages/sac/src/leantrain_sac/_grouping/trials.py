@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._blocks.block import Attachment, follow
+from .._common.prediction import prediction_for
 from .._common.snapshot import content_of, refill
 from .._policy import Policy
 from .._tiling.parts import set_tiles
@@ -86,6 +87,8 @@ def trial(call: HolderCall, *, with_hooks: bool) -> Iterator[None]:
             hooks += table.values()
     with ExitStack() as contexts:
         contexts.enter_context(_compat.unobserved())
+        for prediction in filter(None, map(prediction_for, call.devices)):
+            contexts.enter_context(prediction)  # It supplies the values that the holder reads.
         contexts.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         contexts.enter_context(random_states_preserved(call.devices))

@@ -195,8 +195,8 @@ class Accounting:
             )
         message = (
             f"{_subject(current)} needs more than the device has, beside {describe(self._lasting())}. "
-            f"The budget is {format_bytes(self.budget.size)}, and the batch may need about {format_bytes(least)}. "
-            f"{self._for_a_batch(current)}"
+            f"The budget is {format_bytes(self.budget.size)}, and the batch may need about "
+            f"{format_bytes(least)}. {self._for_a_batch(current)}"
         )
         return message, least
 

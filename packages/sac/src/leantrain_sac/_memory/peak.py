@@ -49,7 +49,9 @@ class PeakMeter:
 
     def __init__(self, device: torch.device) -> None:
         if device.type == "meta":
-            raise ValueError("Memory cannot be measured on the meta device, which has none. Use a real one.")
+            raise ValueError(
+                "Memory cannot be measured on the meta device, which has none. Use predict_peak."
+            )
         self._allocator = None if device.type == "cpu" else Allocator(device)
         self.intervals: list[Interval] = []
         self._marks = 0

@@ -46,6 +46,9 @@ class Plan:
     _measured: tuple[Measured | None, ...] = field(default=(), compare=False, repr=False, kw_only=True)
     chunk_bytes: int | None = field(default=None, kw_only=True)  # A chunked head may take so much.
     row_groups: tuple[RowGroups, ...] = field(default=(), kw_only=True)
+    # A plan from the meta device has the type of its device, and the weights' size there. A file has neither.
+    predicted_for: str | None = field(default=None, compare=False, kw_only=True)
+    weight_bytes: int | None = field(default=None, compare=False, kw_only=True)
 
     def apply(self, blocks: _Blocks) -> _Blocks:
         """Give each block its policy, in place. Blocks that the plan does not fit are refused, unchanged."""
@@ -69,7 +72,7 @@ class Plan:
             modules, self.blocks, self._measured[: len(modules)]
         ):
             # A measured plan's rules may name ops that only some batches run.
-            planned = self.measured_peak is not None
+            planned = self.measured_peak is not None or self.predicted_peak is not None
             attachment = None if entry.policy is None else Attachment(entry.policy, planned=planned)
             is_checked = block is modules[0] and planned and self.budget is not None
             attach(
@@ -123,7 +126,10 @@ class Plan:
             for index, entry in enumerate(self.blocks)
         ]
         sizes = {name.replace("_", " "): getattr(self, name) for name in plan_file.FIGURES}
+        weights = format_bytes(self.weight_bytes or 0)
         lines = [
+            self.predicted_for
+            and f"This is a prediction for {self.predicted_for}, beside {weights} of weights.",
             ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size is not None),
             *(
                 f"{each.class_name} runs on {each.rows} rows at a time, and again in backward."

@@ -1,7 +1,9 @@
 """Find the fastest plan within a budget: profile the step, solve, and run the answer to confirm it."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -23,6 +25,7 @@ from .._budget.options import OPTIONS, precautions
 from .._budget.profile import LOSS, RECOMPUTE_ALL, Profile, Setting, Settings
 from .._compat import is_compiled
 from .._policy import Policy
+from .._predicting.prediction import device_to_predict_for, predicting, weight_bytes
 from .._text import parse_bytes
 from .group_planner import GroupPlanner
 from .plan import BlockPlan, Plan, parameter_count
@@ -45,10 +48,12 @@ def plan(
     gradients_allocated: bool = False,
     max_policies: int = 5,
     group: "dist.ProcessGroup | None" = None,
+    device: torch.device | str | None = None,
 ) -> Plan:
     """Find the fastest plan under which `step` was measured to stay within `budget`. It is not yet applied.
 
     Runs `step` several times, and leaves parameters, gradients, buffers and random state as they were.
+    For a model and a batch on the meta device it allocates nothing, and the plan is a prediction.
 
     Args:
         step: runs forward and backward on the largest batch, compiled if training is.
@@ -56,18 +61,30 @@ def plan(
         gradients_allocated: every step will find the gradients that exist now, and add to them.
         max_policies: how many policies compiled blocks of one kind may try. Each compiles a graph.
         group: these ranks all call `plan` and get the same plan. By default all ranks, if there are any.
+        device: the kind to predict for, such as "cuda". By default this machine's accelerator, or else the CPU.
     """
     modules = list_blocks(blocks)
     limit = parse_bytes(budget)
     check_that_it_holds(model, modules)
     if type(max_policies) is not int or max_policies < 1:
         raise ValueError(f"max_policies must be a whole number from 1, got {max_policies!r}.")
+    target = device_to_predict_for(model, device)
     warn_of_other_checkpointing(modules)
 
     def search(*, accumulates: bool) -> Plan:
-        with attachments_preserved(modules), trials(model, step, accumulates=accumulates) as reset:
-            runner = Runner(model, modules, step, reset, group)
-            return _search(runner, max_policies, min(gather(limit, group)))
+        with (
+            nullcontext() if target is None else predicting(model, target) as meter,
+            attachments_preserved(modules),
+            trials(model, step, accumulates=accumulates) as reset,
+        ):
+            runner = Runner(model, modules, step, reset, group, meter)
+            found = _search(runner, max_policies, min(gather(limit, group)))
+            if target is None:
+                return found
+            figures = {"predicted_for": target.type, "weight_bytes": weight_bytes(model)}
+            return dataclasses.replace(
+                found, predicted_peak=found.measured_peak, measured_peak=None, **figures
+            )
 
     has_gradients = all(gather(any(parameter.grad is not None for parameter in model.parameters()), group))
     if gradients_allocated and not has_gradients:

@@ -23,6 +23,7 @@ from .._compat import compilation_suspended, graphs_compiled
 from .._memory.peak import PeakMeter
 from .._policy import Policy
 from .._policy.operators import shapes_of
+from .._predicting.meter import MetaMeter
 from .groups import PlannedGroups
 
 _Item = TypeVar("_Item")
@@ -49,7 +50,9 @@ class Runner:
         step: Callable[[], object],
         reset: Callable[[], None],
         group: "dist.ProcessGroup | None",
+        meter: MetaMeter | None,
     ) -> None:
+        self._meter = meter
         self.model = model
         self.blocks = blocks
         self.group = group
@@ -101,7 +104,7 @@ class Runner:
     ) -> Profile:
         self._reset()
         chunk_bytes = settings[-1] if isinstance(settings[-1], int) else None
-        meter = PeakMeter(self.facts.device)
+        meter = self._meter or PeakMeter(self.facts.device)
         recorder: StepRecorder
         indices = {block: index for index, block in enumerate(self.blocks)}
 

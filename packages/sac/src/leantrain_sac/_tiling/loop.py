@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
+from .._common.prediction import rounds_of
 from .replicas import replica_of
 
 GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -53,7 +54,7 @@ def run_forward(stage: Stage, inputs: Tensor, tensors: Sequence[Tensor]) -> Tens
         bound = stage.bound_to(tensors)
         rows = _as_rows(inputs.detach())
         result = None
-        for tile in _tiles(len(rows), stage.tiles):
+        for tile in _tiles(rows, stage.tiles):
             values = stage.call(bound, _as_input(rows[tile], inputs.ndim))
             if result is None:
                 result = values.new_empty(*inputs.shape[:-1], values.shape[-1])
@@ -83,7 +84,7 @@ def run_backward(
         rows = _as_rows(inputs.detach())
         upstream = _as_rows(upstream.detach())
         of_inputs = [inputs.new_empty(inputs.shape)] if needs[0] else []
-        for tile in _tiles(len(rows), stages[-1].tiles):
+        for tile in _tiles(rows, stages[-1].tiles):
             with torch.enable_grad():
                 start = values = _as_input(rows[tile].requires_grad_(needs[0]), inputs.ndim)
                 for stage, module in zip(stages, modules, strict=True):
@@ -121,10 +122,11 @@ def run_differentiable_backward(
     return list(torch.autograd.grad(values, wanted, upstream, create_graph=True))
 
 
-def _tiles(tokens: int, most: int) -> Iterator[slice]:
+def _tiles(rows: Tensor, most: int) -> Iterator[slice]:
+    tokens = len(rows)
     size = max(1, -(-tokens // most))
     size += -size % 64 if size > 256 else 0
-    return (slice(start, start + size) for start in range(0, max(1, tokens), size))
+    return (slice(start, start + size) for start in rounds_of(range(0, max(1, tokens), size), rows.device))
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ ResultKind = tuple[int, torch.dtype, bool]
 _stages: "WeakKeyDictionary[UntypedStorage, Sequence[Stage]]" = WeakKeyDictionary()
 
 
-def ticket_for(stages: Sequence[Stage]) -> Tensor:
-    ticket = torch.empty(1, dtype=torch.uint8, device="cpu")
+def ticket_for(stages: Sequence[Stage], like: Tensor) -> Tensor:
+    ticket = like.new_empty(1, dtype=torch.uint8, device="cpu")
     _stages[ticket.untyped_storage()] = stages
     return ticket
 

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _compat
 from .._common.joining import Mixin, join, leave
+from .._common.prediction import autocast_kind, prediction_for
 from .loop import Stage
 from .ops import ResultKind, Tiled, stages_of, ticket_for
 from .probe import Call, Finding, examine
@@ -63,9 +64,8 @@ class TiledPart(Mixin):
         part = _compat.unguarded(self)
         names = _tensor_names(part)
         tensors = [tensor_at(self, name) for name in names]
-        kind = inputs.device.type
-        is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        autocast = torch.get_autocast_dtype(kind) if is_autocast else None
+        kind = autocast_kind(inputs.device)
+        autocast = torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
         if any([_is_distributed(type(each)) for each in tensors]):
             return super().forward(inputs)
         width = operator.index(inputs.shape[-1])
@@ -157,11 +157,13 @@ def _look_up(unguarded: nn.Module | None, *fields: Any) -> tuple[str, ResultKind
     part = _compat.module_behind(unguarded)
     names = tensor_names(part)
     call = Call(*fields)
-    situation = state_of(part), tuple(tensor_at(part, name).shape for name in names), call
+    # A prediction has no numbers to check, so what it finds must not serve a real step.
+    checked = call if prediction_for(call.device) is None else call._replace(device=torch.device("meta"))
+    situation = state_of(part), tuple(tensor_at(part, name).shape for name in names), checked
     if situation not in _findings:
         if len(_findings) >= _MOST_FINDINGS:
             _findings.clear()
-        _findings[situation] = examine(part, names, call)
+        _findings[situation] = examine(part, names, checked)
     finding = _latest[part] = _findings[situation]
     if isinstance(finding, str):
         return None
@@ -197,7 +199,7 @@ def _run_eagerly(
         tensors = origin.tensors + tensors
         needs = origin.needs + needs[1:]
     with _compat.without_modes():
-        ticket = ticket_for(stages)
+        ticket = ticket_for(stages, inputs)
     values: Tensor = Tiled.apply(ticket, result, needs, inputs, source, *tensors)
     if passed_by and values.grad_fn is not None:
         values.grad_fn.register_prehook(functools.partial(_refuse_late_hooks, passed_by))
@@ -219,7 +221,7 @@ def _refuse_late_hooks(passed_by: tuple[Callable[[], bool], ...], _: object) -> 
 def _ticket(handle: Tensor, key: str, tiles: int) -> Tensor:
     part = _parts[handle.untyped_storage()]()
     assert part is not None
-    return ticket_for([_stage(part, key, tiles)])
+    return ticket_for([_stage(part, key, tiles)], handle)
 
 
 _TICKET = _compat.define_op(

@@ -41,7 +41,6 @@ class Finding(NamedTuple):
 
 def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | str:
     """Return what tiling needs to know of a part, or why it must not be tiled."""
-    call = call._replace(device=torch.device("cpu")) if call.device.type == "meta" else call
     try:
         _check_the_modules(part)
         stage = Stage(replica_of(part, dict.fromkeys(names)), names, call.autocast, 3, frozenset())
@@ -50,6 +49,8 @@ def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | st
             tensors = [_stand_in(tensor_at(part, name), kind, call.device) for name, kind in kinds]
             inputs = _random((*[2] * (call.ndim - 2), SHORT, call.width), call.dtype, call.device)
             traced = trace(stage, tensors, inputs)
+            if inputs.is_meta:  # There are no numbers to check, and a real device examines the part again.
+                return Finding(traced, tuple(is_trained for _, is_trained in call.kinds))
             if call.device.type == "cpu" and call.dtype.itemsize == 2 and call.autocast is None:
                 # Most CPUs would take minutes over 16-bit GEMMs of a real size.
                 inputs, *tensors = map(_widened, (inputs, *tensors))
@@ -101,7 +102,7 @@ def _stand_in(real: Tensor, kind: Kind, device: torch.device) -> Tensor:
     if not dtype.is_floating_point or dtype.itemsize == 1:
         return real
     values = torch.empty(shape, dtype=dtype, device=device)
-    generator = torch.Generator(device).manual_seed(len(shape))
+    generator = _generator(device, len(shape))
     if len(shape) < 2:
         return values.uniform_(0.5, 1.5, generator=generator).requires_grad_(is_trained)
     return values.normal_(0, max(shape) ** -0.5, generator=generator).requires_grad_(is_trained)
@@ -113,9 +114,11 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(
-        shape, generator=torch.Generator(device).manual_seed(shape[-1]), dtype=dtype, device=device
-    )
+    return torch.randn(shape, generator=_generator(device, shape[-1]), dtype=dtype, device=device)
+
+
+def _generator(device: torch.device, seed: int) -> torch.Generator | None:
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 
 
 def _check_the_numbers(

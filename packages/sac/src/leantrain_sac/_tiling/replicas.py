@@ -4,6 +4,7 @@ Tiles run on a replica. So the part itself never changes, and backward sees it a
 """
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import ref
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 from .._compat import is_inert, is_ordinary
 
 OWN_STATE = ("_tiles", "_handle")  # Tiling itself puts these attributes on a part.
-_SIMPLE = (int, float, bool, str, type(None), torch.dtype, torch.device)
+_LAYER_NUMBER = re.compile(r"\.\d+\.")
+_SIMPLE = (int, float, bool, type(None), torch.dtype, torch.device)
 
 
 def tensor_names(part: nn.Module) -> tuple[str, ...]:
@@ -70,7 +72,9 @@ def state_of(part: nn.Module, depth: int = 2) -> tuple[object, ...]:
 
 
 def _described(item: object, depth: int) -> Iterator[object]:
-    if isinstance(item, _SIMPLE):
+    if isinstance(item, str):
+        yield _LAYER_NUMBER.sub(".", item)  # PEFT's layers note their own paths, and are alike all the same.
+    elif isinstance(item, _SIMPLE):
         yield item
     elif isinstance(item, dict):
         for key, value in item.items():
