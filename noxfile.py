@@ -31,15 +31,15 @@ BENCHMARKS = {
     "trl": "packages/head/benchmarks/trainers.py",
     "host": "integration-tests/benchmarks/host.py",
     "long": "integration-tests/benchmarks/long_sequences.py",
-    "prediction": "integration-tests/benchmarks/predicted_length.py",
+    "groups": "integration-tests/benchmarks/row_groups.py",
     "limit": "packages/sac/benchmarks/ragged.py",
     "recipe": "integration-tests/benchmarks/recipe.py",
     "sac": "packages/sac/benchmarks/budgets.py",
     "saving": "packages/fsdp/benchmarks/saving.py",
 }
 BENCHMARK_NEEDS = {
+    "groups": ["embeddings"],
     "head": ["trainers"],
-    "prediction": ["triton"],
     "recipe": ["trainers"],
     "traffic": ["triton"],
     "trl": ["trainers"],

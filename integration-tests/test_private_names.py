@@ -24,6 +24,7 @@ NOT_TORCHS = {
         "_layout",
         "_gradient_sync",
         "_leantrain_inert",
+        "_leantrain_in_groups",
         "_leantrain_chunk_bytes",
         "_leantrain_usual_chunk_bytes",
         "_leantrain_joined",
@@ -63,6 +64,7 @@ ARRIVED = {
     "torch._functorch.config.backward_pass_autocast": "2.9",
     "torch._C._accelerator_getDeviceStats": "2.9",
     "_fsdp_param_groups": "2.12",
+    "_grouped_mm": "2.8",
 }
 LEFT = {
     "torch._dynamo.config._experimental_support_context_fn_in_torch_utils_checkpoint": "2.5",

@@ -146,9 +146,7 @@ def _budget_of(options: Options) -> int:
         try:
             free, total = torch.get_device_module(options.device.type).mem_get_info(options.device)
         except (AssertionError, AttributeError, RuntimeError):
-            sys.exit(
-                f"This machine cannot tell the memory of {options.device}. Pass --memory-budget, such as 22GiB."
-            )
+            sys.exit(f"The memory of {options.device} is unknown here. Pass --memory-budget, such as 22GiB.")
     return int(min(_USABLE * free, total * float(budget[:-1]) / 100 if budget.endswith("%") else total))
 
 

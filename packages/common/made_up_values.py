@@ -1,4 +1,4 @@
-"""Give a step without values the few that it reads, such as whether a mask is full or where a token is routed.
+"""Give a step without values the few that it reads, such as a mask's sum or the experts of a token.
 
 Whatever follows from Python's numbers, or from a real tensor, is computed when it is read. Any other input
 holds ones, so all tokens count and none is padding. A router sends the same number of tokens to each expert.
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from .torch_internals import is_ordinary, schema_of, tree_map_only, without_modes
+from .torch_internals import GROUPED_MM, TO_COPY, is_ordinary, schema_of, tree_map_only, without_modes
 
 aten = torch.ops.aten
 _ROUTERS = (aten.topk, aten.sort, aten.max, aten.min, aten.argmax, aten.argmin)
@@ -39,10 +39,10 @@ class MadeUpValues:
             args = args[0], [place for index in args[1] for place in self._places_of(index)]
         elif _reads(op, args, kwargs) and any(map(_is_empty, inputs)):
             return self._read(op, args, kwargs, next(filter(_is_empty, inputs)))
-        if op.overloadpacket.__name__ == "_grouped_mm":
+        if str(op) == GROUPED_MM:
             return _grouped_product(*args, **kwargs)
         result = self._run(op, args, kwargs)
-        if not op.is_view:
+        if not op.is_view and op.overloadpacket is not aten.set_:
             self._note(op, args, kwargs, inputs, result)
         return result
 
@@ -99,7 +99,7 @@ class MadeUpValues:
         arguments = tree_map_only(Tensor, lambda each: _Later(self._value_of(each)), (args, kwargs))
         with without_modes():
             result = _on_the_cpu(op, arguments)
-        if op.overloadpacket in (aten._to_copy, aten.copy_):
+        if op in (TO_COPY, aten.copy_.default):
             return result
         return tree_map_only(Tensor, lambda each: self._with_the_value(each, like), result)
 
@@ -126,7 +126,7 @@ def _is_empty(tensor: Tensor) -> bool:
 
 
 def _reads(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if op is aten._to_copy.default:
+    if op is TO_COPY:
         return bool(args[0].is_meta and (kwargs.get("device") or args[0].device).type != "meta")
     if op is aten.copy_.default:
         return not _is_empty(args[0])
@@ -164,8 +164,8 @@ def _computed(op: Any, arguments: Any, index: int, layout: tuple[Any, ...], befo
     dtype, shape, strides, offset = layout
     if math.prod(shape) > _MOST_ELEMENTS:
         raise ValueError(
-            f"The step reads a value that follows from a tensor of the shape {list(shape)}, which is too large "
-            "to make up. Predict a shorter batch, or pass no attention mask."
+            f"The step reads a value that follows from a tensor of the shape {list(shape)}, which is "
+            "too large to make up. Predict a shorter batch, or pass no attention mask."
         )
     if before is not None:
         whole = before().clone(memory_format=torch.contiguous_format)

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+TO_COPY = torch.ops.aten._to_copy.default
+GROUPED_MM = "aten._grouped_mm.default"  # This exists from torch 2.8.
 _libraries: list[torch.library.Library] = []  # An op lives as long as its library.
 
 

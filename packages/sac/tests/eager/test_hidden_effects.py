@@ -140,3 +140,13 @@ def test_a_compiled_block_writes_to_a_buffer_once(write):
     torch.testing.assert_close(
         outcome(block, x, torch.compile(block, backend="aot_eager")), outcome(plain, x)
     )
+
+
+def test_a_new_buffer_that_a_permutation_fills_is_not_kept():
+    def unsorted(x, weight):
+        return torch.empty_like(x).index_copy_(0, order, x @ weight).sin()
+
+    model, x, order = Lambda(unsorted), torch.randn(64, 16), torch.randperm(64)
+    expected = outcome(model, x)
+    torch.testing.assert_close(outcome(apply_policy(model, Policy()), x), expected, rtol=0, atol=0)
+    assert "empty_like" not in str(policy_report(model, model, step_of(model, x)))

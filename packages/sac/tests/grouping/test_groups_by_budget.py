@@ -1,5 +1,6 @@
 """A limit and a plan take groups of rows where nothing else is enough."""
 
+import abc
 import json
 
 import pytest
@@ -173,4 +174,18 @@ def test_a_device_that_runs_out_in_forward_gets_groups():
     with pytest.warns(UserWarning, match="ran out of memory"):
         actual = gradients_of(model, model(ids).last_hidden_state.logsumexp(0).sum())
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    assert most_groups(model) > 1
+
+
+def test_a_module_whose_class_cannot_change_is_passed_over():
+    class Abstract(abc.ABC, nn.Sequential):
+        @abc.abstractmethod
+        def unused(self): ...
+
+    class Wrapper(Abstract):
+        unused = None
+
+    model = nn.Sequential(Wrapper(blocks := stack(2, 32)))
+    limit_memory(model, blocks, other_tensors() + 2**21)
+    model(torch.randn(16, 128, 32)).sum().backward()
     assert most_groups(model) > 1

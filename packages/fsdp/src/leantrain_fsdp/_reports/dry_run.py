@@ -1,9 +1,10 @@
 """Run one rank of any world in one process, on *fake* tensors, which have no data."""
 
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ def dry_run(build: Callable[[], Callable[[], object]], world_size: int) -> Trace
     """Return the report and the peak memory of rank 0, from one process that allocates nothing.
 
     Args:
-        build: makes the model on the CPU or the meta device, shards it, makes the optimizer, and returns a training step.
+        build: makes the model on the CPU or the meta device, shards it, makes the optimizer, and returns a
+            training step.
     """
     if type(world_size) is not int or world_size < 1:
         raise ValueError(f"world_size must be a whole number from 1, got {world_size!r}.")
@@ -34,9 +36,10 @@ def dry_run(build: Callable[[], Callable[[], object]], world_size: int) -> Trace
             step = build()
             if not callable(step):
                 raise TypeError(f"build must return the step, a function; got {type(step).__name__}.")
-            step()  # The optimizer makes its state.
-            memory.peak = memory.level
-            step()
+            with _masks_as_in_a_real_step():
+                step()  # The optimizer makes its state.
+                memory.peak = memory.level
+                step()
         with (
             values if _compat.MODES_LET_COMPILED_CODE_RUN else nullcontext(),
             torch.compiler.set_stance(force_backend="aot_eager"),
@@ -53,6 +56,12 @@ def _fake_world(world_size: int) -> Iterator[None]:
     finally:
         dist.destroy_process_group()
         torch.compiler.reset()
+
+
+def _masks_as_in_a_real_step() -> AbstractContextManager[None]:
+    """For fake tensors transformers would build a square mask where a real step gets by without one."""
+    utilities = sys.modules.get("transformers.utils.import_utils")
+    return nullcontext() if utilities is None else replaced(utilities, "is_fake_tensor", lambda _: False)
 
 
 class _WithValues(_compat.ObservingMode):

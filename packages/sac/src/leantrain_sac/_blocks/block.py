@@ -189,6 +189,7 @@ class PolicyBlock(Mixin):
     _planned_elements: int | None
     _measured: Measured | None = None
     _auditor: Any = None
+    _row_groups: Any = None  # A plan may run the module around this block in groups of rows.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

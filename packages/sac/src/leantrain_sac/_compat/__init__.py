@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._common.torch_internals import (
     MODES_LET_COMPILED_CODE_RUN,
+    TO_COPY,
     ObservingMode,
     after_this_backward,
     before_optimizer_steps,
@@ -136,6 +137,7 @@ __all__ = [
     "FUNCTIONAL_COLLECTIVES",
     "MATH_ATTENTION",
     "MODES_LET_COMPILED_CODE_RUN",
+    "TO_COPY",
     "UNPACKING_KEEPS_HOOKS",
     "UNTAGGED_VIEW",
     "BatchNorm",

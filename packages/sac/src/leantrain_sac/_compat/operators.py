@@ -60,7 +60,7 @@ def attention_ops() -> list[str]:
 
 @functools.cache
 def is_composite_on(op: OpOverload, kind: str) -> bool:
-    """Tell whether a type of device that this machine has lacks a kernel for an operator, and takes it apart."""
+    """Tell whether this machine's accelerator lacks a kernel for an operator, and takes it apart."""
     if op.namespace != "aten":
         return False
     keys = "CompositeImplicitAutograd", torch._C._dispatch_key_for_device(kind)

@@ -37,7 +37,16 @@ class Value:
     """Stands for the content of one storage between two writes. All views of that storage share it."""
 
     __slots__ = (
-        *("__weakref__", "_write_count", "alias", "device", "external", "is_fleeting", "joins_blocks"),
+        *(
+            "__weakref__",
+            "_write_count",
+            "alias",
+            "device",
+            "external",
+            "is_blank",
+            "is_fleeting",
+            "joins_blocks",
+        ),
         *("layout", "must_be_dropped", "nbytes", "offloaded", "readers", "recorded", "storage"),
     )
 
@@ -57,6 +66,7 @@ class Value:
         self.must_be_dropped = False
         # A fleeting value is so cheap that it is made again rather than held for a later reader.
         self.is_fleeting = False
+        self.is_blank = False  # An operator such as `empty` has made it.
 
     def keep(self, storage: UntypedStorage, alias: Tensor | None = None) -> None:
         self.storage = storage

@@ -148,6 +148,7 @@ class Tape(UnguardedDispatchMode):
             elif (storage := tensor.untyped_storage()) not in known:
                 known.append(storage)
                 value = self._values[ref(storage)] = Value(storage)
+                value.is_blank = traits.is_uninitialised
                 made.append((position, value))
         if written:
             if any(value.nbytes != tensor.untyped_storage().nbytes() for tensor, value in written):
@@ -181,7 +182,8 @@ class Tape(UnguardedDispatchMode):
         unread = []
         if written:
             recorded.writes = [value for _, value in written]
-            unread = [tensor for tensor, _ in written if traits.overwrites and _fills_its_storage(tensor)]
+            overwrites = traits.overwrites or (written[0][1].is_blank and _permutes(traits, args))
+            unread = [tensor for tensor, _ in written if overwrites and _fills_its_storage(tensor)]
         recorded.args = self._views(args, recorded.reads, unread)
         if kwargs:
             views = self._views(kwargs.values(), recorded.reads, unread)
@@ -352,6 +354,11 @@ class _PointerWatch(TorchFunctionMode):
                 return self._swapped(args[0])
             self._expose(args[0])
         return function(*args, **kwargs) if kwargs else function(*args)
+
+
+def _permutes(traits: OpTraits, args: tuple[Any, ...]) -> bool:
+    """Tell whether an operator copies as many rows as its target has, as where experts undo their sorting."""
+    return traits.op is torch.ops.aten.index_copy_.default and args[0].shape == args[3].shape
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

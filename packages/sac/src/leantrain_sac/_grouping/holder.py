@@ -109,8 +109,10 @@ class Holder:
 
     def join(self, grouper: object) -> None:
         if (module := self.module) is not None:
-            join(module, GroupedRows)
-            vars(module)["_row_grouper"] = grouper
+            # Python cannot change the class of a module whose first base is `ABC`. It is passed over.
+            with contextlib.suppress(TypeError):
+                join(module, GroupedRows)
+                vars(module)["_row_grouper"] = grouper
 
     def leave(self) -> None:
         if (module := self.module) is not None:

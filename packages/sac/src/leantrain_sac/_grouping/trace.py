@@ -75,7 +75,7 @@ class RowTrace(_compat.UnguardedDispatchMode):
             traits, args, kwargs
         )
         self.is_random |= is_random
-        if op is aten._to_copy.default and self._crowds_experts and args[0].is_floating_point():
+        if op is _compat.TO_COPY and self._crowds_experts and args[0].is_floating_point():
             # A trial's NaN must not become an index, which on a GPU would end the process.
             is_index = not (kwargs.get("dtype") or args[0].dtype).is_floating_point
             args = [args[0].nan_to_num()] if is_index else args

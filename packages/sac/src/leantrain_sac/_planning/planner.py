@@ -61,7 +61,7 @@ def plan(
         gradients_allocated: every step will find the gradients that exist now, and add to them.
         max_policies: how many policies compiled blocks of one kind may try. Each compiles a graph.
         group: these ranks all call `plan` and get the same plan. By default all ranks, if there are any.
-        device: the kind to predict for, such as "cuda". By default this machine's accelerator, or else the CPU.
+        device: the kind to predict for, such as "cuda". By default this machine's accelerator, or its CPU.
     """
     modules = list_blocks(blocks)
     limit = parse_bytes(budget)
@@ -81,9 +81,12 @@ def plan(
             found = _search(runner, max_policies, min(gather(limit, group)))
             if target is None:
                 return found
-            figures = {"predicted_for": target.type, "weight_bytes": weight_bytes(model)}
             return dataclasses.replace(
-                found, predicted_peak=found.measured_peak, measured_peak=None, **figures
+                found,
+                predicted_peak=found.measured_peak,
+                measured_peak=None,
+                predicted_for=target.type,
+                weight_bytes=weight_bytes(model),
             )
 
     has_gradients = all(gather(any(parameter.grad is not None for parameter in model.parameters()), group))

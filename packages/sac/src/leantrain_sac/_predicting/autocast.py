@@ -1,4 +1,4 @@
-"""Cast the operands of meta tensors as `torch.autocast` would on a real device. It passes over those itself."""
+"""Cast meta tensors as `torch.autocast` would on a real device. It passes over them itself."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

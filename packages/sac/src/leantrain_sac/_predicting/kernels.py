@@ -29,7 +29,8 @@ def kernels_of(device: torch.device) -> Iterator[None]:
 
 def _dropout(inputs: Tensor, rate: float, is_training: bool) -> Tensor:
     """An accelerator keeps one byte for each element, where a CPU keeps a tensor like the input."""
-    return torch.native_dropout(inputs, rate, True)[0] if is_training and rate > 0 else inputs
+    result: Tensor = torch.native_dropout(inputs, rate, True)[0] if is_training and rate > 0 else inputs
+    return result
 
 
 def _attention(
@@ -84,12 +85,18 @@ def _has_fused_attention(device: torch.device) -> bool:
 
 
 def scratch_of(name: str, args: Any, outputs: list[Tensor], device: torch.device) -> int:
-    """Return what a kernel allocates and frees inside itself, where that grows with the batch or the model."""
+    """Return what a kernel allocates and frees inside itself, where that is much."""
     if "gemm_4bit" in name:  # It unpacks the weight first.
         return int(math.prod(args[2]) * args[0].itemsize)
     if "attention_backward" in name and device.type == "cuda":
         # By FlashAttention's source: the queries' gradient in fp32, and the other two for each head of them.
         return int(4 * args[1].numel() * args[1].itemsize)
+    if "attention_for_cpu" in name and device.type == "cpu":
+        # Each thread has a tile of scores in fp32, and in backward one of their gradients too.
+        query, key = args[1:3] if "backward" in name else args[:2]
+        rows = 256 if query.shape[-2] >= 768 else 64 if query.shape[-2] >= 192 else 32
+        tile = min(rows, query.shape[-2]) * min(512, key.shape[-2]) * torch.float32.itemsize
+        return int(torch.get_num_threads() * tile * (1 + ("backward" in name)))
     if "aten.convolution" in name and device.type == "cpu" and args[0].is_contiguous():
         # oneDNN works in a layout of its own. Backward has to convert the result's gradient as well.
         operands = [args[0], args[1] if "backward" in name else outputs[0]]

@@ -114,7 +114,7 @@ class MetaMeter(_compat.ObservingMode):
 def _describe(item: Any) -> Hashable:
     """Return all that the shapes of an operator's results depend on, or None if that is unknown."""
     if type(item) in NEVER_TENSORS or isinstance(item, torch.memory_format):
-        return type(item), item
+        return type(item).__name__, item
     if isinstance(item, Tensor):
         return (
             (item.shape, item.stride(), item.dtype) if item.is_meta and item.layout is torch.strided else None

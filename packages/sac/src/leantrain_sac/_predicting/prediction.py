@@ -35,8 +35,8 @@ def device_to_predict_for(model: nn.Module, device: torch.device | str | None) -
     if False in are_meta:
         name = next(name for name, parameter in model.named_parameters() if not parameter.is_meta)
         raise ValueError(
-            f'Only a part of this model is on the meta device, and {name} is not. Call model.to("meta") for a '
-            "prediction, or load all weights."
+            f"Only a part of this model is on the meta device, and {name} is not. "
+            'Call model.to("meta") for a prediction, or load all weights.'
         )
     device = torch.device(device or available_accelerator() or "cpu")
     if device.type == "meta":
@@ -81,15 +81,13 @@ def _packed(weight: Any) -> Any:
         for name in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
     }
     functional = sys.modules["bitsandbytes.functional"]
-    with replaced(
-        functional, "name2qmap", {}
-    ):  # That cache would keep a meta tensor for later, real weights.
+    with replaced(functional, "name2qmap", {}):  # That cache must not keep a meta tensor.
         data, state = functional.quantize_4bit(weight.data, **options)
     return type(weight)(data, False, state, bnb_quantized=True, **options)
 
 
 class _PredictedCopies(CopyStream):
-    """Stands for the copies between the host and an accelerator. It holds memory for as long as they would."""
+    """Stands for the copies between the host and an accelerator, and holds memory as long as they would."""
 
     def __init__(self) -> None:
         self.device = META
@@ -114,7 +112,7 @@ def predict_peak(
     """Predict what `measure_peak(step)` would return, for a model and a batch on the meta device.
 
     Args:
-        device: the kind to predict for, such as "cuda". By default this machine's accelerator, or else the CPU.
+        device: the kind to predict for, such as "cuda". By default this machine's accelerator, or its CPU.
     """
     if (target := device_to_predict_for(model, device)) is None:
         raise ValueError("predict_peak takes a model on the meta device. measure_peak measures a real one.")
