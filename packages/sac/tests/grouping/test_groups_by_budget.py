@@ -189,3 +189,14 @@ def test_a_module_whose_class_cannot_change_is_passed_over():
     limit_memory(model, blocks, other_tensors() + 2**21)
     model(torch.randn(16, 128, 32)).sum().backward()
     assert most_groups(model) > 1
+
+
+def test_the_budget_that_a_refusal_before_any_step_names_works():
+    (model, _), ids = llama(2, vocab_size=2000), ids_of((4, 16))
+    limit_memory(model, budget=other_tensors() + 2**18)
+    with pytest.raises(BudgetError, match="too small for any batch") as error:
+        model(ids, labels=ids)
+    limit_memory(model, budget=error.value.smallest)
+    for _ in range(2):  # The second micro-batch finds the first one's gradients.
+        model(ids, labels=ids).loss.backward()
+    assert memory_report(model).peak <= error.value.smallest

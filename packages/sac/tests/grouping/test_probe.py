@@ -1,6 +1,7 @@
 """Which models may run in groups of rows, and what the others are told."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -57,6 +58,14 @@ REFUSED = {
     "a mean": (lambda: Lambda(lambda x, w: (x - x.mean(0)) @ w), "one row of the batch change"),
     "a weight of zero": (lambda: Lambda(lambda x, w: x + x.roll(1, 0) @ (0 * w)), "one row of the batch"),
     "the batch's size": (lambda: Lambda(lambda x, w: x @ w / len(x)), "one row of the batch"),
+    "a coin": (
+        lambda: Lambda(lambda x, w: (x + x.flip(0) if torch.rand(()) < 0.3 else x) @ w),
+        "one row of the",
+    ),
+    "Python's coin": (
+        lambda: Lambda(lambda x, w: x @ w if random.random() < 2 else x),
+        "Python's or NumPy's",
+    ),
     "a capacity factor": (lambda: experts(within_a_factor), "capacity"),
     "a queue": (lambda: experts(lambda mine: (mine & (mine.cumsum(0) <= 900)).nonzero()[:, 0]), "capacity"),
     "a slice": (lambda: experts(lambda mine: mine.nonzero()[:900, 0]), "capacity"),
@@ -77,8 +86,10 @@ def test_a_model_that_groups_would_change_runs_whole_and_says_why(name):
     model, x = nn.Sequential(make(), make()), torch.randn(6, 5, 16)
     plain = copy.deepcopy(model)
     in_groups(model, model, 2)
+    torch.manual_seed(1)
     with pytest.warns(PolicyWarning, match=f"its Sequential .*{reason}"):
         actual = gradients_of(model, model(x).square().mean())
+    torch.manual_seed(1)
     torch.testing.assert_close(actual, gradients_of(plain, plain(x).square().mean()), rtol=0, atol=0)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     assert getattr(model[0], "calls", 1) == getattr(plain[0], "calls", 1)
@@ -91,6 +102,33 @@ def test_a_hook_that_collects_features_gets_only_the_whole_batch():
     with pytest.warns(PolicyWarning, match="keeps a tensor of each call"):
         model(torch.randn(6, 5, 16))
     assert [each.shape for each in collected] == [(6, 5, 16)]
+
+
+def test_a_list_for_the_rows_and_a_flag_that_is_set_later():
+    class Model(nn.Sequential):
+        def forward(self, x, scales=()):
+            x = super().forward(x.flip(0) if self.mixes else x)
+            return torch.stack([row * scale for row, scale in zip(x, scales, strict=False)]) if scales else x
+
+    model, x = Model(Lambda(torch.matmul), Lambda(torch.matmul)), torch.randn(6, 16)
+    model.mixes = False
+    in_groups(model, model, 2)
+    expected = model(x)
+    with pytest.warns(PolicyWarning, match="an entry for each row"):
+        torch.testing.assert_close(model(x, [1, 1, 1, 1, 1, 0])[-1], torch.zeros(16))
+    model.mixes = True
+    with pytest.warns(PolicyWarning, match="one row of the batch"):
+        torch.testing.assert_close(model(x), expected.flip(0))
+
+
+def test_the_gradient_of_an_inner_output_is_refused_and_never_partial():
+    model = transformers.BertModel(transformers.BertConfig(**SMALL, vocab_size=50), False)
+    in_groups(model, model.encoder.layer, 2)
+    for ask in (torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(print), None):
+        first, *_, last = model(torch.randint(50, (4, 5)), output_hidden_states=True).hidden_states
+        loss = (first * last).sum()
+        with pytest.raises(RuntimeError, match="from inside the model"):
+            torch.autograd.grad(loss, first) if ask is None else (ask(first), loss.backward())
 
 
 def assert_runs_in_groups(model, holder, blocks, loss, dim=0):

@@ -153,6 +153,7 @@ def test_four_bit_weights_count_as_such_and_stay_as_they_were():
 
 def test_values_that_follow_from_real_tensors_are_computed():
     def step():
+        model(torch.ones(4, device="meta")).sum().backward()
         lengths = torch.tensor([3, 5]).to("meta")
         mask = torch.arange(6, device="meta") < lengths[:, None]
         mask[0, 0] = False
@@ -162,6 +163,7 @@ def test_values_that_follow_from_real_tensors_are_computed():
 
     model, read = torch.nn.Linear(4, 4, device="meta"), []
     predict_peak(model, step)
+    assert model.weight.grad is None
     assert read == [7, (7, 4), [False, True, True, False, False, False]]
 
 

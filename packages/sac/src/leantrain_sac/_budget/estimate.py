@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._memory.persistent import gradient_bytes, weights_of
 
@@ -25,6 +25,7 @@ _FEWEST_WIDTHS = 8
 # Eager attention keeps about so many bytes for each pair of tokens: two copies in fp32 for each of 16 heads.
 _BYTES_PER_SCORE = 128
 _COPIES_OF_THE_LOGITS = 4
+_FIRST_LAYERS = 8  # A model's first layers may make its hidden states so many times as large as its input.
 
 
 class ModelFacts(NamedTuple):
@@ -136,3 +137,14 @@ class Estimate(NamedTuple):
     def scores(self) -> int:
         """Return what one block keeps if its attention is eager."""
         return _BYTES_PER_SCORE * self.tokens * self.length
+
+
+def guess_the_peak(facts: ModelFacts, main: Tensor) -> int:
+    """Guess generously what a batch with this largest input takes, with every block recomputed."""
+    tokens = main.numel()
+    if main.is_floating_point():
+        tokens = max(_FIRST_LAYERS * tokens // facts.width, math.prod(main.shape[:-1]) * (main.ndim <= 3))
+    shape = (len(main), tokens // max(1, len(main)), facts.width)
+    estimate = Estimate.of(facts, shape, math.prod(shape) * facts.itemsize)
+    # A GPU that runs out of memory in eager attention gets a second try, but a host kills the process.
+    return estimate.peak() + (estimate.scores() if facts.device.type == "cpu" else 0)

@@ -107,8 +107,8 @@ def is_a_full_backward() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def each_backward_inside(context: AbstractContextManager[Any]) -> AbstractContextManager[None]:

@@ -111,7 +111,7 @@ def _only_accumulates(parameter: Tensor) -> bool:
     """Tell whether this backward pass would do nothing with a gradient but add it to the one that exists."""
     has_a_gradient = parameter.is_leaf and type(parameter.grad) is Tensor and not parameter.grad.is_sparse
     is_wanted = parameter.requires_grad and _compat.is_a_full_backward()
-    return has_a_gradient and is_wanted and not _compat.has_gradient_hooks(parameter)
+    return has_a_gradient and is_wanted and not _compat.gradient_hooks(parameter)
 
 
 class Link:

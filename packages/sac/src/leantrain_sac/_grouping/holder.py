@@ -252,13 +252,23 @@ class Splitter:
             holder._rows.clear()
         call = self.call
         modules = [
-            (type(each).__name__, each.training, *map(len, _compat.hook_tables(vars(each))))
+            (type(each).__name__, *_flags_of(each), *map(len, _compat.hook_tables(vars(each))))
             for each in call.module.modules()
         ]
         tensors = [(each.dtype, each.ndim, each.requires_grad) for each in call.arguments.tensors]
         weights = [(each.dtype, each.requires_grad) for each in call.module.parameters()]
         autocasts = Autocasts(call.devices).states
         return call.arguments.outline(), autocasts, *self._guesses, *modules, *tensors, *weights
+
+
+def _flags_of(module: nn.Module) -> list[object]:
+    """Return what a module may branch on. A number may follow a schedule, so only 0 stands out."""
+    items = [(name, each) for name, each in vars(module).items() if name[0] != "_" or type(each) is bool]
+    return [
+        each if isinstance(each, str) else bool(each)
+        for _, each in items
+        if isinstance(each, int | float | str | None)
+    ]
 
 
 def _growth(shapes: tuple[tuple[int, ...], ...], measured: tuple[tuple[int, ...], ...]) -> float:

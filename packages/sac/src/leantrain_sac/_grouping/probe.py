@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._policy.operators import tensors_in
-from .._tiling.probe import leaves_behind
+from .._tiling.probe import leaves_behind, nodes_behind
 from .._tiling.replicas import state_of
 from .rows import Dims, Unsplittable, doubled_dim, rows_of
-from .states import saving_nothing
+from .states import RandomStates, saving_nothing
 from .trace import HAS_A_CAPACITY, LongSlices, RowTrace, Source
 from .trees import Tree, is_a_cache
 from .trials import HolderCall, run, trial
@@ -26,6 +26,9 @@ class Split(NamedTuple):
     inputs: Dims
     outputs: Dims
     is_random: bool
+    inner: tuple[
+        int, ...
+    ]  # Other outputs are computed from these, as from the hidden states of early layers.
 
 
 class _Run(NamedTuple):
@@ -34,6 +37,8 @@ class _Run(NamedTuple):
     hidden: torch.Size  # This is the shape of the first block's input.
     choices: list[int]
     is_random: bool
+    tosses_a_coin: bool
+    inner: tuple[int, ...]
 
 
 def check_the_modules(holder: nn.Module) -> None:
@@ -57,16 +62,25 @@ def probe(call: HolderCall, dims: Dims) -> Split:
     # In full precision, weaker mixing stands out from rounding.
     with trial(call, with_hooks=True), _compat.autocast_disabled():
         first = _run(call, dims, range(1), fills_caches=True)
+        random = RandomStates(())
         state = state_of(call.module, 0)
         second = _run(call, dims, range(1, 2))
         if state_of(call.module, 0) != state:
             raise Unsplittable("changes its state on each call")
+        if not random.are_unchanged_outside_torch():
+            raise Unsplittable(
+                "draws from Python's or NumPy's generator, on which its mixing of rows may depend"
+            )
         both = _run(call, dims, range(2))
         outputs = _dims_of_the_outputs(first, both)
         _compare(first, both, range(1), outputs, HAS_A_CAPACITY if both.choices else _MEET)
         _compare(second, both, range(1, 2), outputs, HAS_A_CAPACITY if both.choices else _MEET)
         if set(first.choices) != set(both.choices):
             raise Unsplittable(HAS_A_CAPACITY)
+
+        for coin in (0.0, 0.999) if both.tosses_a_coin else ():
+            alone, together = (_run(call, dims, rows, coin=coin) for rows in (range(1, 2), range(2)))
+            _compare(alone, together, range(1, 2), _dims_of_the_outputs(alone, together), _MEET)
 
         # A NaN shows mixing that is too weak to stand out, or that a weight of zero still hides.
         if (hidden_dim := doubled_dim(first.hidden, both.hidden)) is None:
@@ -75,7 +89,7 @@ def probe(call: HolderCall, dims: Dims) -> Split:
             second = _run(call, dims, range(1, 2), crowds_experts=True)
         both = _run(call, dims, range(2), crowds_experts=True, spoiled_dim=hidden_dim)
         _compare(second, both, range(1, 2), outputs, HAS_A_CAPACITY if both.choices else _MEET)
-    return Split(dims, outputs, both.is_random)
+    return Split(dims, outputs, both.is_random, both.inner)
 
 
 def _run(
@@ -86,10 +100,11 @@ def _run(
     fills_caches: bool = False,
     crowds_experts: bool = False,
     spoiled_dim: int | None = None,
+    coin: float = 0.5,
 ) -> _Run:
     """Run some rows. With `spoiled_dim`, the first block gets NaN for the first of them."""
     inputs = call.inputs_for(dims, rows)
-    trace = RowTrace(inputs, keeps_kernels=False, crowds_experts=crowds_experts)
+    trace = RowTrace(inputs, keeps_kernels=False, crowds_experts=crowds_experts, coin=coin)
     shapes: list[torch.Size] = []
 
     def before_a_block(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,10 +124,19 @@ def _run(
     _check_the_results(results, [*inputs, *call.module.parameters()], trace)
     outputs = [each.detach().clone() for each in results.tensors[len(inputs) :]]
     others = repr(results.skeleton)
+    inner = _inner_outputs(results.tensors[len(inputs) :])
     del results
     if not fills_caches and _has_left_something(trace):
         raise Unsplittable("keeps a tensor of each call, as a hook that collects features or losses does")
-    return _Run(outputs, others, shapes[0], trace.choices, trace.is_random)
+    return _Run(
+        outputs,
+        others,
+        (*shapes, torch.Size())[0],
+        trace.choices,
+        trace.is_random,
+        trace.tosses_a_coin,
+        inner,
+    )
 
 
 def _check_the_results(results: Tree, own: list[Tensor], trace: RowTrace) -> None:
@@ -123,6 +147,13 @@ def _check_the_results(results: Tree, own: list[Tensor], trace: RowTrace) -> Non
         raise Unsplittable("returns a special kind of tensor, which cannot be put together from groups")
     if not all(map(trace.is_new, leaves_behind(results.tensors) - set(own))):
         raise Unsplittable("trains a tensor that is neither its input nor its parameter")
+
+
+def _inner_outputs(outputs: list[Tensor]) -> tuple[int, ...]:
+    behind = nodes_behind(
+        [node for each in outputs if each.grad_fn for node, _ in each.grad_fn.next_functions]
+    )
+    return tuple(index for index, output in enumerate(outputs) if output.grad_fn in behind)
 
 
 def _has_left_something(trace: RowTrace) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import MutableMapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -10,12 +11,18 @@ from torch import Tensor
 from .. import _compat
 from .._common.prediction import rounds_of
 from .._policy import Policy
+from .._weak import weakly
 from .gradients import Link, link_for
 from .probe import Split
 from .rows import Unsplittable, count_rows, even_groups, inputs_for, rows_of
 from .states import Autocasts, ModuleStates, RandomStates, random_states_preserved, saving_nothing
 from .trees import Tree, filled
-from .trials import HolderCall, blocks_following, run
+from .trials import HolderCall, blocks_following, home_of, run
+
+_INNER_GRADIENT = (
+    "This batch ran in groups of rows, so the gradient of an output from inside the model, such as an early "
+    "hidden state, is not known. Ask for that of an input such as inputs_embeds, or raise the memory budget."
+)
 
 
 class Groups(NamedTuple):
@@ -50,6 +57,9 @@ class GroupedCall:
         tensors = call.arguments.tensors
         self._input_dims = (None,) * len(tensors) if split is None else split.inputs
         self._output_dims = () if split is None else split.outputs
+        self._inner = () if split is None else split.inner
+        self._watched: list[ref[Tensor]] = []
+        self._last_backward: int | None = None
         self._total = 1 if split is None else count_rows(tensors, split.inputs)
         self._rows = list(even_groups(self._total, min(count, self._total)))
         self._distinct = len(self._rows)
@@ -77,6 +87,7 @@ class GroupedCall:
         link = torch.empty(0, device="cpu", requires_grad=True) if self._link is None else self._link.tensor
         inputs = call.arguments.tensors
         outputs = _Replayed.apply(self, link, *inputs) if any(self._trains) else self.take_the_outputs()
+        self._watch([outputs[index] for index in self._inner if outputs[index].requires_grad])
         later_arguments, place, result = filled(skeleton, [*inputs, *outputs])
         for argument, later in zip(arguments, later_arguments, strict=True):
             if isinstance(argument, MutableMapping | list) and repr(Tree(argument).skeleton) != repr(
@@ -85,6 +96,19 @@ class GroupedCall:
                 argument.clear()
                 (argument.extend if isinstance(argument, list) else argument.update)(later)
         return result if place is None else arguments[place]
+
+    def _watch(self, inner: list[Tensor]) -> None:
+        """To autograd all outputs are siblings, so an inner one's gradient lacks the later ones' share."""
+        self._watched = list(map(ref, inner))
+        for output in inner:
+            output.register_hook(weakly(self._expect_a_replay))
+
+    def _expect_a_replay(self, _: Tensor) -> None:
+        def check(backward: int = _compat.current_backward()) -> None:
+            if self._last_backward != backward:
+                raise RuntimeError(_INNER_GRADIENT)
+
+        _compat.after_this_backward(check)
 
     def take_the_outputs(self) -> list[Tensor]:
         outputs = self._outputs
@@ -129,6 +153,13 @@ class GroupedCall:
 
     def backward(self, inputs: Sequence[Tensor], upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Return the gradients of the inputs. Those of the parameters wait in their sums."""
+        self._last_backward = _compat.current_backward()
+        watched = [tensor for reference in self._watched if (tensor := reference()) is not None]
+        if any(
+            tensor.retains_grad or not all(map(_only_checks, _compat.gradient_hooks(tensor)))
+            for tensor in watched
+        ):
+            raise RuntimeError(_INNER_GRADIENT)
         is_differentiable = torch.is_grad_enabled()
         substitute = None
         if self._link is not None:
@@ -192,6 +223,12 @@ class GroupedCall:
                 total = gradients[index]
                 total = gradients[index] = torch.zeros_like(inputs[index]) if total is None else total
                 rows_of(total, self._input_dims[index], rows, self._total).add_(gradient)
+
+
+def _only_checks(hook: object) -> bool:
+    """Tell whether a hook is one of torch's or of our packages', which need no whole gradient."""
+    home = home_of(hook)
+    return "leantrain" in home or home.startswith(("torch.", __name__.rsplit(".", 2)[0]))
 
 
 class _Replayed(torch.autograd.Function):

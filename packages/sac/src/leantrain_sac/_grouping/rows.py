@@ -37,6 +37,8 @@ def guess_the_dims(holder: nn.Module, arguments: Tree) -> list[Dims]:
         raise Unsplittable(ONE_ROW)
     if not guesses:
         raise Unsplittable("gets tensors that have no dimension for the rows in common")
+    if count_rows(tensors, guesses[0]) in arguments.lengths_of_lists():
+        raise Unsplittable("gets a list that may have an entry for each row. Pass a tensor in its place")
     return list(dict.fromkeys(guesses))
 
 

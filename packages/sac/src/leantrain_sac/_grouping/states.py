@@ -1,5 +1,6 @@
 """Remember what a forward pass depends on beside its arguments, so that it can run again in the same way."""
 
+import pickle
 import random
 import sys
 from collections import OrderedDict
@@ -23,6 +24,10 @@ class RandomStates:
         self._numpy = sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
         generators = {torch.default_generator, *map(default_generator, devices)}
         self._torch = list(map(RandomState.of, generators))
+
+    def are_unchanged_outside_torch(self) -> bool:
+        now = RandomStates(())
+        return pickle.dumps((now._python, now._numpy)) == pickle.dumps((self._python, self._numpy))
 
     def restore(self) -> None:
         random.setstate(self._python)

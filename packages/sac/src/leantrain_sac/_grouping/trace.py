@@ -37,15 +37,20 @@ class RowTrace(_compat.UnguardedDispatchMode):
     Args:
         keeps_kernels: attention keeps its dropout, as it must where its memory is of interest.
         crowds_experts: all tokens go to the same experts, which shows whether those have a capacity.
+        coin: what a single random number comes out as. The code may branch on it.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], *, keeps_kernels: bool, crowds_experts: bool) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], *, keeps_kernels: bool, crowds_experts: bool, coin: float = 0.5
+    ) -> None:
         super().__init__()
         self.made: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
         self.largest = dict.fromkeys(Source, 0)
         self.peak = 0  # This leaves out what follows from the weights alone.
         self.flops = 0
         self.is_random = False
+        self.tosses_a_coin = False
+        self._coin = coin
         self.choices: list[int] = []  # Each router has picked so many.
         self._given = {tensor.untyped_storage() for tensor in inputs}
         self._alive = StorageCounter(inputs[0].device)
@@ -117,6 +122,9 @@ class RowTrace(_compat.UnguardedDispatchMode):
         rate = "p" if traits.op is aten.native_dropout.default else "dropout_p"
         if rate not in traits.arguments:
             drawn = traits.op(*args, **kwargs)
+            if drawn.numel() == 1 and drawn.is_floating_point() and "bernoulli" not in traits.name:
+                self.tosses_a_coin = True
+                return drawn.fill_(self._coin)
             # Dropout then keeps everything, and so does a test of a uniform number against a small rate.
             return drawn.fill_(1 if "bernoulli" in traits.name else 0.5 if drawn.is_floating_point() else 0)
         if self._keeps_kernels:

@@ -60,6 +60,22 @@ class Tree:
 
         self.skeleton = _map_leaves(take, item)
 
+    def lengths_of_lists(self) -> set[int]:
+        """Return the lengths of the lists and tuples inside the arguments that this tree holds."""
+        args, kwargs = self.skeleton
+        parts = [*args, *kwargs.values()]
+        for part in parts:
+            is_a_record = _is_a_record(part) and not isinstance(part, MutableMapping)
+            inside = vars(part) if is_a_record else part
+            parts += (
+                inside.values()
+                if isinstance(inside, MutableMapping)
+                else inside
+                if isinstance(inside, list | tuple)
+                else ()
+            )
+        return {len(part) for part in parts if isinstance(part, list | tuple)}
+
     def outline(self) -> str:
         """Describe the containers and their flags. Numbers, such as a count of tokens, are left out."""
         return repr(_map_leaves(lambda leaf: 0 if type(leaf) in (int, float) else leaf, self.skeleton))
@@ -68,6 +84,11 @@ class Tree:
 def filled(skeleton: object, tensors: Sequence[Tensor]) -> Any:
     """Return new containers with these tensors in their slots."""
     return _map_leaves(lambda leaf: tensors[leaf.index] if isinstance(leaf, _Slot) else leaf, skeleton)
+
+
+def _is_a_record(item: object) -> bool:
+    has_fields = isinstance(item, SimpleNamespace) or dataclasses.is_dataclass(type(item))
+    return has_fields and hasattr(item, "__dict__") and not isinstance(item, _Slot)
 
 
 def _map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
@@ -80,8 +101,7 @@ def _map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
         for key, part in item.items():
             mapping[key] = _map_leaves(function, part)
         return mapping
-    is_a_record = isinstance(item, SimpleNamespace) or dataclasses.is_dataclass(type(item))
-    if is_a_record and hasattr(item, "__dict__") and not isinstance(item, _Slot):
+    if _is_a_record(item):
         record = copy.copy(item)
         vars(record).update(_map_leaves(function, vars(item)))
         return record

@@ -79,7 +79,7 @@ def trial(call: HolderCall, *, with_hooks: bool) -> Iterator[None]:
         state.update(dict.fromkeys(state.keys() & SWITCHES))
         for table in _compat.hook_tables(state):
             for key, hook in list(table.items()):
-                home = _home_of(hook)
+                home = home_of(hook)
                 if home.startswith("torch.distributed") or not (
                     with_hooks or home.startswith("transformers.")
                 ):
@@ -159,7 +159,7 @@ class _StandIns:
         return self._values[shape, dtype]
 
 
-def _home_of(hook: object) -> str:
+def home_of(hook: object) -> str:
     return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 

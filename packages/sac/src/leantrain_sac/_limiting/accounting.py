@@ -1,7 +1,9 @@
 """Hold what a run has taken against its budget: refuse what cannot fit, and warn of what went over."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from .._blocks.block import warn
 from .._budget.errors import (
@@ -12,7 +14,7 @@ from .._budget.errors import (
     advice_for_a_model,
     describe,
 )
-from .._budget.estimate import ModelFacts
+from .._budget.estimate import ModelFacts, guess_the_peak
 from .._budget.options import peak_with
 from .._memory.peak import Interval
 from .._memory.persistent import PersistentMemory
@@ -40,18 +42,23 @@ class Accounting:
         self.history = History()
         self.is_profile_due = False
 
-    def check_the_optimizers_step(self) -> None:
+    def check_the_optimizers_step(self, inputs: Sequence[Tensor]) -> None:
         """Raise if weights, gradients and the optimizer alone exceed the budget."""
         if (
             self.budget.is_strict
             and (least := sum((contents := self._in_the_optimizers_step()).values())) > self.budget.size
         ):
+            # Nothing has run yet, so a budget that is to work for these inputs has to be a generous one.
+            guesses = [
+                guess_the_peak(self.facts, each) for each in inputs if each.ndim and not each.is_nested
+            ]
+            enough = least + max(guesses, default=0)
             raise BudgetError(
                 f"A budget of {format_bytes(self.budget.size)} is too small for any batch. The run needs at "
                 "least "
-                f"{format_least(least)}: {describe(contents)}. "
-                f"{self._advice(contents, self._for_the_model())}",
-                least,
+                f"{format_least(least)}: {describe(contents)}. With this batch, {format_least(enough)} "
+                f"should do. {self._advice(contents, self._for_the_model())}",
+                enough,
             )
 
     def note_the_optimizers_step(self) -> None:

@@ -410,7 +410,7 @@ class BudgetController:
         # Only an accelerator raises when it is full. And with other ranks, a second forward pass could hang.
         self._buffers = Buffers(model) if is_accelerator(used[0]) and not has_other_ranks() else None
         for budget in self.devices.values():
-            budget.search(model, trains=trains)
+            budget.search(model, batch, trains=trains)
 
 
 def _devices_of(

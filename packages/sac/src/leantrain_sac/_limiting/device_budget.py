@@ -79,7 +79,7 @@ class DeviceBudget:
         is_recent = time.monotonic() < memory.next_search and (self._is_ready_to_train or not trains)
         return bool(steps.passes) or (is_recent and memory.is_unchanged())
 
-    def search(self, model: nn.Module, *, trains: bool, on_suspicion: bool = False) -> None:
+    def search(self, model: nn.Module, batch: Batch, *, trains: bool, on_suspicion: bool = False) -> None:
         """Count the tensors that outlast a step, and raise if those leave no room for any batch."""
         accounting = self.accounting
         memory = accounting.memory
@@ -92,7 +92,7 @@ class DeviceBudget:
         if memory.collect_if_short(accounting.budget.size):
             memory.search(model, min(levels, default=None))
         if trains:
-            accounting.check_the_optimizers_step()
+            accounting.check_the_optimizers_step(batch.tensors)
         self.steps.drift.after_a_search(
             was_in_vain=on_suspicion and abs(memory.level() - before) < memory.gauge.noise
         )
@@ -108,7 +108,7 @@ class DeviceBudget:
             return forward()
         peak = self._evaluations.predict(batch)
         if self.steps.drift.suspects_gathered_tensors(peak, accounting.memory.level()):
-            self.search(model(), trains=False, on_suspicion=True)
+            self.search(model(), batch, trains=False, on_suspicion=True)
             peak = self._evaluations.predict(batch)
         return forward() if peak <= accounting.budget.size else self._evaluations.track(forward, batch)
 
@@ -132,7 +132,7 @@ class DeviceBudget:
             accounting.budget.refresh()
         self._decide(current, waiting)
         if steps.drift.suspects_new_tensors(current):
-            self.search(model(), trains=True, on_suspicion=True)
+            self.search(model(), batch, trains=True, on_suspicion=True)
             self._decide(current, waiting)
         if is_a_retry:
             current.is_a_retry = True

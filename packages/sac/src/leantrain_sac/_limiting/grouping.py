@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._budget.estimate import Estimate
+from .._budget.estimate import Estimate, guess_the_peak
 from .._budget.groups import WORTH_A_CHANGE, GroupModel
 from .._budget.options import Offloading, RunsOfBlocks, Tiles, chunk_within, peak_with
 from .._budget.profile import RECOMPUTE_ALL, Shapes
@@ -30,7 +30,6 @@ _COPIES_OF_THE_OUTPUTS = 3  # These are the outputs, their gradients, and one mo
 _ERROR = 0.05  # A prediction from one row is about so far off.
 _LOOSEST_BOUND = 1.6  # A bound from a row's forward pass is at most so many times the peak.
 _FEWEST_HIDDEN_STATES = 6  # No setting runs a batch in fewer copies of a block's input.
-_FIRST_LAYERS = 8  # A model's first layers may make its hidden states so many times as large as its input.
 _CHUNKS = 8  # A chunk of logits takes at most one part in so many of the room.
 _BETWEEN_BLOCKS = (Offloading, RunsOfBlocks)  # The second adds one more forward pass.
 _MOST_STEPS = 16  # So many are remembered of each family.
@@ -38,6 +37,7 @@ _MOST_STEPS = 16  # So many are remembered of each family.
 
 class _MeasuredStep(NamedTuple):
     shapes: Shapes
+    gradients: int  # These existed when it began, and so also lay beside its loss.
     beside: int  # The whole batch held so much while its groups ran again, apart from gradients.
     excess: float  # A group took so many times its prediction.
 
@@ -52,7 +52,10 @@ class RowGrouper:
 
     def has_measured(self, request: Request) -> bool:
         """Tell whether a batch that was no smaller has been measured in groups."""
-        return any(growth(request.shapes, step.shapes) == 1 for step in self._steps.get(request.family, ()))
+        steps = self._steps.get(request.family, ())
+        return any(
+            step.gradients >= request.gradients and growth(request.shapes, step.shapes) == 1 for step in steps
+        )
 
     def is_worth_a_look(self, current: ForwardPass, inputs: list[Tensor]) -> bool:
         """Tell from a holder's inputs alone whether groups could be of use."""
@@ -68,7 +71,9 @@ class RowGrouper:
         else:
             # A profile of a smaller batch may tell that recomputing suffices.
             is_worth = (
-                max(decision.likely_peaks) if decision.likely_peaks else self._guess_the_peak(main)
+                max(decision.likely_peaks)
+                if decision.likely_peaks
+                else guess_the_peak(self._accounting.facts, main)
             ) > room
         current.has_untried_groups |= not is_worth and len(main) > 1
         return is_worth
@@ -148,7 +153,7 @@ class RowGrouper:
                 excess = max(excess, taken / (current.grouped[index].predicted or math.inf))
         if current.replays:
             self._steps[current.request.family].appendleft(
-                _MeasuredStep(current.request.shapes, beside, excess)
+                _MeasuredStep(current.request.shapes, current.request.gradients, beside, excess)
             )
 
     def went_over(self, current: ForwardPass, peak: int) -> None:
@@ -168,17 +173,6 @@ class RowGrouper:
         return current.is_a_retry or _size_of(current) >= self._too_large.get(
             current.request.family, math.inf
         )
-
-    def _guess_the_peak(self, main: Tensor) -> int:
-        """Guess generously what a batch with this largest input takes, with every block recomputed."""
-        facts = self._accounting.facts
-        tokens = main.numel()
-        if main.is_floating_point():
-            tokens = max(_FIRST_LAYERS * tokens // facts.width, math.prod(main.shape[:-1]) * (main.ndim <= 3))
-        shape = (len(main), tokens // max(1, len(main)), facts.width)
-        estimate = Estimate.of(facts, shape, math.prod(shape) * facts.itemsize)
-        # A GPU that runs out of memory in eager attention gets a second try, but a host kills the process.
-        return estimate.peak() + (estimate.scores() if facts.device.type == "cpu" else 0)
 
     def _passes_without_groups(
         self, current: ForwardPass, splitter: Splitter, model: GroupModel

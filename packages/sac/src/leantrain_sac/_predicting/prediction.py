@@ -116,6 +116,12 @@ def predict_peak(
     """
     if (target := device_to_predict_for(model, device)) is None:
         raise ValueError("predict_peak takes a model on the meta device. measure_peak measures a real one.")
-    with predicting(model, target) as meter, meter.running():
-        step()
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    try:
+        with predicting(model, target) as meter, meter.running():
+            step()
+    finally:
+        # A later prediction would take these for gradients that every step finds.
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
     return meter.intervals[0].peak

@@ -9,7 +9,7 @@ import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -157,11 +157,20 @@ def _check_the_numbers(
 
 def leaves_behind(tensors: Sequence[Tensor]) -> set[Tensor]:
     """Return the tensors in which a backward from these would end."""
+    return {
+        node.variable
+        for node in nodes_behind([each.grad_fn for each in tensors])
+        if hasattr(node, "variable")
+    }
+
+
+def nodes_behind(nodes: Sequence[Any]) -> set[Any]:
+    """Return these nodes of autograd, and all that a backward from them would reach."""
     seen = set()
-    pending = [tensor.grad_fn for tensor in tensors]
+    pending = list(nodes)
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return seen
