@@ -34,7 +34,7 @@ def packed_batch(rows, length):
     return {"input_ids": ids, "position_ids": positions, "labels": ids}
 
 
-@pytest.mark.repeat(when=lambda compiled: not compiled)
+@pytest.mark.repeat(when=lambda compiled: compiled)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_each_group_skips_its_padding(compiled):
     def run(model, batch):

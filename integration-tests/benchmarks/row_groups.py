@@ -107,7 +107,7 @@ def beside_checkpointing(name, make, step, rows, rounds):
 
 
 def with_ten_times_the_rows(name, make, step, rows, length):
-    """Ask for far too little, so that each group is as small as it can be and only the rest grows."""
+    """The budget is five hidden states of the whole batch, of which its outputs and their gradients take most."""
     peaks = []
     for count in (rows, 10 * rows):
         model = make().to(DEVICE).train()
@@ -179,28 +179,22 @@ def under_sentence_transformers(pairs, mini_batch, steps):
     }
     data = datasets.Dataset.from_dict(columns)
     times = []
-    peaks = {"cached": train(None, 2, True)}
-    peaks["ours"] = train(peaks["cached"], 2, True)
-    results = {"cached": [], "ours": []}
-    for name in ("cached", "ours", "ours", "cached"):
-        train(peaks["cached"] if name == "ours" else None, steps, False)
-        results[name].append(list(times))
     print("\n| | MiB above the weights | first step, s | later steps, s |\n| --- | --- | --- | --- |")
-    titles = {
-        "cached": f"cached loss, mini-batches of {mini_batch}",
-        "ours": "plain loss with `limit_memory`",
-    }
-    for name, runs in results.items():
-        first = statistics.median(run[0] for run in runs)
-        later = statistics.median(each for run in runs for each in run[1:])
-        print(f"| {titles[name]} | {peaks[name] / MIB:.0f} | {first:.1f} | {later:.2f} |", flush=True)
+    budget = None
+    for title in (f"cached loss, mini-batches of {mini_batch}", "plain loss with `limit_memory`"):
+        peak = train(budget, 2, True)  # The optimizer has its state from the second step.
+        train(budget, steps, False)
+        first, *later = times
+        spread = f"{statistics.median(later):.1f} ({min(later):.1f} to {max(later):.1f})"
+        print(f"| {title} | {peak / MIB:.0f} | {first:.1f} | {spread} |", flush=True)
+        budget = peak
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parts = ("checkpointing", "rows", "cached")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--mini-batch", type=int, default=32, help="of the cached loss")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()

@@ -37,6 +37,8 @@ class GroupModel:
         self.rows = rows
         self._blocks = blocks
         self._model = model
+        # Each group makes a weight's gradient before that is added to the sum.
+        self.fixed = row.fixed + min(model.largest_gradient, model.block_weights // 2)
         self._temporaries = 2 * row.largest + 2 * max(call.input for call in row.calls)
 
     def fastest(self, room: float, *, most_rows: int | None = None) -> Groups:
@@ -58,12 +60,9 @@ class GroupModel:
 
     def peak(self, groups: Groups) -> int:
         """Predict what a group takes at most. No credit is given for more than recomputing."""
-        policies = groups.policies or ()
-        recomputed = [call for call in self.row.calls if policies[call.block] is not None]
-        kept = sum(call.saved for call in self.row.calls if policies[call.block] is None)
-        inputs = sum(call.input for call in recomputed)
-        inside = inputs + max(kept, max((call.saved for call in recomputed), default=0))
-        return self._fixed() + groups.rows * (self.row.outside + inside + self._temporaries)
+        # An embedding's gradient may be far larger than a block's, but comes when the blocks have freed all.
+        at_the_end = self.row.fixed + self._model.largest_gradient
+        return max(self.fixed + groups.rows * self._for_each_row(groups.policies or ()), at_the_end)
 
     def added_passes(self, groups: Groups) -> float:
         """Predict the time that groups add to plain autograd's, in forward passes."""
@@ -98,9 +97,12 @@ class GroupModel:
         whole = Estimate.of(self._model, (self.rows * row.shape[0], *row.shape[1:]), 0)
         return self.estimate(1, self._model.gradients + 2 * self.rows * row.kept)._replace(loss=whole.loss)
 
-    def _fixed(self) -> int:
-        # Each group makes a weight's gradient before that is added to the sum.
-        return self.row.fixed + self._model.largest_gradient
+    def _for_each_row(self, policies: tuple[Policy | None, ...]) -> int:
+        recomputed = [call for call in self.row.calls if policies[call.block] is not None]
+        kept = sum(call.saved for call in self.row.calls if policies[call.block] is None)
+        inputs = sum(call.input for call in recomputed)
+        inside = inputs + max(kept, max((call.saved for call in recomputed), default=0))
+        return self.row.outside + inside + self._temporaries
 
     def _largest(self, room: float, recomputed: int, most_rows: int | None) -> Groups:
         """Return the largest groups that fit if so many of the first blocks are recomputed."""
@@ -108,7 +110,7 @@ class GroupModel:
             1, tuple(RECOMPUTE_ALL if index < recomputed else None for index in range(self._blocks))
         )
         fitting = min(
-            (room - self._fixed()) / (self.peak(groups) - self._fixed()), most_rows or -(-self.rows // 2)
+            (room - self.fixed) / self._for_each_row(groups.policies or ()), most_rows or -(-self.rows // 2)
         )
         if fitting < 1:
             return groups._replace(rows=0)

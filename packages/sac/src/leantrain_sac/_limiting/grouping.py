@@ -238,9 +238,8 @@ class RowGrouper:
     def _room_for_a_group(self, current: ForwardPass, model: GroupModel) -> float:
         step, _ = self._nearest(current.request)
         room = self._room(current) - self._accounting.memory.gradients - self._beside(current, model)
-        if current.is_a_retry:
-            return room * _SHARE_AT_FIRST / 2
-        return room * _SHARE_AT_FIRST if step is None else room * _SHARE / step.excess
+        share = _SHARE_AT_FIRST if step is None else _SHARE / step.excess
+        return model.fixed + (room - model.fixed) * (_SHARE_AT_FIRST / 2 if current.is_a_retry else share)
 
 
 def _size_of(current: ForwardPass) -> int:
