@@ -107,7 +107,7 @@ def beside_checkpointing(name, make, step, rows, rounds):
 
 
 def with_ten_times_the_rows(name, make, step, rows, length):
-    """The budget is five hidden states of the whole batch, of which its outputs and their gradients take most."""
+    """The budget is five hidden states of the batch. Its outputs and their gradients take most of that."""
     peaks = []
     for count in (rows, 10 * rows):
         model = make().to(DEVICE).train()
