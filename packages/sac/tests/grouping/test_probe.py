@@ -121,6 +121,22 @@ def test_a_list_for_the_rows_and_a_flag_that_is_set_later():
         torch.testing.assert_close(model(x), expected.flip(0))
 
 
+def test_a_batch_that_fails_only_in_groups_runs_whole():
+    class Model(nn.Sequential):
+        def forward(self, x, images, has_an_image):
+            assert has_an_image.sum() == len(images)
+            return super().forward(x.index_put((has_an_image,), images))
+
+    model, x = Model(Lambda(torch.matmul), Lambda(torch.matmul)), torch.randn(4, 3, 16)
+    # The first two rows have one image each, as the probe sees, but the third has both of the others.
+    batch = x, torch.randn(4, 16), torch.arange(3) < torch.tensor([[1], [1], [2], [0]])
+    expected = model(*batch)
+    in_groups(model, model, 1)
+    torch.testing.assert_close(model(*batch), expected)
+    with pytest.warns(PolicyWarning, match="fails in groups"):
+        model(*batch)
+
+
 def test_the_gradient_of_an_inner_output_is_refused_and_never_partial():
     model = transformers.BertModel(transformers.BertConfig(**SMALL, vocab_size=50), False)
     in_groups(model, model.encoder.layer, 2)

@@ -222,14 +222,18 @@ class Splitter:
         random = RandomStates(self.call.devices)
         try:
             return grouped.run(self.call, [*self._args, *self._kwargs.values()])
-        except Unsplittable as reason:
-            if _compat.fsdp_units_in(self.call.module):  # The other ranks would not run it again.
-                raise RuntimeError(
-                    f"{self._holder.name} {reason}, so it cannot run in groups of rows."
-                ) from None
-            self._refuse(str(reason))
+        except Exception as error:
+            # The other ranks would not run it again, and the whole batch would need even more memory.
+            is_full = isinstance(error, torch.OutOfMemoryError) or hasattr(error, "smallest")
+            if is_full or _compat.fsdp_units_in(self.call.module):
+                raise
+            reason = (
+                str(error) if isinstance(error, Unsplittable) else f"fails in groups, with {error!r:.120}"
+            )
         random.restore()
-        return self.call.forward(*self._args, **self._kwargs)
+        outputs = self.call.forward(*self._args, **self._kwargs)
+        self._refuse(reason)  # Only now is it clear that the groups were to blame.
+        return outputs
 
     def _by_the_first_guess_that_works(self, trial: Callable[[HolderCall, Dims], _Result]) -> _Result | None:
         reasons = []
