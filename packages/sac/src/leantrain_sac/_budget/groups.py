@@ -20,6 +20,7 @@ _HOST_FLOPS = {False: 5e7, True: 1e11}
 _WEIGHT_TOKENS = {False: 32, True: 256}
 _HOST_TIME_UNDER_A_POLICY = 3
 WORTH_A_CHANGE = 0.25  # Groups must save so many forward passes to replace other options that fit.
+_CLEAR_GAIN = 1.5  # Blocks inside a group are recomputed by choice only if that is so many times as fast.
 _PASSES = 4  # These are two forward passes, and a backward that takes as long as both.
 # A few additions in 16 bits lose next to nothing. For more, sums in fp32 may take this share of the room.
 _MOST_16_BIT_SUMS = 4
@@ -49,7 +50,7 @@ class GroupModel:
                 self._largest(room - in_fp32 * extra, count, most_rows) for count in range(self._blocks + 1)
             ]
             fitting = [each for each in offers if each.rows >= (most_rows or 1)]
-            best = min(fitting, key=self.added_passes, default=self.leanest(most_rows or 1))
+            best = min(fitting, key=self._cautious_time, default=self.leanest(most_rows or 1))
             if not in_fp32 or best.count_for(self.rows) > _MOST_16_BIT_SUMS:
                 return best._replace(sums_in_fp32=in_fp32)
         return best
@@ -96,6 +97,10 @@ class GroupModel:
         row = self.row
         whole = Estimate.of(self._model, (self.rows * row.shape[0], *row.shape[1:]), 0)
         return self.estimate(1, self._model.gradients + 2 * self.rows * row.kept)._replace(loss=whole.loss)
+
+    def _cautious_time(self, groups: Groups) -> float:
+        """The FLOPs of recomputing are certain, and the host's time that larger groups save is a guess."""
+        return (_PASSES - 1 + self.added_passes(groups)) * (_CLEAR_GAIN if any(groups.policies or ()) else 1)
 
     def _for_each_row(self, policies: tuple[Policy | None, ...]) -> int:
         recomputed = [call for call in self.row.calls if policies[call.block] is not None]

@@ -192,7 +192,7 @@ class RowGrouper:
             return 1
         if model.rows * model.row.calls[0].input * _FEWEST_HIDDEN_STATES > room:
             return None
-        whole = self._in_tiles(splitter, model, model.rows, gradients)
+        whole = self._in_tiles(current, splitter, model, model.rows, gradients)
         for passes, options in enumerate((_BETWEEN_BLOCKS[:1], _BETWEEN_BLOCKS), 1):
             if (1 + _ERROR) * peak_with(whole, options) <= room:
                 return passes
@@ -206,13 +206,17 @@ class RowGrouper:
         kept = 2 * model.rows * model.row.kept
         if self._are_needed(current) or gradients + kept + model.peak(groups) <= self._room(current):
             return True
-        whole = self._in_tiles(splitter, model, model.rows, current.request.gradients)
-        row = self._in_tiles(splitter, model, 1, gradients)
+        whole = self._in_tiles(current, splitter, model, model.rows, current.request.gradients)
+        row = self._in_tiles(current, splitter, model, 1, gradients)
         return kept + peak_with(row, _BETWEEN_BLOCKS) < peak_with(whole, _BETWEEN_BLOCKS)
 
-    def _in_tiles(self, splitter: Splitter, model: GroupModel, rows: int, gradients: int) -> Estimate:
+    def _in_tiles(
+        self, current: ForwardPass, splitter: Splitter, model: GroupModel, rows: int, gradients: int
+    ) -> Estimate:
         facts = self._accounting.facts
-        if not Tiles(facts).pays(whole := model.estimate(rows, gradients)):
+        row = model.estimate(1)
+        has_room_for_a_trial = row.inputs + 2 * _FEWEST_HIDDEN_STATES * row.hidden <= self._room(current)
+        if not Tiles(facts).pays(whole := model.estimate(rows, gradients)) or not has_room_for_a_trial:
             return whole
         tiled = model.estimate(rows, gradients, splitter.peak_of_a_row(Policy(tiles=TILES)))
         return tiled._replace(working=tiled.working + facts.block_weights)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -59,7 +59,6 @@ def _attention(
     is_fused &= is_cuda or device.type != available_accelerator() or _has_fused_attention(device)
     if mask is not None and mask.dtype == torch.bool:
         mask = query.new_empty(mask.shape)  # Every kernel takes a mask that is added to the scores.
-    result: Tensor
     if query.ndim != 4 or not is_fused:
         options = {"enable_gqa": True} if enable_gqa else {}
         result = _compat.MATH_ATTENTION(query, key, value, mask, dropout, is_causal, scale=scale, **options)[
@@ -74,7 +73,7 @@ def _attention(
         result = _compat.EFFICIENT_ATTENTION(query, key, value, mask, True, dropout, is_causal, scale=scale)[
             0
         ]
-    return result
+    return cast(Tensor, result)
 
 
 @functools.cache
