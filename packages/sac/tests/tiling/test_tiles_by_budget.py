@@ -58,11 +58,13 @@ def test_the_smallest_plan_needs_no_more_than_tiles_by_hand_that_keep_attention(
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_plan_goes_far_below_the_floor(compiled, tmp_path):
     model, blocks = narrow_head()
+    # Its rows meet, so groups of them cannot take the tiles' place.
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: args[0].roll(1, 0))
     runs = []
 
     def step():
         runs.append(None)
-        on_hidden_states(model, (1, 1024)).backward()
+        on_hidden_states(model, (16, 64)).backward()
 
     def peak_and_gradients():
         model.zero_grad()

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -34,6 +34,11 @@ def compilation_suspended() -> Iterator[None]:
         context = replaced(eval_frame, switch, lambda callback: None)
     with context:
         yield
+
+
+def compiled_code_suspended() -> AbstractContextManager[None]:
+    """Do the same without importing the compiler. Until that has happened, nothing is compiled."""
+    return compilation_suspended() if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def graphs_compiled() -> int:

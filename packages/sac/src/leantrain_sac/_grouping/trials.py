@@ -3,11 +3,10 @@
 import contextvars
 import functools
 import inspect
-import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -100,8 +99,7 @@ def trial(call: HolderCall, *, with_hooks: bool) -> Iterator[None]:
         # autocast would keep its copies of the twins until the user's step ends.
         contexts.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        is_compiling = "torch._dynamo" in sys.modules
-        contexts.enter_context(_compat.compilation_suspended() if is_compiling else nullcontext())
+        contexts.enter_context(_compat.compiled_code_suspended())
         for block in call.blocks:
             set_tiles(block, 0)
         try:

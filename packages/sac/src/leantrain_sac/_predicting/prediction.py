@@ -50,8 +50,7 @@ def predicting(model: nn.Module, device: torch.device) -> Iterator[MetaMeter]:
     meter = MetaMeter(device)
     with ExitStack() as contexts:
         contexts.enter_context(announced(meter))
-        if "torch._dynamo" in sys.modules:
-            contexts.enter_context(_compat.compilation_suspended())
+        contexts.enter_context(_compat.compiled_code_suspended())
         if device.type not in ("cpu", "mps"):
             stream = copy_streams[META] = _PredictedCopies()
             contexts.callback(copy_streams.pop, META)
