@@ -14,7 +14,7 @@ from .._budget.errors import (
     advice_for_a_model,
     describe,
 )
-from .._budget.estimate import ModelFacts, guess_the_peak
+from .._budget.estimate import Estimate, ModelFacts, guess_the_peak
 from .._budget.options import peak_with
 from .._memory.peak import Interval
 from .._memory.persistent import PersistentMemory
@@ -196,10 +196,13 @@ class Accounting:
     def _describe_a_stop(self, current: ForwardPass | tuple[int, ...]) -> tuple[str, int]:
         """A batch that never finished has no measured need, so this gives an estimate."""
         least = self.budget.size * 10 // 9
-        if isinstance(current, ForwardPass) and current.estimate is not None:
-            least = max(
-                least, current.base + self.memory.optimizer.state_to_come + peak_with(current.estimate)
+        if isinstance(current, ForwardPass):
+            # A pass may run out before its first block, and then only its input tells of its tokens.
+            hidden = (*current.shape[:2], self.facts.width)
+            estimate = current.estimate or Estimate.of(
+                self.facts, hidden, math.prod(hidden) * self.facts.itemsize
             )
+            least = max(least, current.base + self.memory.optimizer.state_to_come + peak_with(estimate))
         message = (
             f"{_subject(current)} needs more than the device has, beside {describe(self._lasting())}. "
             f"The budget is {format_bytes(self.budget.size)}, and the batch may need about "
