@@ -22,6 +22,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WIDTH = 1024 if DEVICE.type == "cuda" else 256
 SIZES = {"vocab_size": 2048, "hidden_size": WIDTH, "num_hidden_layers": 4, "num_attention_heads": WIDTH // 64}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT = "the a model trains on rows of text in small groups and keeps what it needs for each step"
 MIB = 2**20
 
 
@@ -152,27 +153,7 @@ def under_sentence_transformers(pairs, mini_batch, steps):
             return measure_peak(trainer.train, DEVICE) if measures else trainer.train()
 
     draw = random.Random(0)
-    words = [
-        "the",
-        "a",
-        "model",
-        "trains",
-        "on",
-        "rows",
-        "of",
-        "text",
-        "in",
-        "small",
-        "groups",
-        "and",
-        "keeps",
-        "what",
-        "it",
-        "needs",
-        "for",
-        "each",
-        "step",
-    ]
+    words = TEXT.split()
     columns = {
         name: [" ".join(draw.choices(words, k=draw.randint(*lengths))) for _ in range(pairs * steps)]
         for name, lengths in (("anchor", (4, 10)), ("positive", (8, 20)))

@@ -3,8 +3,8 @@
 from . import _released
 from ._blocks.apply import apply_policy, remove_policy
 from ._blocks.report import policy_report
-from ._budget.errors import BudgetError
 from ._compiled.partition import partition
+from ._errors import BudgetError
 from ._limiting.api import limit_memory, memory_report
 from ._limiting.report import MemoryReport
 from ._memory.peak import measure_peak

@@ -1,9 +1,9 @@
 """Let the pickles of earlier releases load."""
 
 from ._blocks.block import Attachment, PolicyBlock
-from ._budget.errors import BudgetError
 from ._common.joining import new_joined
 from ._common.old_names import alias
+from ._errors import BudgetError
 from ._limiting.controller import LimitedModel
 from ._limiting.trainers import CallDirectly, ControlledForward
 from ._planning.peak_check import PeakCheck

@@ -200,3 +200,26 @@ def test_the_budget_that_a_refusal_before_any_step_names_works():
     for _ in range(2):  # The second micro-batch finds the first one's gradients.
         model(ids, labels=ids).loss.backward()
     assert memory_report(model).peak <= error.value.smallest
+
+
+def test_a_batch_that_fails_only_in_groups_is_judged_as_a_whole_one():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            if len(x) < 64 and x[0, 0, 0] > 100:
+                raise ValueError("No trial has seen this row.")
+            return super().forward(x)
+
+    def make():
+        layers = (nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)) for _ in range(6))
+        return Model(*layers)
+
+    model, x = make(), torch.randn(64, 64, 16)
+    limit_memory(model, list(model), budget=other_tensors() + 8 * x.nbytes)
+    model(x).sum().backward()
+    assert most_groups(model) > 1
+
+    x[3:] += 200
+    model = make()
+    limit_memory(model, list(model), budget=other_tensors() + 8 * x.nbytes)
+    with pytest.raises(BudgetError, match="fails in groups"):
+        model(x).sum().backward()

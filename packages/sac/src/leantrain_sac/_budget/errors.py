@@ -3,19 +3,12 @@
 import torch
 from torch import nn
 
+from .._errors import BudgetError
 from .._text import format_bytes, format_least
 from .estimate import ModelFacts
 
 # Accelerate, and with it `auto_find_batch_size`, tries a smaller batch after a RuntimeError with these words.
 OUT_OF_MEMORY = "The batch is out of memory."
-
-
-class BudgetError(ValueError, RuntimeError):
-    """The budget is too small. `smallest` is the least one that works, in bytes."""
-
-    def __init__(self, message: str, smallest: int = 0) -> None:
-        super().__init__(message)
-        self.smallest = smallest
 
 
 class DeviceIsFull(BudgetError, torch.OutOfMemoryError):

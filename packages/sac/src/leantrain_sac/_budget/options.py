@@ -319,6 +319,11 @@ def precautions(estimate: Estimate, room: float, options: Iterable[type[Option]]
     return _with_precautions(estimate, room, options)[0]
 
 
+def chunk_for_a_room(room: int, model: ModelFacts) -> int | None:
+    """Return the setting by which a chunked head leaves most of a room free, for want of a profile."""
+    return chunk_within(room // 8, model)
+
+
 def chunk_within(size: int, model: ModelFacts) -> int | None:
     """Return the setting by which a chunked head takes at most so much, in one of few sizes."""
     size = max(SmallerChunks.FEWEST_BYTES, size)

@@ -26,9 +26,8 @@ class Split(NamedTuple):
     inputs: Dims
     outputs: Dims
     is_random: bool
-    inner: tuple[
-        int, ...
-    ]  # Other outputs are computed from these, as from the hidden states of early layers.
+    # Other outputs are computed from these, as from the hidden states of early layers.
+    inner: tuple[int, ...]
 
 
 class _Run(NamedTuple):

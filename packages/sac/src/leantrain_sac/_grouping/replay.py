@@ -116,7 +116,7 @@ class GroupedCall:
         return outputs
 
     def _run_each_group(self, call: HolderCall) -> object:
-        skeletons = []
+        skeleton = None
         for rows in self._rows:
             self._random.append(RandomStates(self._devices))
             inputs = inputs_for(call.arguments.tensors, self._input_dims, rows, self._total)
@@ -124,9 +124,9 @@ class GroupedCall:
                 results = run(self._forward, self._skeleton, inputs)
             if len(self._random) <= self._distinct:
                 self._collect(results.tensors[len(inputs) :], rows)
-            skeletons.append(results.skeleton)
+            skeleton = skeleton or results.skeleton
             del results
-        return skeletons[0]
+        return skeleton
 
     def _collect(self, outputs: list[Tensor], rows: range) -> None:
         if len(rows) == self._total:

@@ -11,10 +11,11 @@ from torch import nn
 from .. import _compat
 from .._blocks.apply import Blocks, list_blocks, remove_policy
 from .._blocks.block import Attachment, attach, controller_of
-from .._budget.errors import BudgetError, check_that_it_holds
+from .._budget.errors import check_that_it_holds
 from .._budget.profile import RECOMPUTE_ALL
 from .._common.blocks import repeated_blocks
 from .._common.joining import join
+from .._errors import BudgetError
 from .._memory.persistent import NO_DEEPSPEED, weights_of
 from .._memory.storages import bytes_on
 from .._text import format_bytes

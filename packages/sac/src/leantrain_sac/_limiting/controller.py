@@ -14,13 +14,12 @@ from torch import nn
 from .. import _compat
 from .._blocks.block import Attachment, PolicyBlock, attach, follow, limit_chunks, warn
 from .._budget.estimate import ModelFacts
-from .._budget.options import chunk_within
+from .._budget.options import chunk_for_a_room
 from .._budget.profile import RECOMPUTE_ALL, tiles_of
 from .._common.device import is_accelerator
 from .._common.joining import leave
 from .._eager.spares import SpareResults
 from .._grouping.holder import GroupedRows, Holder, holders_in, modules_around
-from .._grouping.ranks import most_of_all_ranks
 from .._policy import Policy
 from .._policy.operators import tensors_in
 from .batch import Batch
@@ -31,7 +30,6 @@ from .retry import Buffers, Undo
 from .steps import is_leanest
 from .trainers import control_a_replaced_forward, give_back, take_over
 
-_EVALUATION_CHUNKS = 8  # An evaluation's chunk of logits takes at most one part in so many of the room.
 IN_ONE_GRAPH = (
     "The whole model is compiled, so limit_memory recomputes every block and cannot check the budget. "
     "Compile the blocks one by one instead, as leantrain_compile.compile_model does."
@@ -213,7 +211,7 @@ class BudgetController:
             accounting = device.accounting
             if accounting.facts.usual_chunk_bytes is not None and self._chunk_bytes is None:
                 room = accounting.budget.room(accounting.memory.counted)
-                self._limit_chunks(chunk_within(room // _EVALUATION_CHUNKS, accounting.facts))
+                self._limit_chunks(chunk_for_a_room(room, accounting.facts))
         try:
             self._evaluates = True
             return call()
@@ -293,28 +291,17 @@ class BudgetController:
         assert current is not None
         if holder.indices[0] in current.ungrouped:
             return forward(*args, **kwargs)
-        splitter = None
-        groups = None
-        if device.groups.is_worth_a_look(current, Batch(args, kwargs, {}).tensors):
-            splitter = holder.examine(forward, args, kwargs)
-            groups = device.groups.choose(current, splitter)
-            current.why_not_grouped = holder.why_not() or current.why_not_grouped
-        # A count of 1 says that this holder cannot run in groups, though one inside it might.
-        count = (
-            groups.count_for(splitter.rows) if splitter and groups else int(bool(splitter and holder.refusal))
-        )
-        if (agreed := most_of_all_ranks(holder.module, count)) < 2:
-            if agreed == 0:
-                current.ungrouped.update(holder.indices)
+        choice = device.groups.agree(current, holder, forward, args, kwargs)
+
+        def whole() -> Any:
             device.without_groups(current)
             return forward(*args, **kwargs)
-        splitter = splitter or holder.examine(forward, args, kwargs)
-        if groups is None or agreed > count:
-            groups = device.groups.to_match(current, splitter, agreed)
-        marked = device.groups.note(current, splitter, groups)
+
+        if choice is None:
+            return whole()
         current.first_block = holder.indices[0] if current.first_block is None else current.first_block
-        self._limit_chunks(current.chunk_bytes)
-        outputs = splitter.run(groups, agreed, marked)
+        outputs = device.groups.run(current, choice, whole, self._limit_chunks)
+        current.why_not_grouped = holder.why_not()
         current.follow_the_graph(outputs, device.after_a_graph_is_freed)
         return outputs
 

@@ -51,9 +51,8 @@ class ForwardPass:
         self.chunk_bytes: int | None = None
         self.is_a_retry = False
         self.grouped: list[GroupedHolder] = []
-        self.replays: list[
-            tuple[int, range]
-        ] = []  # Each group has its holder's index, and a tracker's intervals.
+        # Each group has its holder's index, and a tracker's intervals.
+        self.replays: list[tuple[int, range]] = []
         self.ungrouped: set[int] = set()  # It is settled that these blocks get the whole batch.
         self.has_untried_groups = False
         self.why_not_grouped = ""

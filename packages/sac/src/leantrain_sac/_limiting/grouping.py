@@ -10,18 +10,20 @@ from torch import Tensor
 
 from .._budget.estimate import Estimate, guess_the_peak
 from .._budget.groups import WORTH_A_CHANGE, GroupModel
-from .._budget.options import Offloading, RunsOfBlocks, Tiles, chunk_within, peak_with
+from .._budget.options import Offloading, RunsOfBlocks, Tiles, chunk_for_a_room, peak_with
 from .._budget.profile import RECOMPUTE_ALL, Shapes
-from .._grouping.holder import Splitter
+from .._grouping.holder import Holder
+from .._grouping.ranks import most_of_all_ranks
 from .._grouping.replay import Groups
+from .._grouping.splitter import Splitter
 from .._memory.peak import Interval
 from .._memory.tracker import MemoryTracker
 from .._policy import Policy
 from .._tiling.parts import TILES
 from .accounting import Accounting
-from .batch import growth
+from .batch import Batch, growth
 from .forward_pass import ForwardPass, GroupedHolder
-from .profile_cache import Fallback, Request
+from .profile_cache import Decision, Fallback, Request
 
 # A group takes this share of the room that it is predicted to have, and less until a step has been measured.
 _SHARE = 0.9
@@ -30,7 +32,6 @@ _COPIES_OF_THE_OUTPUTS = 3  # These are the outputs, their gradients, and one mo
 _ERROR = 0.05  # A prediction from one row is about so far off.
 _LOOSEST_BOUND = 1.6  # A bound from a row's forward pass is at most so many times the peak.
 _FEWEST_HIDDEN_STATES = 6  # No setting runs a batch in fewer copies of a block's input.
-_CHUNKS = 8  # A chunk of logits takes at most one part in so many of the room.
 _BETWEEN_BLOCKS = (Offloading, RunsOfBlocks)  # The second adds one more forward pass.
 _MOST_STEPS = 16  # So many are remembered of each family.
 
@@ -40,6 +41,12 @@ class _MeasuredStep(NamedTuple):
     gradients: int  # These existed when it began, and so also lay beside its loss.
     beside: int  # The whole batch held so much while its groups ran again, apart from gradients.
     excess: float  # A group took so many times its prediction.
+
+
+class Choice(NamedTuple):
+    splitter: Splitter
+    groups: Groups
+    number: int  # All ranks run so many groups.
 
 
 class RowGrouper:
@@ -57,7 +64,54 @@ class RowGrouper:
             step.gradients >= request.gradients and growth(request.shapes, step.shapes) == 1 for step in steps
         )
 
-    def is_worth_a_look(self, current: ForwardPass, inputs: list[Tensor]) -> bool:
+    def agree(
+        self,
+        current: ForwardPass,
+        holder: Holder,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Choice | None:
+        """Settle with the other ranks whether this call of a holder runs in groups."""
+        splitter = None
+        groups = None
+        count = 0  # A count of 1 says that this holder cannot run in groups, though one inside it might.
+        if self._is_worth_a_look(current, Batch(args, kwargs, {}).tensors):
+            splitter = Splitter(holder, forward, args, kwargs)
+            groups = self._choose(current, splitter)
+            current.why_not_grouped = holder.why_not() or current.why_not_grouped
+            count = groups.count_for(splitter.rows) if groups else int(holder.refusal is not None)
+        agreed = most_of_all_ranks(holder.module, count)
+        if agreed == 0:
+            current.ungrouped.update(holder.indices)
+        if agreed < 2:
+            return None
+        splitter = splitter or Splitter(holder, forward, args, kwargs)
+        if groups is None or agreed > count:
+            groups = self._to_match(current, splitter, agreed)
+        return Choice(splitter, groups, agreed)
+
+    def run(
+        self,
+        current: ForwardPass,
+        choice: Choice,
+        whole: Callable[[], Any],
+        limit_chunks: Callable[[int | None], None],
+    ) -> Any:
+        """Run a holder in groups. If it fails that way, forget them and return what `whole` does."""
+        before = current.request, current.estimate
+
+        def instead() -> Any:
+            current.grouped.pop()
+            current.request, current.estimate = before
+            current.decision = Decision(Fallback.LEANEST)
+            return whole()
+
+        marked = self._note(current, choice.splitter, choice.groups)
+        limit_chunks(current.chunk_bytes)
+        return choice.splitter.run(choice.groups, choice.number, instead, marked)
+
+    def _is_worth_a_look(self, current: ForwardPass, inputs: list[Tensor]) -> bool:
         """Tell from a holder's inputs alone whether groups could be of use."""
         main = max(inputs, key=Tensor.numel, default=None)
         if main is None or main.is_nested or main.ndim == 0:
@@ -78,7 +132,7 @@ class RowGrouper:
         current.has_untried_groups |= not is_worth and len(main) > 1
         return is_worth
 
-    def choose(self, current: ForwardPass, splitter: Splitter) -> Groups | None:
+    def _choose(self, current: ForwardPass, splitter: Splitter) -> Groups | None:
         """Return groups if those are the fastest way to fit."""
         if (model := self._model_of(splitter)) is None:
             return None
@@ -87,18 +141,20 @@ class RowGrouper:
         if passes is None and not self._are_leaner(current, splitter, model, groups):
             current.decision = current.decision._replace(settings=Fallback.LEANEST)
             return None
-        is_slower = passes is not None and passes < model.added_passes(groups) + WORTH_A_CHANGE
-        if not is_slower and (split := splitter.split()) is None:
-            return None
-        # Groups draw other dropout masks than the whole batch would, so those change only if they have to.
-        if is_slower or (passes is not None and split is not None and split.is_random):
-            current.has_untried_groups = True
-            if passes is not None and passes > 1 and not current.is_planned():
-                current.decision = current.decision._replace(settings=Fallback.LEANEST)
-            return None
-        return groups
+        if passes is None:
+            return groups if splitter.split() else None
+        if passes >= model.added_passes(groups) + WORTH_A_CHANGE:
+            if (split := splitter.split()) is None:
+                return None
+            # Groups draw other dropout masks than the whole batch would, so those change only if they must.
+            if not split.is_random:
+                return groups
+        current.has_untried_groups = True
+        if passes > 1 and not current.is_planned():
+            current.decision = current.decision._replace(settings=Fallback.LEANEST)
+        return None
 
-    def to_match(self, current: ForwardPass, splitter: Splitter, count: int) -> Groups:
+    def _to_match(self, current: ForwardPass, splitter: Splitter, count: int) -> Groups:
         """Return the settings for as many groups as another rank has."""
         if splitter.split() is None or (model := self._model_of(splitter)) is None:
             return Groups(splitter.rows, (RECOMPUTE_ALL,) * len(splitter.call.blocks))
@@ -106,7 +162,7 @@ class RowGrouper:
             self._room_for_a_group(current, model), most_rows=math.ceil(splitter.rows / count)
         )
 
-    def note(self, current: ForwardPass, splitter: Splitter, groups: Groups) -> Callable[[], Any]:
+    def _note(self, current: ForwardPass, splitter: Splitter, groups: Groups) -> Callable[[], Any]:
         """Record that a holder runs in groups. Return a context for each one's backward, which marks it."""
         model = self._model_of(splitter) if splitter.split() is not None else None
         grouped = GroupedHolder(groups, groups.count_for(splitter.rows))
@@ -122,8 +178,7 @@ class RowGrouper:
             current.decision = current.decision._replace(
                 settings=Fallback.ESTIMATE, entry=None, peak=peak, held=held
             )
-        current.why_not_grouped = ""
-        current.chunk_bytes = chunk_within(self._room(current) // _CHUNKS, self._accounting.facts)
+        current.chunk_bytes = chunk_for_a_room(self._room(current), self._accounting.facts)
         index = len(current.grouped)
         current.grouped.append(grouped)
         replays = current.replays

@@ -4,11 +4,12 @@ import math
 from typing import NamedTuple
 
 from .._blocks.block import attach, class_name
-from .._budget.errors import BudgetError, plan_refusal
+from .._budget.errors import plan_refusal
 from .._budget.estimate import Estimate
 from .._budget.groups import WORTH_A_CHANGE
-from .._budget.options import chunk_within, precautions
+from .._budget.options import chunk_for_a_room, chunk_within, precautions
 from .._budget.profile import Settings
+from .._errors import BudgetError
 from .._policy import Policy
 from .groups import HolderSearch, RowGroups, planned_groups
 from .plan import BlockPlan, Plan, parameter_count
@@ -16,7 +17,6 @@ from .runner import Runner, gather
 
 _MOST_TRIALS = 3
 _AIM = 0.98  # A correction aims at this share of the budget.
-_CHUNKS = 8  # A chunk of logits takes at most one part in so many of the budget.
 
 
 class _Proposal(NamedTuple):
@@ -94,8 +94,9 @@ class GroupPlanner:
             passes.append(model.added_passes(groups))
             peaks.append(model.peak(groups))
             least = model.rows * model.row.kept // 2
-            settings[-1] = chunk_within(
-                least if room is None else self._budget // _CHUNKS, self._runner.facts
+            facts = self._runner.facts
+            settings[-1] = (
+                chunk_within(least, facts) if room is None else chunk_for_a_room(self._budget, facts)
             )
         own = _Proposal(max(passes), max(peaks), tuple(settings), tuple(entries)) if entries else None
         # The rank that needs most decides for all.

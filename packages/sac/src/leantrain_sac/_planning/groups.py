@@ -1,5 +1,6 @@
 """Let a plan run its batch in groups of rows: find their size by trials, and keep to it afterwards."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from .._budget.groups import GroupModel
 from .._grouping.holder import Holder, holders_in
 from .._grouping.ranks import most_of_all_ranks
 from .._grouping.replay import Groups
+from .._grouping.splitter import Splitter
 from .._memory.objects import torch_objects
 
 
@@ -51,7 +53,7 @@ class PlannedGroups:
         holder = self._find_the_holder()
         if module is not holder.module:  # This is a replica, as DataParallel makes.
             return forward(*args, **kwargs)
-        splitter = holder.examine(forward, args, kwargs)
+        splitter = Splitter(holder, forward, args, kwargs)
         count = (
             self._groups.count_for(splitter.rows)
             if splitter.rows > self._groups.rows and splitter.split()
@@ -62,7 +64,8 @@ class PlannedGroups:
                 f"This batch cannot run in groups of rows, because {reason}. It may exceed its plan's budget."
             )
         count = most_of_all_ranks(module, count)
-        return splitter.run(self._groups, count) if count > 1 else forward(*args, **kwargs)
+        whole = functools.partial(forward, *args, **kwargs)
+        return splitter.run(self._groups, count, whole) if count > 1 else whole()
 
     def _find_the_holder(self) -> Holder:
         """A copy of a model knows no holder yet, but its modules know this object."""
@@ -125,7 +128,7 @@ class HolderSearch:
         self, module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         holder = self._holders[id(module)]
-        splitter = holder.examine(forward, args, kwargs)
+        splitter = Splitter(holder, forward, args, kwargs)
         split = splitter.split()
         row = split and splitter.memory_of_a_row()
         self.is_random |= split is not None and split.is_random
@@ -137,4 +140,5 @@ class HolderSearch:
             # Of several calls, the one with the longest rows decides.
             self.found[holder] = max(model, self.found.get(holder, model), key=lambda each: each.row.flops)
         count = most_of_all_ranks(module, groups.count_for(splitter.rows))
-        return splitter.run(groups, count) if count > 1 else forward(*args, **kwargs)
+        whole = functools.partial(forward, *args, **kwargs)
+        return splitter.run(groups, count, whole) if count > 1 else whole()

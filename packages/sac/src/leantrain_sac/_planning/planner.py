@@ -19,11 +19,12 @@ from .._blocks.block import (
 )
 from .._blocks.trials import trials
 from .._budget.cost_model import CostModel, Filter
-from .._budget.errors import BudgetError, check_that_it_holds, plan_refusal
+from .._budget.errors import check_that_it_holds, plan_refusal
 from .._budget.estimate import Estimate
 from .._budget.options import OPTIONS, precautions
 from .._budget.profile import LOSS, RECOMPUTE_ALL, Profile, Setting, Settings
 from .._compat import is_compiled
+from .._errors import BudgetError
 from .._policy import Policy
 from .._predicting.prediction import device_to_predict_for, predicting, weight_bytes
 from .._text import parse_bytes
