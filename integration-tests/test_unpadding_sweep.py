@@ -3,6 +3,7 @@
 Without `--thorough`, a few of each stand for the rest.
 """
 
+import contextlib
 import copy
 import functools
 import gc
@@ -69,8 +70,11 @@ def outcome(model, batch, *, trains=True, embeds=False, noise=False):
     torch.manual_seed(0)
     batch, embedding = copy.deepcopy(batch), model.get_input_embeddings()
     embedding.neftune_noise_alpha = 5
-    hook = transformers.integrations.neftune.neftune_post_forward_hook if noise else lambda *_: None
-    with embedding.register_forward_hook(hook), torch.set_grad_enabled(trains):
+    hook = transformers.integrations.neftune.neftune_post_forward_hook
+    with (
+        embedding.register_forward_hook(hook) if noise else contextlib.nullcontext(),
+        torch.set_grad_enabled(trains),
+    ):
         if embeds:
             batch["inputs_embeds"] = embedding(batch.pop("input_ids"))
         output = model(**batch)

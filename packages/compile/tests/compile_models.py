@@ -98,3 +98,25 @@ def gemm_flops(work):
     return sum(
         flops for op, flops in counter.get_flop_counts()["Global"].items() if "attention" not in str(op)
     )
+
+
+def answers(prompts=(12, 9), each=3, side="left", longest=6):
+    """As under GRPO: each prompt stands in several rows, padded on that side, before answers of any length."""
+    rows = []
+    for length in prompts:
+        prompt = torch.randint(3, 101, (length,)).tolist()
+        before = [0] * (max(prompts) - length) * (side == "left")
+        rows += [
+            (before + prompt, [3 + index, *torch.randint(3, 101, (longest - 1 - index % longest,)).tolist()])
+            for index in range(each)
+        ]
+    ids = nn.utils.rnn.pad_sequence([torch.tensor(a + b) for a, b in rows], True)
+    labels = nn.utils.rnn.pad_sequence([torch.tensor([-100] * len(a) + b) for a, b in rows], True, -100)
+    batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+
+
+def distinct_tokens(batch):
+    """Count the prefixes that end in a real token."""
+    rows = zip(batch["input_ids"].tolist(), batch["attention_mask"].tolist(), strict=True)
+    return len({(*ids[: end + 1], *real[:end]) for ids, real in rows for end in range(len(ids)) if real[end]})

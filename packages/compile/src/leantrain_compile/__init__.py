@@ -9,6 +9,8 @@ from ._report import CompileReport
 from ._state_dict import clean_state_dict
 from ._toolchain import MissingCompilerError
 from ._unpadding.model import repad_model, unpad_model
+from ._unpadding.report import PaddingReport, padding_report
+from ._unpadding.trainer import repad_trainer, unpad_trainer
 from ._versions import (
     UnsupportedTorchError,
     Version,
@@ -24,6 +26,7 @@ __all__ = [
     "CompileReport",
     "CompileWarning",
     "MissingCompilerError",
+    "PaddingReport",
     "UnsupportedTorchError",
     "Version",
     "capabilities",
@@ -34,8 +37,10 @@ __all__ = [
     "find_blocks",
     "has_capability",
     "load_compile_cache",
+    "padding_report",
     "parse_version",
     "repad_model",
+    "repad_trainer",
     "requires_capability",
     "requires_torch",
     "save_compile_cache",
@@ -43,6 +48,7 @@ __all__ = [
     "torch_at_least",
     "uncompile_model",
     "unpad_model",
+    "unpad_trainer",
 ]
 __version__ = "0.1.0"
 

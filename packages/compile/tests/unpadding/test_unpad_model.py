@@ -126,7 +126,7 @@ def test_what_depends_on_the_padded_shape_still_gets_it(kind, options, rows):
         ("llama", {}, lambda: (b := ragged()) | {"labels": b["input_ids"]}, "predicted from padding"),
         ("llama", {}, lambda: with_first_labels(batch_of("1100111", "11")), "predicted from padding"),
         ("llama", {}, lambda: ragged() | {"use_cache": True}, "asks for a cache"),
-        ("mamba", {}, lambda: batch_of("0000111", "1111111"), "padding reaches the tokens that follow"),
+        ("mamba", {}, lambda: batch_of("1100111", "1111111"), "padding reaches the tokens that follow"),
     ],
 )
 def test_a_batch_whose_loss_would_change_runs_padded_with_a_warning(kind, options, batch, reason):
@@ -204,7 +204,7 @@ def test_a_model_whose_examples_would_meet_leaves_a_batch_of_one_row_to_itself()
 
 
 def test_other_modules_are_refused():
-    with pytest.raises(ValueError, match="causal language model of transformers, got Linear"):
+    with pytest.raises(ValueError, match="or an encoder of transformers, got Linear"):
         unpad_model(torch.nn.Linear(2, 2))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from compile_models import assert_same_step, causal_lm, compiled_copy, tokens
+from compile_models import answers, assert_same_step, causal_lm, compiled_copy, tokens
 from leantrain_compile import unpad_model
 from leantrain_compile._unpadding import kernels
 
@@ -25,11 +25,12 @@ class Operators:
         self.calls = 0
         self.is_like_rocm = False
         self.ignores_the_window = False
+        self.aligns_top_left = False
 
     def forward(self, operator, *arguments, **options):
         self.calls += 1
         given, (out, log_sum, *others) = bind(operator, arguments, options)
-        for rows, weights, _, _, value in self.examples(given):
+        for rows, _, weights, _, _, value in self.examples(given):
             out.flatten(0, -3)[rows] = (weights @ value).transpose(0, 1)
         if self.is_like_rocm:
             log_sum = log_sum.new_zeros(log_sum.shape[0] + 1, *log_sum.shape[1:])
@@ -37,29 +38,33 @@ class Operators:
 
     def backward(self, operator, *arguments, **options):
         given, gradients = bind(operator, arguments, options)
-        for rows, weights, query, key, value in self.examples(given):
+        for rows, keys, weights, query, key, value in self.examples(given):
             upstream = arguments[0].flatten(0, -3)[rows].transpose(0, 1).float()
             of_weights = upstream @ value.mT
             of_scores = (
                 weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True)) * scale_of(given)
             )
             parts = of_scores @ key, of_scores.mT @ query, weights.mT @ upstream
-            for gradient, part in zip(gradients, parts, strict=False):
-                gradient.flatten(0, -3)[rows] = (
+            for gradient, part, span in zip(gradients, parts, (rows, keys, keys), strict=False):
+                gradient.flatten(0, -3)[span] = (
                     part.unflatten(0, (gradient.shape[-2], -1)).sum(1).transpose(0, 1)
                 )
         return gradients
 
     def examples(self, given):
-        bounds = given.get("cum_seq_q", given.get("cu_seqlens_q")).tolist()
-        for rows in map(slice, bounds, bounds[1:]):
-            query, key, value = (given[name].flatten(0, -3)[rows].transpose(0, 1) for name in INPUTS)
+        bounds = (given.get(f"cum_seq_{side}", given.get(f"cu_seqlens_{side}")).tolist() for side in "qk")
+        mask_type = given.get("custom_mask_type", 2 * given.get("is_causal", 0))
+        for rows, keys in zip(*(map(slice, each, each[1:]) for each in bounds), strict=True):
+            pairs = zip(INPUTS, (rows, keys, keys), strict=True)
+            query, key, value = (given[name].flatten(0, -3)[span].transpose(0, 1) for name, span in pairs)
             key, value = (each.repeat_interleave(len(query) // len(key), 0).float() for each in (key, value))
-            is_seen = torch.ones(query.shape[1], query.shape[1], dtype=bool, device=query.device).tril()
+            is_seen = torch.ones(query.shape[1], key.shape[1], dtype=bool, device=query.device)
+            earlier = key.shape[1] - query.shape[1] if mask_type == 2 and not self.aligns_top_left else 0
+            is_seen = is_seen.tril(earlier) if mask_type else is_seen
             if given.get("window_size_left") is not None and not self.ignores_the_window:
-                is_seen = is_seen.triu(-given["window_size_left"])
+                is_seen = is_seen.triu(earlier - given["window_size_left"])
             scores = (query.float() @ key.mT * scale_of(given)).masked_fill(~is_seen, -torch.inf)
-            yield rows, scores.softmax(-1), query.float(), key, value
+            yield rows, keys, scores.softmax(-1), query.float(), key, value
 
 
 INPUTS = "query", "key", "value"
@@ -107,6 +112,7 @@ def operators(monkeypatch):
         ({"is_like_rocm": True}, "eager"),
         ({"seconds": 2}, "nowhere"),
         ({"ignores_the_window": True}, "nowhere"),
+        ({"aligns_top_left": True}, "nowhere"),
     ],
 )
 def test_a_kernel_has_to_be_right_and_faster(operators, trait, verdict):
@@ -129,9 +135,10 @@ def test_a_log_sum_of_another_shape_keeps_the_kernel_out_of_graphs(operators, is
     eager = unpad_model(copy.deepcopy(reference))
     compiled = unpad_model(compiled_copy(reference, whole_model=True))
     for model, calls in ((eager, 1), (compiled, 0 if is_like_rocm else 1)):
-        operators.calls = 0
-        assert_same_step(model, reference, tokens(padded=True))
-        assert operators.calls == calls
+        for batch in (tokens(padded=True), answers()):
+            operators.calls = 0
+            assert_same_step(model, reference, batch)
+            assert operators.calls == calls
 
 
 def test_the_race_waits_for_the_device():

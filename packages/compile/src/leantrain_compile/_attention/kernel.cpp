@@ -105,19 +105,29 @@ struct Tensor {
 struct Call {
   int64_t batch, heads, key_heads, queries, keys, width, parts, threads, scratch_step;
   float* scratch;
-  const int32_t* bounds;  // if the items lie end to end in one row. `queries` is then the longest's length.
+  // If the items lie end to end in one row: their queries' bounds, and then their keys'. `queries` is then the most
+  // that one has.
+  const int32_t* bounds;
   float scale;
   Tensor query, key, value, out, logsumexp, d_out, d_query, d_key, d_value;
 
   // The call for one item of the batch.
   Call only(int64_t item) const {
     Call one = *this;
-    if (bounds) one.queries = one.keys = bounds[item + 1] - bounds[item];
-    for (Tensor* tensor : {&one.query, &one.key, &one.value, &one.out, &one.logsumexp, &one.d_out, &one.d_query,
-                           &one.d_key, &one.d_value})
+    const int32_t* key_bounds = bounds ? bounds + batch + 1 : nullptr;
+    if (bounds) {
+      one.queries = bounds[item + 1] - bounds[item];
+      one.keys = key_bounds[item + 1] - key_bounds[item];
+    }
+    for (Tensor* tensor : {&one.query, &one.out, &one.logsumexp, &one.d_out, &one.d_query})
       tensor->data += bounds ? bounds[item] * tensor->steps[2] : item * tensor->steps[0];
+    for (Tensor* tensor : {&one.key, &one.value, &one.d_key, &one.d_value})
+      tensor->data += bounds ? key_bounds[item] * tensor->steps[2] : item * tensor->steps[0];
     return one;
   }
+
+  // So many keys of one item come before its first query's own.
+  int64_t prefix() const { return bounds ? keys - queries : 0; }
 
   int64_t tiles() const { return (queries + TILE - 1) / TILE; }
 };
@@ -129,7 +139,8 @@ struct Tile {
   const int64_t head, first;
   const int64_t rows = least(TILE, call.queries - first), lanes = (rows + LANES - 1) / LANES * LANES;
   const int64_t width = call.width;
-  const int64_t visible_keys = least(first + rows, call.keys), key_head = head / (call.heads / call.key_heads);
+  const int64_t first_key = call.prefix() + first;  // This is the first query's own.
+  const int64_t visible_keys = least(first_key + rows, call.keys), key_head = head / (call.heads / call.key_heads);
 
   Matrix of(const Tensor& tensor) const { return tensor.at(head, first); }
 
@@ -154,9 +165,9 @@ struct Tile {
 
   void score(Matrix scores, Matrix query, int64_t start, int64_t count) const {
     multiply<false>(scores, call.key.at(key_head, start), query, count, lanes, width);
-    if (start == first)
-      for (int64_t key = 1; key < count; key++)
-        for (int64_t lane = 0; lane < key; lane++) scores(key, lane) = -INFINITY;
+    if (start + count > first_key)
+      for (int64_t key = 0; key < count; key++)
+        for (int64_t lane = 0; lane < start + key - first_key; lane++) scores(key, lane) = -INFINITY;
   }
 
   void forward() {

@@ -1,7 +1,8 @@
 """Build the C++ kernel beside this file, and call it on tensors.
 
 The backward of one key head is divided into *parts*, so that few heads still keep all threads busy.
-With *bounds*, one row holds several examples end to end, and these are where each begins and the last ends.
+With *bounds*, one row holds several examples end to end, and these are where each begins and the last ends:
+first for the queries, and below that for the keys. An example's last query belongs to its last key.
 """
 
 import ctypes
@@ -102,8 +103,8 @@ def run(
         )
     if bounds is not None:
         bounds = bounds.int().contiguous()
-        batch = len(bounds) - 1
-        queries = int(bounds.diff().max())
+        batch = bounds.shape[1] - 1
+        queries = int(bounds[0].diff().max())
     tensors |= {"query": query, "key": key.contiguous(), "value": value.contiguous()}
     scratch = query.new_empty(torch.get_num_threads(), _TILE * (6 * width + 2 * _TILE))
     call = _Call(

@@ -3,7 +3,7 @@
 Dynamo is imported inside the functions: importing it is slow, and patches parts of torch.
 """
 
-from .._common.torch_internals import after_this_backward, define_op, is_in_backward, write_count
+from .._common.torch_internals import after_this_backward, define_op, is_compiled, is_in_backward, write_count
 from .capabilities import CAPABILITIES, SHARES_GRAPHS_BETWEEN_MODULES
 from .dynamo import (
     DynamoLog,
@@ -80,6 +80,7 @@ __all__ = [
     "has_kernel",
     "hooks_of",
     "inductor_has_a_backend",
+    "is_compiled",
     "is_in_backward",
     "is_in_func_transform",
     "is_surely",

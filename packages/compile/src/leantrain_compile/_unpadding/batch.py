@@ -12,6 +12,8 @@ from .._compat import is_in_func_transform, write_count
 from .attention import Examples
 from .inventory import Inventories
 from .layout import Layout
+from .mask_functions import Pattern
+from .sharing import Prefixes
 
 
 class Batch:
@@ -26,30 +28,50 @@ class Batch:
         layout: Layout,
         mask: Tensor | None,
         inventories: Inventories,
+        prefixes: Prefixes | None = None,
         *,
+        has_whole_blocks: bool,
         keeps_outputs: bool = False,
         is_probe: bool = False,
     ) -> None:
-        self.layout = layout
+        self.unshared = layout
         self.mask = mask
         self.inventories = inventories
+        self.prefixes = prefixes
+        self.has_whole_blocks = has_whole_blocks
         self.is_probe = is_probe
         self.has_gradients = torch.is_grad_enabled()
         self.has_skipped = False
+        self.skipped_by_groups = 0  # This counts tokens, if the batch runs a few rows at a time.
         self._keeps_outputs = keeps_outputs
         # Whoever keeps the padded tensors may ask for their gradients, so those have to stay in the graph.
         self._rows = None if keeps_outputs else WeakTensorKeyDictionary()
-        self._examples: dict[int, Examples] = {}
+        self._examples: dict[tuple[Pattern, bool], Examples] = {}
 
-    def examples(self, window: int) -> Examples:
-        if window not in self._examples:
-            self._examples[window] = Examples.of(self.layout, window)
-        return self._examples[window]
+    @property
+    def layout(self) -> Layout:
+        return (self.prefixes and self.prefixes.tree) or self.unshared
+
+    @property
+    def skipped(self) -> int:
+        """Count the places that have not gone through the blocks' MLPs."""
+        return self.layout.slots - self.layout.tokens if self.has_skipped else self.skipped_by_groups
+
+    def examples(self, pattern: Pattern, *, is_for_a_graph: bool) -> Examples:
+        key = pattern, is_for_a_graph
+        if key not in self._examples:
+            self._examples[key] = Examples.of(self.layout, pattern, is_for_a_graph=is_for_a_graph)
+        return self._examples[key]
 
     def of_some_rows(self, rows: range) -> "Batch":
-        mask = None if self.mask is None else self.mask[rows.start : rows.stop]
+        layout = self.unshared.of_some_rows(rows)
         return Batch(
-            self.layout.of_some_rows(rows), mask, self.inventories, keeps_outputs=self._keeps_outputs
+            layout,
+            None if self.mask is None else self.mask[rows.start : rows.stop],
+            self.inventories,
+            self.prefixes and self.prefixes.of_some_rows(rows, layout),
+            has_whole_blocks=self.has_whole_blocks,
+            keeps_outputs=self._keeps_outputs,
         )
 
     def narrow(self, padded: Tensor, *, is_flat: bool) -> Tensor:
@@ -66,8 +88,10 @@ class Batch:
         self._remember(padded, row)
         return padded
 
-    def end(self) -> None:
+    def end(self, *, has_failed: bool = False) -> None:
         self._rows = None
+        if self.prefixes is not None and not has_failed:
+            self.prefixes.end()
 
     def _remember(self, padded: Tensor, row: Tensor) -> Tensor:
         if self._rows is None or row is padded or padded.is_inference():

@@ -12,13 +12,21 @@ import torch
 from torch import Tensor, nn
 
 from .._common.joining import Mixin, join, leave
-from .._compat import after_this_backward, is_in_backward, map_tensors, never_traced
+from .._compat import after_this_backward, is_compiled, is_in_backward, map_tensors, never_traced, tree_leaves
 from .batch import Batch, Recordings
 from .inventory import TESTED, Inventories, code_of
 from .layout import Indices
 from .masks import DeferredMask
-from .signature import Kind, Signature, Tokens, describe_call, leaves_of, map_leaves
-from .trace import mixing_in
+from .signature import (
+    SERVED_MASKS,
+    Signature,
+    Tokens,
+    describe_call,
+    has_a_served_mask,
+    leaves_of,
+    map_leaves,
+)
+from .trace import finding_for, mixing_in
 
 # These tell flash attention where examples end. "sdpa" ignores them, and they would make Dynamo compile
 # again.
@@ -32,6 +40,7 @@ class _Running(threading.local):
     batch: Batch | None = None  # This is set while the backbone runs.
     # This is set while a block runs its parts on the kept tokens, also again in backward.
     indices: Indices | None = None
+    drops_a_cache = False  # The backbone makes no cache, although its caller may expect one.
 
 
 running = _Running()
@@ -45,6 +54,14 @@ class Route:
     parts: dict[str, Signature]  # The keys are paths inside the block.
     others: list[tuple[str, type]]  # These are the modules outside the parts of a block that is not whole.
     uses_parts: bool = False  # A whole block does so only once a mask has come that we cannot serve.
+
+    def traced_in(self, block: nn.Module) -> list[tuple[nn.Module, Signature]]:
+        if self.whole is not None:
+            return [(block, self.whole)]
+        return [(block.get_submodule(path), call) for path, call in self.parts.items()]
+
+    def is_random_in(self, block: nn.Module, inventories: Inventories) -> bool:
+        return any(finding_for(inventories[each], call).is_random for each, call in self.traced_in(block))
 
     def change_in(self, block: nn.Module, inventories: Inventories) -> str | None:
         """Say what has changed in the block since, so that its padding may matter now."""
@@ -175,15 +192,19 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     # A checkpoint around the block calls it again in backward, when only the mask still knows the batch.
     masks = [each for each in (*args, *kwargs.values()) if isinstance(each, DeferredMask)]
     route = block._route
+    others = {name: each for name, each in kwargs.items() if name not in _BOUNDS}
+    if running.batch is not None and (prefixes := running.batch.prefixes) and not prefixes.is_settled:
+        rows, length = running.batch.layout.shape
+        tensors = [each for each in tree_leaves((args, others)) if type(each) in (Tensor, nn.Parameter)]
+        prefixes.settle([each for each in tensors if each.shape[:2] in ((rows, length), (1, length))])
     if route.whole is not None and masks:
         batch = masks[0].batch
-        others = {name: each for name, each in kwargs.items() if name not in _BOUNDS}
         call = describe_call(args, others, batch.layout.shape)
-        if Kind.MASK in leaves_of(call) and mixing_in(batch.inventories[block], call) is None:
-            return _before_a_whole_block(batch, call, args, others)
+        if has_a_served_mask(call) and mixing_in(batch.inventories[block], call) is None:
+            return _before_a_whole_block(batch, call, args, others, is_compiled=is_compiled(block))
     parts_batch = running.batch
     if route.whole is not None and parts_batch is not None:
-        if masks and masks[0].is_untouched and Kind.MASK not in leaves_of(call):
+        if masks and masks[0].is_untouched and not has_a_served_mask(call):
             _fall_back_to_the_parts(block, parts_batch.inventories)
         else:
             parts_batch = None
@@ -206,14 +227,14 @@ def _as_they_are(results: object) -> Any:
 
 
 def _before_a_whole_block(
-    batch: Batch, call: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+    batch: Batch, call: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_compiled: bool
 ) -> tuple[Any, dict[str, Any], _Finish]:
     padded: dict[int, Tensor] = {}  # The keys are the identities of the flat rows.
     recordings = Recordings()
 
     def narrow(description: Signature, item: Any) -> Any:
-        if description is Kind.MASK:
-            return batch.examples(item.window)
+        if description in SERVED_MASKS:
+            return batch.examples(item.pattern, is_for_a_graph=is_compiled)
         if not isinstance(description, Tokens):
             return item
         row = batch.narrow(item, is_flat=description.is_flat)

@@ -15,7 +15,7 @@ class Indices(NamedTuple):
     """Holds what a part needs of a layout. These are tensors alone, so that one graph serves all batches."""
 
     kept: Tensor  # Each token of the row has its place in the flattened batch here.
-    sources: Tensor  # Each place of the batch has its token of the row here. Padding borrows the first.
+    sources: Tensor  # Each place of the batch has its token of the row here. Padding borrows one.
 
 
 @dataclass
@@ -32,23 +32,20 @@ class Layout:
     longest: int
     places: Tensor | None = None  # `Indices.kept` on the host, unless nothing is padded
     leads: int = 0
-    starts_late: bool = False  # A row has padding before its first real token.
     has_holes: bool = False  # A row has padding between two real tokens.
 
     @classmethod
-    def of_mask(cls, real: Tensor, device: torch.device, *, with_leads: bool) -> "Layout":
+    def of_mask(cls, real: Tensor, device: torch.device) -> "Layout":
         shape = (real.shape[0], real.shape[1])
         lengths = real.sum(1)
         has_begun = real.cumsum(1) > 0
         is_lead = ~has_begun & real.roll(-1, 1)
         is_lead[:, -1] = False
         leads = is_lead.flatten().nonzero()[:, 0]
-        starts_late = len(leads) > 0
-        leads = leads if with_leads else leads[:0]
         places = None if real.all() else torch.cat([real.flatten().nonzero()[:, 0], leads])
         bounds = torch.cat([lengths.new_zeros(1), lengths[lengths > 0], torch.ones_like(leads)]).cumsum(0)
         has_holes = bool((has_begun[:, :-1] & ~real[:, :-1] & real[:, 1:]).any())
-        return cls(shape, device, bounds, int(lengths.max()), places, len(leads), starts_late, has_holes)
+        return cls(shape, device, bounds, int(lengths.max()), places, len(leads), has_holes)
 
     @classmethod
     def of_positions(cls, positions: Tensor, shape: tuple[int, int], device: torch.device) -> "Layout":
@@ -81,9 +78,7 @@ class Layout:
             return self.of_bounds(bounds[(bounds >= 0) & (bounds <= shape[0] * shape[1])], shape, self.device)
         real = torch.zeros(self.slots, dtype=torch.bool, device="cpu")
         real[self.places[: self.tokens - self.leads]] = True
-        return self.of_mask(
-            real.view(self.shape)[rows.start : rows.stop], self.device, with_leads=self.leads > 0
-        )
+        return self.of_mask(real.view(self.shape)[rows.start : rows.stop], self.device)
 
     @property
     def slots(self) -> int:
@@ -98,34 +93,49 @@ class Layout:
         """Tell whether a row of the batch holds several examples."""
         return self.places is None and len(self.bounds) > self.shape[0] + 1
 
-    @functools.cached_property
-    def is_skipped(self) -> Tensor:
-        """Mark, on the host and in the batch's shape, the places that are not kept."""
-        assert self.places is not None
-        return (
-            torch.ones(self.slots, dtype=torch.bool, device="cpu")
-            .index_fill_(0, self.places, False)
-            .view(self.shape)
-        )
+    @property
+    def served(self) -> tuple[Tensor, Tensor]:
+        """Return, on the host, the places whose outputs are computed, and the token of the row for each."""
+        tokens = torch.arange(self.tokens, device="cpu")
+        return tokens if self.places is None else self.places, tokens
+
+    @property
+    def lead_places(self) -> Tensor:
+        return self.served[0][self.tokens - self.leads :]
+
+    def is_wrong(self, *, has_exact_leads: bool) -> Tensor:
+        """Mark, on the host and in the batch's shape, the places whose outputs are not the padded batch's."""
+        marks = torch.ones(self.slots, dtype=torch.bool, device="cpu").index_fill_(0, self.served[0], False)
+        return marks.index_fill_(0, self.lead_places, not has_exact_leads).view(self.shape)
 
     @functools.cached_property
     def kept(self) -> Tensor:
         assert self.places is not None
-        return self._sent(self.places)
+        return self.sent(self.places)
 
     @functools.cached_property
     def indices(self) -> Indices:
-        tokens = torch.arange(self.tokens, device=self.device)
-        return Indices(
-            self.kept, tokens.new_zeros(self.slots).index_copy_(0, self.kept, tokens).view(self.shape)
-        )
+        sources = torch.zeros(self.slots, dtype=torch.int64, device="cpu").index_copy_(0, *self.served)
+        sources = sources.view(self.shape)
+        # A hybrid zeroes its padding before a projection and a convolution. So padding on the left borrows
+        # from the row's lead, which was zeroed too. All other padding borrows from the first token.
+        rows = self.lead_places // self.shape[1]
+        columns = self.lead_places % self.shape[1]
+        borrowed = torch.arange(self.shape[1], device="cpu").clamp(min=columns[:, None])
+        sources[rows] = sources[rows].gather(1, borrowed)
+        return Indices(self.kept, self.sent(sources))
 
     @functools.cached_property
     def bounds_on_the_device(self) -> Tensor:
-        return self._sent(self.bounds.int())
+        return self.sent(self.bounds.int())
 
-    def _sent(self, tensor: Tensor) -> Tensor:
+    def sent(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=has_streams(self.device))
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """Put the row's tokens in their places of the flattened batch, between zeros."""
+        zeros = tokens.new_zeros(self.slots, *tokens.shape[1:])
+        return zeros.index_copy_(0, self.kept.to(tokens.device), tokens)
 
     def narrow(self, tensor: Tensor, *, is_flat: bool) -> Tensor:
         """Return the kept tokens of a tensor that is (rows or 1, length, ...), or else flat."""
@@ -146,6 +156,5 @@ class Layout:
             return tensor
         tokens = tensor.squeeze(0) if is_row else tensor
         if self.places is not None:
-            zeros = tokens.new_zeros(self.slots, *tokens.shape[1:])
-            tokens = zeros.index_copy_(0, self.kept.to(tokens.device), tokens)
+            tokens = self.spread(tokens)
         return tokens.unflatten(0, self.shape) if is_row else tokens

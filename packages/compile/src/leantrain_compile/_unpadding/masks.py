@@ -5,7 +5,6 @@ block on the kept tokens does without it. For any other code the mask is built w
 """
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,7 @@ from .._compat import (
     tensor_without_values,
     write_count,
 )
+from .mask_functions import Pattern, pattern_of
 
 if TYPE_CHECKING:
     from .batch import Batch
@@ -31,7 +31,7 @@ class _Deferring(threading.local):
 
 
 deferring = _Deferring()
-_extended: list[Callable[..., Any]] = []
+_extended: set[str] = set()
 
 
 class DeferredMask(Tensor):
@@ -39,14 +39,14 @@ class DeferredMask(Tensor):
 
     __torch_function__ = plain_torch_function
     batch: "Batch"
-    window: int | None  # 0 for a plain causal mask, and None for a kind that we cannot serve
+    pattern: Pattern | None  # This is None for a kind that we cannot serve.
     _build: Callable[..., Any]
     _made: Tensor | None
 
     def as_requested(self) -> Tensor | None:
         """Return what transformers would have made, which is None where plain causal attention will do."""
         if "_made" not in vars(self):
-            self._made = self._values() if self.batch.layout.is_packed else self._build()
+            self._made = self._values() if self.batch.unshared.is_packed else self._build()
         return self._made
 
     @property
@@ -57,7 +57,7 @@ class DeferredMask(Tensor):
 
     def _values(self) -> Tensor:
         if vars(self).get("_made") is None:
-            layout = self.batch.layout
+            layout = self.batch.unshared
             mask = self._build(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
             if layout.is_packed:
                 places = torch.arange(layout.slots, dtype=torch.int32, device=layout.device)
@@ -78,63 +78,49 @@ class DeferredMask(Tensor):
 
 
 def register() -> None:
-    """Put the deferring in front of the masks for "sdpa", where transformers has a registry of them."""
+    """Stand in front of the masks for each kind of attention, where transformers has a registry of them."""
     import transformers
 
-    if not _extended and hasattr(transformers, "AttentionMaskInterface"):
-        _extended.append(_extend(transformers.AttentionMaskInterface()["sdpa"]))
-        transformers.AttentionMaskInterface.register("sdpa", _extended[0])
+    registry = getattr(transformers, "AttentionMaskInterface", dict)()
+    for name, make in list(registry.items()):
+        if name not in _extended:
+            _extended.add(name)
+            registry.register(name, _extend(make, defers=name == "sdpa"))
 
 
-def _extend(sdpa_mask: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(sdpa_mask)
+def _extend(make: Callable[..., Any], *, defers: bool) -> Callable[..., Any]:
+    @functools.wraps(make)
     def mask(*args: Any, **request: object) -> Any:
         if deferring.batch is None or args:
-            return sdpa_mask(*args, **request)
-        return _deferred(deferring.batch, sdpa_mask, request)
+            return make(*args, **request)
+        return _for_a_batch(deferring.batch, make, request, defers=defers)
 
     return mask
 
 
 @never_traced
-def _deferred(batch: "Batch", sdpa_mask: Callable[..., Any], request: dict[str, Any]) -> Any:
+def _for_a_batch(batch: "Batch", make: Callable[..., Any], request: dict[str, Any], *, defers: bool) -> Any:
     rows, length = batch.layout.shape
     queries = request["q_length"] if "q_length" in request else len(request["cache_position"])
-    is_of_the_batch = (request["batch_size"], queries, request["kv_length"]) == (rows, length, length)
-    if not is_of_the_batch or not _has_our_padding(batch, request["attention_mask"]):
-        return sdpa_mask(**request)
+    if (request["batch_size"], queries, request["kv_length"]) != (rows, length, length):
+        return make(**request)
+    if batch.prefixes is not None:
+        batch.prefixes.note_a_mask(request["mask_function"])
+    if not (defers and batch.has_whole_blocks and _has_our_padding(batch, request["attention_mask"])):
+        return make(**request)
     mask: DeferredMask = tensor_without_values(
         DeferredMask, (rows, 1, length, length), torch.bool, batch.layout.device
     )
     mask.batch = batch
-    mask.window = _window_of(request["mask_function"])
-    mask._build = functools.partial(sdpa_mask, **request)
+    mask.pattern = pattern_of(request["mask_function"])
+    mask._build = functools.partial(make, **request)
     return mask
-
-
-def _window_of(function: Any) -> int | None:
-    """Return a causal mask's window, or 0 if it has none. For any other kind of mask, return None."""
-    from transformers import masking_utils
-
-    def made_by(factory: Callable[..., Any], function: Any, name: str) -> Any:
-        """Return the argument from which `factory` made `function`, if it did."""
-        is_made = (
-            getattr(function, "__code__", None) in factory.__code__.co_consts[1:] and function.__closure__
-        )
-        return inspect.getclosurevars(function).nonlocals.get(name) if is_made else None
-
-    if function is masking_utils.causal_mask_function:
-        return 0
-    match made_by(masking_utils.and_masks, function, "mask_functions"):
-        case (overlay, masking_utils.causal_mask_function):
-            return made_by(masking_utils.sliding_window_overlay, overlay, "sliding_window") or None
-    return None
 
 
 def _has_our_padding(batch: "Batch", padding: Tensor | None) -> bool:
     """Tell whether the model builds its mask from the one that it was given."""
     if padding is None or batch.mask is None or padding.shape != batch.mask.shape:
-        return padding is None and batch.layout.places is None
+        return padding is None and batch.unshared.places is None
     agrees = (padding.bool() == batch.mask.to(padding.device, torch.bool)).all()
     if agrees.is_cpu or batch.is_probe:
         return bool(agrees)

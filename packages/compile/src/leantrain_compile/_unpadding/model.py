@@ -7,27 +7,47 @@ import torch
 from torch import nn
 
 from .._blocks import find_blocks
-from .._compat import remove_hooks, unwrapped
+from .._compat import hooks_of, remove_hooks, unwrapped
 from .blocks import attach, detach, saves_work
-from .entry import NoteLabels, Unpad, notes, register
+from .entry import Unpad, register
+from .notes import NoteLabels, notes
 from .probe import Probe
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _IN_GROUPS = "_leantrain_in_groups"  # leantrain-sac calls this; see docs/architecture.md.
 
 
-def unpad_model(model: _Model) -> _Model:
-    """Make a causal language model of transformers skip the work for padding. Works in place.
+def unpad_model(model: _Model, *, share_prefixes: bool = True) -> _Model:
+    """Make a model of transformers compute each distinct token once, and no padding. Works in place.
 
-    The model keeps its padded batch. Inside, whatever provably treats each token alone runs on the real
+    The model keeps its padded batch. Inside, whatever provably treats each token alone runs on the distinct
     tokens. Outputs keep their shape, and mean nothing at padding. A batch whose result would change runs
     padded, with a warning. A batch that is end to end already is told apart by its `position_ids`.
+
+    Args:
+        model: a causal language model, a reward model or an encoder, with or without adapters.
+        share_prefixes: compute a prefix that several examples have in common only once. That happens only in
+            a causal model, and in a call that draws no random numbers.
 
     Raises:
         ValueError: if padding counts in this model, or nothing can skip it. The model stays as it was.
     """
-    if any(_is_up_to_date(module) for module in model.modules()):
-        return model
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"unpad_model takes a model, got {type(model).__name__}. For a trainer, call unpad_trainer."
+        )
+    if not any(_is_up_to_date(module) for module in model.modules()):
+        _unpad_a_backbone(model)
+    for module in model.modules():
+        if hook := vars(module).get("_unpad"):
+            hook.sharing.is_wanted = share_prefixes
+    for hook in hooks_of(map(vars, model.modules())):
+        if isinstance(hook, NoteLabels):
+            hook.shares_prefixes = share_prefixes
+    return model
+
+
+def _unpad_a_backbone(model: nn.Module) -> None:
     backbones = _backbones_of(model)
     problems = []
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -39,7 +59,7 @@ def unpad_model(model: _Model) -> _Model:
         except ValueError as problem:
             problems.append(problem)
         else:
-            return model
+            return
     raise ValueError(f"{type(backbones[0]).__name__} cannot run without padding: {problems[0]}.")
 
 
@@ -112,19 +132,18 @@ class HookOfAnOldPickle:
 
 def _is_sharded(model: nn.Module) -> bool:
     """Tell whether the outermost module has to be called, since it gathers weights."""
-    return (
-        hasattr(type(model), "reshard") or unwrapped(model) is not model or hasattr(type(model), "_joined_to")
-    )
+    has_shards = any(hasattr(parameter, "to_local") for parameter in model.parameters())
+    return has_shards or hasattr(type(model), "reshard") or unwrapped(model) is not model
 
 
 def _backbones_of(model: nn.Module) -> list[Any]:
-    """Return the candidates: the decoder, and then what may make its masks, as beside a vision tower."""
+    """Return the candidates: what gets all inputs, images included, and then the decoder alone."""
     parts = _transformers_parts(model)
     if not parts or getattr(parts[0].config, "is_encoder_decoder", False):
         name = type(model).__name__
-        raise ValueError(f"unpad_model takes a causal language model of transformers, got {name}.")
+        raise ValueError(f"unpad_model takes a decoder or an encoder of transformers, got {name}.")
     headless = [part for part in parts if part.get_output_embeddings() is None]
-    likely = [part for part in (parts[0].get_decoder(), parts[0].base_model) if part in headless]
+    likely = [part for part in (parts[0].base_model, parts[0].get_decoder()) if part in headless]
     return list(dict.fromkeys(likely)) or headless[:1] or parts[:1]
 
 

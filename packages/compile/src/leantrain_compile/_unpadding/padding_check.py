@@ -8,21 +8,23 @@ from torch import Tensor
 
 from .._common.device import current_stream, has_streams, record_event
 from .._compat import after_this_backward, tree_leaves
-from .layout import Layout
 
 
-def watch_for_reads(output: object, layout: Layout, refuse: Callable[[], None], *, also_frozen: bool) -> None:
+def watch_for_reads(
+    output: object, is_wrong: Tensor, refuse: Callable[[], None], *, also_frozen: bool
+) -> None:
+    """`is_wrong` has the batch's shape, and marks the places that no loss may read."""
     for tensor in dict.fromkeys(each for each in tree_leaves(output) if isinstance(each, Tensor)):
-        has_tokens = tensor.shape[:2] == layout.shape or tensor.shape[:1] == (layout.slots,)
+        has_tokens = tensor.shape[:2] == is_wrong.shape or tensor.shape[:1] == (is_wrong.numel(),)
         if has_tokens and tensor.is_floating_point() and (tensor.requires_grad or also_frozen):
-            tensor.requires_grad_().register_hook(functools.partial(_inspect, layout, refuse))
+            tensor.requires_grad_().register_hook(functools.partial(_inspect, is_wrong.flatten(), refuse))
 
 
-def _inspect(layout: Layout, refuse: Callable[[], None], gradient: Tensor | None) -> None:
+def _inspect(is_wrong: Tensor, refuse: Callable[[], None], gradient: Tensor | None) -> None:
     if gradient is None:
         return
-    is_read = torch.linalg.vector_norm(gradient.reshape(layout.slots, -1), torch.inf, 1) > 0
-    finding = is_read.index_fill_(0, layout.kept.to(gradient.device), False).any()
+    is_read = torch.linalg.vector_norm(gradient.reshape(len(is_wrong), -1), torch.inf, 1) > 0
+    finding = (is_read & is_wrong.to(gradient.device)).any()
     if not has_streams(gradient.device):
         if finding:
             refuse()

@@ -23,10 +23,14 @@ class Tokens:
 
 
 class Kind(enum.Enum):
-    MASK = enum.auto()  # This is a mask that we can serve.
-    OTHER = (
-        enum.auto()
-    )  # This is anything else that may differ between batches, and that a tokenwise module leaves alone.
+    # These are the masks that we can serve.
+    CAUSAL_MASK = enum.auto()
+    BIDIRECTIONAL_MASK = enum.auto()
+    # This is anything else that may differ between batches, and that a tokenwise module leaves alone.
+    OTHER = enum.auto()
+
+
+SERVED_MASKS = (Kind.CAUSAL_MASK, Kind.BIDIRECTIONAL_MASK)
 
 
 def describe(item: Any, shape: tuple[int, int]) -> Signature:
@@ -35,11 +39,12 @@ def describe(item: Any, shape: tuple[int, int]) -> Signature:
     if type(item) is tuple:
         return tuple([describe(each, shape) for each in item])
     if isinstance(item, DeferredMask):
+        if item.pattern is None or not item.is_untouched:
+            return Kind.OTHER
         # A window counts padding too, which the row has left out.
-        is_served = item.window is not None and not (
-            item.batch.layout.has_holes and 0 < item.window < shape[1]
-        )
-        return Kind.MASK if is_served and item.is_untouched else Kind.OTHER
+        if item.batch.layout.has_holes and 0 < item.pattern.window < shape[1]:
+            return Kind.OTHER
+        return Kind.CAUSAL_MASK if item.pattern.is_causal else Kind.BIDIRECTIONAL_MASK
     if isinstance(item, Tensor):
         # Precision has no bearing on what mixes, and sharding or autocast may change it.
         dtype = torch.float32 if item.is_floating_point() else item.dtype
@@ -52,6 +57,10 @@ def describe(item: Any, shape: tuple[int, int]) -> Signature:
 
 def describe_call(args: tuple[Any, ...], kwargs: dict[str, Any], shape: tuple[int, int]) -> Signature:
     return describe((args, tuple(kwargs.items())), shape)
+
+
+def has_a_served_mask(call: Signature) -> bool:
+    return any(each in SERVED_MASKS for each in leaves_of(call))
 
 
 def leaves_of(signature: Signature) -> Iterator[Signature]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .._compat import tree_leaves
 from .blocks import Route, modules_outside
 from .inventory import TESTED, Inventory
-from .signature import Kind, Signature, Tokens, describe, describe_call, leaves_of, map_leaves
+from .signature import Signature, Tokens, describe, describe_call, has_a_served_mask, leaves_of, map_leaves
+from .tolerances import distance, tolerances_for
 from .trace import Mixing, mixing_in
 
 _REPEATS = 1000  # So many copies of one token would exceed the capacity of its experts.
@@ -96,7 +97,7 @@ class Survey:
         self._mixing.pop(module, None)
         call = self._calls[module]
         if module in self._blocks:
-            if Kind.MASK in leaves_of(call):
+            if has_a_served_mask(call):
                 self._mixing[module] = _mixing_in_either_mode(module, call)
         elif module in self._judged and call is not None and _takes_tokens_alone(call):
             self._mixing[module] = self._judge(module, call, args, results)
@@ -175,12 +176,3 @@ def _mixing_in_either_mode(module: nn.Module, call: Signature) -> Mixing | None:
         for each, mode in zip(inventory.modules, modes, strict=True):
             each.training = mode
     return in_training or mixing_in(inventory, call)
-
-
-def tolerances_for(tensor: Tensor) -> tuple[float, float]:
-    """Return how far results may be apart: from other kernels, and from the same ones beside other tokens."""
-    return (0.1, 1e-2) if tensor.element_size() == 2 else (3e-3, 1e-5)
-
-
-def distance(actual: Tensor, expected: Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))

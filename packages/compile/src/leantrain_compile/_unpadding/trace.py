@@ -19,7 +19,7 @@ from .. import _compat
 from .attention import TracedMask
 from .inventory import TESTED, Inventory, Read, code_of
 from .replicas import Replicas, is_quantised
-from .signature import Kind, Signature, Tokens, map_leaves
+from .signature import SERVED_MASKS, Kind, Signature, Tokens, map_leaves
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Operators are named without the underscores at either end.
@@ -45,33 +45,42 @@ class Mixing(NamedTuple):
     joins_rows: bool = False  # Even padding on the right may then reach a real token.
 
 
+class Finding(NamedTuple):
+    mixing: Mixing | None
+    is_random: bool
+
+
 class _Stop(BaseException):
     """Ends a trace. The module's own code must not catch it."""
 
 
-_traces: dict[Hashable, list[tuple[dict[Read, Hashable], Mixing | None]]] = {}
+_traces: dict[Hashable, list[tuple[dict[Read, Hashable], Finding]]] = {}
 
 
 def mixing_in(inventory: Inventory, call: Signature) -> Mixing | None:
     """Return None if the inventory's first module is tokenwise when it is called so."""
+    return finding_for(inventory, call).mixing
+
+
+def finding_for(inventory: Inventory, call: Signature) -> Finding:
     known = inventory.findings.get(call)
     if known is None or not known[1]():
-        guards, mixing = _trace_for(inventory, call)
-        known = inventory.findings[call] = mixing, inventory.watch(guards)
-    return cast(Mixing | None, known[0])
+        guards, finding = _trace_for(inventory, call)
+        known = inventory.findings[call] = finding, inventory.watch(guards)
+    return cast(Finding, known[0])
 
 
-def _trace_for(inventory: Inventory, call: Signature) -> tuple[dict[Read, Any], Mixing | None]:
+def _trace_for(inventory: Inventory, call: Signature) -> tuple[dict[Read, Any], Finding]:
     if len(_traces) > _MOST_TRACES:
         _traces.clear()
     earlier = _traces.setdefault((inventory.structure, call), [])
-    for guards, mixing in earlier:
+    for guards, finding in earlier:
         if all(inventory.value_of(read) == value for read, value in guards.items()):
-            return guards, mixing
+            return guards, finding
     with _compat.with_symbolic_sizes() as symbols, torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        mixing, reads = _Trace(symbols).run(inventory, call)
-    earlier.append(({read: inventory.value_of(read) for read in reads}, mixing))
+        finding, reads = _Trace(symbols).run(inventory, call)
+    earlier.append(({read: inventory.value_of(read) for read in reads}, finding))
     return earlier[-1]
 
 
@@ -81,9 +90,10 @@ class _Trace(_compat.TorchDispatchMode):
         self._symbols = symbols
         self._shape = symbols.rows, symbols.length
         self._routes = False
+        self._is_random = False
         self._mixing: Mixing | None = None
 
-    def run(self, inventory: Inventory, call: Signature) -> tuple[Mixing | None, set[Read]]:
+    def run(self, inventory: Inventory, call: Signature) -> tuple[Finding, set[Read]]:
         replicas = Replicas(inventory, self._stand_in)
         args, kwargs = map_leaves(self._fake, call, call)
         inputs = [each for each in _compat.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
@@ -100,7 +110,7 @@ class _Trace(_compat.TorchDispatchMode):
             pass
         except Exception as error:
             self._mixing = self._mixing or Mixing(f"cannot be traced ({error!r:.100})", True, self._routes)
-        return self._mixing, replicas.reads
+        return Finding(self._mixing, self._is_random), replicas.reads
 
     def stop(self, reason: str, *, is_opaque: bool = False, joins_rows: bool = False) -> NoReturn:
         self._mixing = self._mixing or Mixing(reason, is_opaque, self._routes and not joins_rows, joins_rows)
@@ -117,8 +127,8 @@ class _Trace(_compat.TorchDispatchMode):
         if isinstance(description, Tokens):
             leading = (math.prod(self._shape),) if description.is_flat else self._shape
             return torch.empty(*leading, *description.features, dtype=description.dtype, device="cpu")
-        if description is Kind.MASK:
-            return TracedMask(self._attend)
+        if description in SERVED_MASKS:
+            return TracedMask(self._attend, is_causal=description is Kind.CAUSAL_MASK)
         return _Other() if description is Kind.OTHER else description
 
     def _stand_in(self, module: nn.Module) -> Callable[..., Any] | None:
@@ -133,7 +143,8 @@ class _Trace(_compat.TorchDispatchMode):
             self.stop("hands on its tokens in another order")
         return map_leaves(self._fake, results, results)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        self._is_random |= dropout > 0
         for each in (query, key, value):
             if each.ndim != 4 or not self._symbols.are_equal(each.shape[::2], self._shape):
                 self.stop("attends to something else than its tokens")
@@ -162,6 +173,7 @@ class _Trace(_compat.TorchDispatchMode):
         inputs = [each for each in _tensors_in((args, kwargs)) if _token_dims(each)]
         if inputs and op.namespace != "prim":
             self._check_the_operator(op, name, inputs, _compat.arguments_by_name(op, args, kwargs))
+        self._is_random |= torch.Tag.nondeterministic_seeded in op.tags
         results = op(*args, **kwargs)
         for result in _tensors_in(results):
             if (inputs or _token_dims(result)) and 0 not in _constant_sizes(result):
