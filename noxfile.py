@@ -32,6 +32,7 @@ BENCHMARKS = {
     "host": "integration-tests/benchmarks/host.py",
     "long": "integration-tests/benchmarks/long_sequences.py",
     "groups": "integration-tests/benchmarks/row_groups.py",
+    "prefixes": "integration-tests/benchmarks/post_training.py",
     "limit": "packages/sac/benchmarks/ragged.py",
     "recipe": "integration-tests/benchmarks/recipe.py",
     "sac": "packages/sac/benchmarks/budgets.py",
@@ -40,6 +41,7 @@ BENCHMARKS = {
 BENCHMARK_NEEDS = {
     "groups": ["embeddings"],
     "head": ["trainers"],
+    "prefixes": ["trainers"],
     "recipe": ["trainers"],
     "traffic": ["triton"],
     "trl": ["trainers"],
@@ -95,7 +97,7 @@ def finetune(session: nox.Session) -> None:
 @nox.session
 def hardware(session: nox.Session) -> None:
     """Check and measure everything on this machine's GPU, and write a report."""
-    install_for_this_gpu(session, *group("test", "recipe"), *gpu_peers())
+    install_for_this_gpu(session, *group("test", "recipe", "trainers"), *gpu_peers())
     session.run("python", "integration-tests/hardware", *session.posargs)
 
 

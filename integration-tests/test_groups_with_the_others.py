@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
+from compile_models import answers, distinct_tokens
 from fsdp_models import FSDP2
 from grouped_runs import gradients_of, in_groups, rows_seen_by
-from leantrain_compile import compile_model, compile_report, unpad_model
+from leantrain_compile import compile_model, compile_report, padding_report, unpad_model
 from leantrain_fsdp import shard
 from leantrain_head import chunk_head
 from leantrain_sac import limit_memory, measure_peak, memory_report
@@ -54,6 +55,19 @@ def test_each_group_skips_its_padding(compiled):
             assert run(model, batch)[1] < 0.8 * flops
     if compiled:
         assert compile_report(model).graphs <= 2
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_each_group_shares_its_prefixes(attention):
+    plain, batch = (
+        llama(2, vocab_size=211, attn_implementation=attention)[0].train(),
+        answers((20, 14, 17), 4, "right"),
+    )
+    model = unpad_model(chunk_head(copy.deepcopy(plain)))
+    in_groups(model.model, model.model.layers, 4)
+    expected = gradients_of(plain, plain(**batch).loss)
+    torch.testing.assert_close(gradients_of(model, model(**batch).loss), expected, rtol=1e-4, atol=1e-6)
+    assert padding_report(model).computed == distinct_tokens(batch)
 
 
 @pytest.mark.repeat

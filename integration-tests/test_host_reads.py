@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import leantrain_gemm
 from devices import DEVICE
-from leantrain_compile import compile_model, unpad_model
+from leantrain_compile import compile_model, padding_report, unpad_model
 from leantrain_fsdp import shard
 from leantrain_head import chunk_head, linear_cross_entropy, token_logprobs
 from leantrain_sac import Policy, apply_policy, limit_memory
@@ -143,9 +143,10 @@ def test_a_bare_loss_reads_only_the_count_also_in_backward_and_in_fp16(loss, dty
     assert count_reads(lambda: loss(hidden, weight, target, chunk_bytes=2**16).sum().backward()) == THE_COUNT
 
 
-def reads_and_waits(model, padded):
+def reads_and_waits(model, padded, shared=0):
     """Those of a steady training step, with its batch on the device already."""
     ids = torch.randint(CLASSES, (3, 33), device=DEVICE)
+    ids[1:, :shared] = ids[0, :shared]
     batch = {"input_ids": ids, "labels": ids}
     if padded:
         mask = (torch.arange(33) < torch.tensor([[33], [5], [20]])).to(DEVICE)
@@ -167,3 +168,12 @@ def test_the_three_lines_for_a_trainer_read_and_wait_at_most_once_more_than_stoc
     reads, waits = reads_and_waits(limited(compiled(model) if compiles else model), padded)
     assert 0 < reads <= stock_reads + 1
     assert 0 < waits <= stock_waits + 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("padded", [False, True])
+def test_shared_prefixes_take_one_read(padded):
+    model = unpad_model(llama().to(DEVICE).train())
+    reads, _ = reads_and_waits(model, padded, shared=20)
+    assert reads == 1
+    assert padding_report(model).computed < 0.7 * padding_report(model).real

@@ -56,10 +56,11 @@ def without_dropout(model):
     return model
 
 
-def batch_with(mask):
+def batch_with(mask, shared=0):
     """The first token after padding has a label too, as trainers' collators leave it."""
     ids = torch.randint(3, 250, mask.shape, generator=torch.Generator().manual_seed(0))
     ids[:, 5] = 7
+    ids[1:, :shared] = ids[0, :shared]
     labels = ids.masked_fill(mask == 0, -100)
     return {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False}
 
@@ -135,6 +136,7 @@ def test_an_architecture(kind):
         unlabelled = {name: batch[name] for name in batch if name != "labels"}
         cases = {
             "training": (batch, {}),
+            "shared prefixes": (batch_with(mask, shared=20 if side == "right" else 42), {}),
             "evaluation": (batch, {"trains": False}),
             "a loss of one's own": (unlabelled, {}),
             "logits_to_keep": (unlabelled | {"logits_to_keep": 30}, {}),
@@ -147,6 +149,7 @@ def test_an_architecture(kind):
             cases["an auxiliary loss"] = batch | {"output_router_logits": True}, {}
         for name, (given, options) in cases.items():
             assert_equal_to_padded(model, reference, given, (side, name), **options)
+    assert_equal_to_padded(model, reference, batch_with(MASKS["left"][[1, 1, 2, 2]], shared=44), "as in GRPO")
     # FlopCounterMode fails on Reformer, and GIT's own loss without an image.
     if kind not in ("reformer", "git"):
         assert_saves_work(model, reference)
@@ -158,7 +161,7 @@ def test_an_architecture(kind):
         return  # The method does not suit this architecture.
     model = adapted(model, method)
     for side, mask in MASKS.items():
-        assert_equal_to_padded(model, reference, batch_with(mask), (side, method))
+        assert_equal_to_padded(model, reference, batch_with(mask, shared=20), (side, method))
 
 
 @pytest.mark.parametrize("comes_first", [False, True])
@@ -184,6 +187,6 @@ def test_a_method_of_peft(method, kind, comes_first):
     gc.collect()  # Nothing that is left of a trace may harm the model as it goes.
     for side, mask in MASKS.items():
         for trains in (True, False):
-            assert_equal_to_padded(model, reference, batch_with(mask), side, trains=trains)
+            assert_equal_to_padded(model, reference, batch_with(mask, shared=20), side, trains=trains)
     if method in ("LORA", "DoRA", "IA3", "PROMPT_TUNING"):
         assert_saves_work(model, reference)

@@ -4,13 +4,19 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
-from leantrain_compile import compile_model, compile_report, unpad_model
+from compile_models import answers, distinct_tokens
+from fsdp_models import FSDP2
+from grouped_runs import gradients_of
+from leantrain_compile import compile_model, compile_report, padding_report, unpad_model
 from leantrain_compile._unpadding.batch import Batch
+from leantrain_fsdp import shard
 from leantrain_head import chunk_head, chunk_trainer
 from leantrain_sac import Policy, apply_policy, limit_memory, policy_report
 from limited_runs import assert_fits_and_is_exact
+from processes import on_ranks
 from small_llama import CLASSES, assert_same_gradients, llama, tokenizer_of
 from tiny_models import tiny
 from trl_runs import CHUNK_BYTES, assert_same_run, build
@@ -75,3 +81,35 @@ def test_with_compiled_and_tiled_blocks(whole_model):
     for batch in (collated(30, 4, 9), collated(5, 12)):
         assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
     assert whole_model or compile_report(model).graphs == 1
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_limit_tells_batches_that_share_from_those_that_do_not(attention):
+    def make():
+        model = llama()
+        model.set_attn_implementation(attention)
+        return unpad_model(model), model.model.layers
+
+    def loss(model, shared):
+        ids = torch.randint(3, CLASSES, (6, 40), generator=torch.Generator().manual_seed(shared))
+        ids[:, :shared] = ids[0, :shared]
+        return model(ids, logits_to_keep=1).logits.logsumexp(-1).mean()
+
+    assert_fits_and_is_exact(make, [38, 38, 38, 0, 20, 38, 0], 0.4, loss=loss, optimizer=torch.optim.SGD)
+
+
+@pytest.mark.parametrize("mode", ["ddp", FSDP2])
+@on_ranks()
+def test_ranks_of_which_only_one_shares(mode):
+    torch.manual_seed(0)
+    plain, batches = llama().train(), [answers(side="right"), answers((9, 5, 7), 1, "right")]
+    expected = gradients_of(plain, sum(plain(**batch).loss for batch in batches) / 2)[1]
+    model = copy.deepcopy(plain)
+    if mode == "ddp":
+        wrapped = torch.nn.parallel.DistributedDataParallel(unpad_model(model))
+    else:
+        wrapped = unpad_model(shard(model, model.model.layers, mode=mode))
+    actual = gradients_of(model, wrapped(**(batch := batches[dist.get_rank()])).loss)[1]
+    whole = {name: each if mode == "ddp" else each.full_tensor() for name, each in actual.items()}
+    torch.testing.assert_close(whole, expected, rtol=1e-4, atol=1e-6)
+    assert padding_report(model).computed == distinct_tokens(batch)

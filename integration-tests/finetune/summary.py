@@ -33,6 +33,10 @@ def summarize(model: torch.nn.Module, speedups: Speedups, folder: Path, options:
     if steps[-1]["step"] in (losses := held_out_losses(steps)):
         before = f"{losses[0]:.4f} before, and " if 0 in losses else ""
         lines["held out"] = f"a loss of {before}{losses[max(losses)]:.4f} after"
+    if not options.pad:
+        from leantrain_compile import padding_report
+
+        lines["tokens"] = str(padding_report(model))
     budget = None
     if options.memory_budget != "off":
         from leantrain_sac import memory_report

@@ -26,6 +26,7 @@ HEAD_TESTS = ["test_head_on_accelerator.py", "tiles/test_kernels.py"]
 HEAD_TESTS += ["loss/test_cross_entropy.py", "loss/test_logprobs.py"]
 SAC_TESTS = ["test_sac_on_accelerator.py", "offloading/test_offloader.py", "planning/test_peak_check.py"]
 UNPADDING = "packages/compile/tests/unpadding"
+UNPADDING_TESTS = ["attention_in_examples", "unpad_model", "shared_prefixes"]
 NEEDS_NO_GPU = "not ahead_of_time"
 
 PARTS = [
@@ -49,8 +50,8 @@ PARTS = [
         ["packages/compile/tests/test_transformers.py", "--thorough"], ["-k", "test_lora"], ADAPTERS,
     ),
     Part(
-        "correct", "unpad", "Batches without padding, and torch's variable-length attention",
-        [f"{UNPADDING}/test_attention_in_examples.py", f"{UNPADDING}/test_unpad_model.py"],
+        "correct", "unpad", "Distinct tokens, and torch's variable-length attention",
+        [f"{UNPADDING}/test_{name}.py" for name in UNPADDING_TESTS],
         ["-k", "this_device or on_a_gpu or collator"], ADAPTERS,
     ),
     *(
@@ -88,6 +89,11 @@ PARTS = [
             "8b-long": "An 8B Llama with LoRA, on long batches",
             "8b-short": "An 8B Llama with LoRA, on short batches",
         }.items()
+    ),
+    Part(
+        "fast", "prefixes", "DPO and GRPO on a 1B Llama with LoRA, beside stock TRL",
+        ["integration-tests/benchmarks/post_training.py", "--shape=1B", "--answer=256"],
+        ["--shape=toy", "--answer=8", "--rounds=1"], (*ADAPTERS, "trl", "datasets"),
     ),
     Part(
         "fast", "losses", "The head at every memory, and beside Liger, Cut Cross-Entropy and TRL",

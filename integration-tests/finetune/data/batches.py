@@ -99,7 +99,9 @@ def largest_batch(lengths: np.ndarray, steps: Iterable[Step], is_padded: bool) -
     sizes = [(len(batch), lengths[batch].sum(), lengths[batch].max()) for batch in batches]
     count, tokens, longest = map(int, np.max(sizes, axis=0))
     other = longest - 1 if is_padded else min(longest, -(-(tokens - longest) // max(1, count - 1)))
-    ids = [[n % 7 for n in range(length)] for length in (longest, *[max(2, other)] * (count - 1))]
+    # The examples begin differently, so that they share no prefix.
+    sizes = (longest, *[max(2, other)] * (count - 1))
+    ids = [[(index // 7**n if n < 6 else n) % 7 for n in range(size)] for index, size in enumerate(sizes)]
     return [Example(each, each) for each in ids]
 
 

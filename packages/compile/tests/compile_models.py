@@ -101,7 +101,7 @@ def gemm_flops(work):
 
 
 def answers(prompts=(12, 9), each=3, side="left", longest=6):
-    """As under GRPO: each prompt stands in several rows, padded on that side, before answers of any length."""
+    """As under GRPO: each prompt stands in several rows, padded on that side, before unlike answers."""
     rows = []
     for length in prompts:
         prompt = torch.randint(3, 101, (length,)).tolist()

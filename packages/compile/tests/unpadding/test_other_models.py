@@ -152,7 +152,9 @@ def batch_with_images(kind, images):
             "mm_token_type_ids": (ids == IMAGE).long(),
         }
     elif kind != "llava":
-        batch["token_type_ids"] = (ids == IMAGE if kind == "gemma3" else batch["labels"] > 0).long()
+        batch["token_type_ids"] = (
+            ids == IMAGE if kind == "gemma3" else torch.ones_like(ids).cumsum(1) > 12
+        ).long()
     return batch
 
 
@@ -179,3 +181,24 @@ def test_a_prompt_that_attends_in_both_directions_is_shared_only_as_a_whole():
     assert_same_step(model, reference, batch)
     report = padding_report(model)
     assert report.computed == report.real - 12
+
+
+def test_a_mask_that_the_model_widens_by_itself_ends_the_sharing():
+    class Model(transformers.LlamaModel):
+        def forward(self, input_ids, attention_mask, token_type_ids=None, **options):
+            is_seen = (
+                torch.ones(2 * input_ids.shape[1:], dtype=torch.bool).tril() & attention_mask.bool()[:, None]
+            )
+            if token_type_ids is not None:
+                is_seen |= token_type_ids.bool()[:, None]
+            return super().forward(input_ids, is_seen[:, None], **options)
+
+    reference, batch = causal_lm().train(), answers((12,), 3)
+    reference.model.__class__ = Model
+    model = unpad_model(copy.deepcopy(reference))
+    assert_same_step(model, reference, batch)
+    assert padding_report(model).computed == distinct_tokens(batch)
+    assert_same_step(
+        model, reference, batch | {"token_type_ids": (torch.arange(18) < 14).long().expand(3, -1)}
+    )
+    assert "mask" in str(padding_report(model))

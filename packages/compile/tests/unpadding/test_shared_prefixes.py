@@ -1,6 +1,7 @@
 """Each distinct token is computed once, and only tokens that are truly equal are shared."""
 
 import copy
+import gc
 import pickle
 
 import peft
@@ -350,6 +351,21 @@ def test_in_16_bits_it_is_as_close_to_fp64_as_the_padded_batch():
 def test_one_graph_serves_all_trees(attention, backend):
     reference = causal_lm(attention=attention, head_dim=16, num_hidden_layers=2).train()
     model = unpad_model(compiled_copy(reference, backend=backend, strict=True))
-    for batch in (answers(side="right"), ragged(), answers((70, 3, 9), 2), answers((5,), 8, longest=70)):
+    for batch in (answers(side="right"), ragged(), answers((70, 3, 9), 2), answers((20,), 8, longest=70)):
         assert computed(model, reference, batch) <= 1.05 * distinct_tokens(batch)
     assert compile_report(model).graphs == 1
+
+
+@BOTH_ROUTES
+def test_a_step_leaves_no_tensor_to_the_garbage_collector(attention):
+    model, batch = pair(attention=attention)[0], answers()
+    step(model, batch)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(model, batch)
+        gc.collect()
+        assert not [each.shape for each in gc.garbage if type(each) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -33,6 +33,7 @@ from .trace import finding_for, mixing_in
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 # Gathering costs a part about as much as this share of its tokens does.
 _LEAST_SKIPPED = 1 / 8
+_KEPT = "_leantrain_kept"  # leantrain-sac reads this; see docs/architecture.md.
 _Finish = Callable[[Any], Any]
 
 
@@ -113,7 +114,7 @@ class Unpadded(Mixin):
             # The call itself stays in this frame, where a compiler of the whole model can still reach it.
             args, kwargs, finish = _before_a_block(self, args, kwargs)
             try:
-                return finish(call(*args, **kwargs))
+                return _after_a_block(finish, call(*args, **kwargs))
             except BaseException:
                 _set_indices(None)
                 raise
@@ -140,7 +141,7 @@ def _fall_back_to_the_parts(block: Any, inventories: Inventories) -> None:
 
 
 def detach(module: nn.Module) -> None:
-    for name in ("_route", "_takes_flat_tokens", TESTED):
+    for name in ("_route", "_takes_flat_tokens", _KEPT, TESTED):
         vars(module).pop(name, None)
     leave(module, Unpadded)
 
@@ -194,9 +195,7 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     route = block._route
     others = {name: each for name, each in kwargs.items() if name not in _BOUNDS}
     if running.batch is not None and (prefixes := running.batch.prefixes) and not prefixes.is_settled:
-        rows, length = running.batch.layout.shape
-        tensors = [each for each in tree_leaves((args, others)) if type(each) in (Tensor, nn.Parameter)]
-        prefixes.settle([each for each in tensors if each.shape[:2] in ((rows, length), (1, length))])
+        prefixes.settle([each for each in tree_leaves((args, others)) if isinstance(each, Tensor)])
     if route.whole is not None and masks:
         batch = masks[0].batch
         call = describe_call(args, others, batch.layout.shape)
@@ -215,7 +214,13 @@ def _before_a_block(block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
         kwargs = {name: _as_requested(each) for name, each in kwargs.items()}
     if not route.uses_parts or (running.batch is None and is_in_backward()):
         return args, kwargs, _as_they_are
-    return args, kwargs, _before_the_parts(parts_batch)
+    return args, kwargs, _before_the_parts(block, parts_batch)
+
+
+@never_traced
+def _after_a_block(finish: _Finish, results: object) -> Any:
+    """On `finish` itself, this decorator would make a cycle that keeps its tensors until a collection."""
+    return finish(results)
 
 
 def _as_requested(item: object) -> Any:
@@ -245,7 +250,6 @@ def _before_a_whole_block(
         padded[id(row)] = batch.widen(row)
         return padded[id(row)]
 
-    @never_traced
     def finish(rows: object) -> Any:
         results = map_tensors(widen, rows)
         recordings.widen(batch, padded)
@@ -256,13 +260,15 @@ def _before_a_whole_block(
     return args, dict(items), finish
 
 
-def _before_the_parts(batch: Batch | None) -> _Finish:
+def _before_the_parts(block: nn.Module, batch: Batch | None) -> _Finish:
     indices = None
+    vars(block).pop(_KEPT, None)
     # Under a reentrant checkpoint around the block, no hook could tell its second pass of the indices.
     is_told = batch is not None and batch.has_gradients == torch.is_grad_enabled()
     if batch is not None and is_told and batch.layout.tokens <= (1 - _LEAST_SKIPPED) * batch.layout.slots:
         indices = batch.layout.indices
         batch.has_skipped = True
+        vars(block)[_KEPT] = indices.kept
     recordings = Recordings()
 
     def resume(_: Tensor) -> None:
@@ -275,9 +281,9 @@ def _before_the_parts(batch: Batch | None) -> _Finish:
             result.register_hook(resume)
         return result
 
-    @never_traced
     def finish(results: object) -> Any:
         running.indices = None
+        vars(block).pop(_KEPT, None)
         if batch is not None and indices is not None:
             recordings.widen(batch, {})
         map_tensors(watch, results)

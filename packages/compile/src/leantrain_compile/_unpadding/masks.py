@@ -104,16 +104,15 @@ def _for_a_batch(batch: "Batch", make: Callable[..., Any], request: dict[str, An
     queries = request["q_length"] if "q_length" in request else len(request["cache_position"])
     if (request["batch_size"], queries, request["kv_length"]) != (rows, length, length):
         return make(**request)
+    if defers and batch.has_whole_blocks and _has_our_padding(batch, request["attention_mask"]):
+        mask = tensor_without_values(DeferredMask, (rows, 1, length, length), torch.bool, batch.layout.device)
+        mask.batch = batch
+        mask.pattern = pattern_of(request["mask_function"])
+        mask._build = functools.partial(make, **request)
+    else:
+        mask = make(**request)
     if batch.prefixes is not None:
-        batch.prefixes.note_a_mask(request["mask_function"])
-    if not (defers and batch.has_whole_blocks and _has_our_padding(batch, request["attention_mask"])):
-        return make(**request)
-    mask: DeferredMask = tensor_without_values(
-        DeferredMask, (rows, 1, length, length), torch.bool, batch.layout.device
-    )
-    mask.batch = batch
-    mask.pattern = pattern_of(request["mask_function"])
-    mask._build = functools.partial(make, **request)
+        batch.prefixes.note_a_mask(mask, request["mask_function"])
     return mask
 
 

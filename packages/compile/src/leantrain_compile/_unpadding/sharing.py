@@ -7,7 +7,7 @@ the weights: equal in all that the call says of them, and untouched by random nu
 import dataclasses
 import warnings
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -70,33 +70,37 @@ class Sharing:
         if hook and torch.is_grad_enabled():
             return f"the hook {hook} may add noise, or need each row's own gradient"
         facts = facts_of(untraced, config.get_text_config())
-        has_media = any(
-            isinstance(each, Tensor) and each.is_floating_point() and each.ndim > 1 for each in given.values()
-        )
-        prefixes = Prefixes(self, tree, identities, facts, None if has_media else (facts, *given))
+        prefixes = Prefixes(self, tree, identities, _kind_of(given, facts))
         if not facts <= self.quiet_facts:
             prefixes.give_up(_MAY_BE_RANDOM)
         return prefixes
 
 
+class _Kind(NamedTuple):
+    """Describes a call. Those of one kind are expected to treat their rows alike."""
+
+    facts: frozenset[Hashable]
+    arguments: tuple[str, ...]
+    has_media: bool  # It has images, or any other floating-point input.
+
+
+def _kind_of(given: dict[str, Any], facts: frozenset[Hashable]) -> _Kind:
+    tensors = [each for each in given.values() if isinstance(each, Tensor) and each.ndim > 1]
+    return _Kind(facts, tuple(given), any(map(torch.is_floating_point, tensors)))
+
+
 class Prefixes:
-    """Follows what one batch shares. Until the first block runs, that may still become less or nothing.
+    """Follows what one batch shares. Until the first block runs, that may still become less or nothing."""
 
-    Args:
-        kind: calls of one kind have been alike so far. Without one, each call is checked at once.
-    """
-
-    def __init__(
-        self, sharing: Sharing, tree: Tree, identities: Tensor, facts: frozenset[Hashable], kind: Hashable
-    ) -> None:
+    def __init__(self, sharing: Sharing, tree: Tree, identities: Tensor, kind: _Kind) -> None:
         self.tree: Tree | None = tree
         self.reason: str | None = None  # This says why nothing is shared after all.
         self.is_settled = False
         self._sharing = sharing
         self._identities = identities
-        self._facts = facts
         self._kind = kind
         self._device = tree.device
+        self._known_masks: set[int] = set()
         self._random_state = random_state(tree.device)
         self._pending: tuple[Tensor, Any] | None = None
 
@@ -107,9 +111,10 @@ class Prefixes:
     def of_some_rows(self, rows: range, unshared: Layout) -> "Prefixes | None":
         identities = self._identities[rows.start : rows.stop]
         tree = self.tree and Tree.of(unshared, identities)
-        return tree and Prefixes(self._sharing, tree, identities, self._facts, self._kind)
+        return tree and Prefixes(self._sharing, tree, identities, self._kind)
 
-    def note_a_mask(self, function: object) -> None:
+    def note_a_mask(self, mask: object, function: object) -> None:
+        self._known_masks.add(id(mask))
         pattern = pattern_of(function)
         if self.tree is None or self.is_settled or (pattern and pattern.is_causal):
             return
@@ -122,32 +127,43 @@ class Prefixes:
         self.tree = Tree.of(self.tree.unshared, self._identities)
 
     def settle(self, inputs: list[Tensor]) -> None:
-        """Check the first block's inputs, each of which has an entry for each place or for each column."""
+        """Check the tensors that the first block gets."""
         self.is_settled = True
-        if self.tree is None or not inputs:
+        if self.tree is None:
             return
+        rows, length = self.tree.shape
+        masks = {id(each) for each in inputs if each.shape[-2:] == (length, length) and each.ndim == 4}
+        # The probe has shown that the model is causal only on text without token types.
+        is_plain_text = not (
+            self._kind.has_media or any("token_type" in name for name in self._kind.arguments)
+        )
+        known = self._sharing.were_equal.get(self._kind)
         if random_state(self._device) != self._random_state:
             self.give_up(_IS_RANDOM)
-            return
-        known = self._sharing.were_equal.get(self._kind)
-        if known is False:
+        elif not (is_plain_text or masks <= self._known_masks):
+            self.give_up("the model makes a mask of its own, which may let its tokens see later ones")
+        elif known is False:
             self.give_up(_DIFFERS)
-            return
-        are_equal = torch.stack(
-            [_agrees_on_copies(each, self.tree).to(self._device) for each in inputs]
-        ).all()
-        if known and has_streams(self._device):
+        elif tokens := [
+            e for e in inputs if e.shape[:2] in ((rows, length), (1, length)) and id(e) not in masks
+        ]:
+            self._compare_the_copies(tokens, self.tree, can_wait=bool(known))
+
+    def _compare_the_copies(self, inputs: list[Tensor], tree: Tree, *, can_wait: bool) -> None:
+        are_equal = torch.stack([_agrees_on_copies(each, tree).to(self._device) for each in inputs]).all()
+        if can_wait and has_streams(self._device):
             # The host waits for this only once it has queued all blocks, so nothing idles.
             self._pending = are_equal.to("cpu", non_blocking=True), record_event(current_stream(self._device))
             return
         if not (is_equal := bool(are_equal)):
             self.give_up(_DIFFERS)
-        if self._kind is not None and not are_equal.is_cpu:
+        # A model with images reads the device anyway, and a vision tower may round each row differently.
+        if not (self._kind.has_media or are_equal.is_cpu):
             self._sharing.were_equal[self._kind] = is_equal
 
     def end(self) -> None:
         if random_state(self._device) == self._random_state:
-            self._sharing.quiet_facts |= self._facts
+            self._sharing.quiet_facts |= self._kind.facts
         elif self.tree is not None:
             self._sharing.quiet_facts.clear()
             warnings.warn(
@@ -176,19 +192,17 @@ def untraced_modules(
 ) -> Iterator[tuple[str, nn.Module]]:
     """Yield, each with its own name, the modules of which no trace tells whether they draw random numbers."""
     traced = {each for block in blocks for each, _ in block._route.traced_in(block)}
-
-    def walk(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    waiting = [("", backbone)]
+    while waiting:
+        name, module = waiting.pop()
         if module in traced:
-            tested = (each for each in inventories[module].modules if TESTED in vars(each))
+            tested = [each for each in inventories[module].modules if TESTED in vars(each)]
             yield from (
                 (path.rpartition(".")[2], each) for part in tested for path, each in part.named_modules()
             )
         else:
             yield name, module
-            for child in module.named_children():
-                yield from walk(*child)
-
-    return walk("", backbone)
+            waiting += module.named_children()
 
 
 def facts_of(modules: list[tuple[str, nn.Module]], config: object) -> frozenset[Hashable]:

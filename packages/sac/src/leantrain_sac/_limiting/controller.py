@@ -316,7 +316,9 @@ class BudgetController:
         device = self._homes[index]
         current = device.current
         assert current is not None
-        inputs = tensors_in([*args, *kwargs.values()]) if current.checks_calls else []
+        # A block whose parts skip tokens under unpad_model says which they keep, since its arguments do not.
+        kept = vars(block).get("_leantrain_kept")
+        inputs = tensors_in([*args, *kwargs.values(), kept]) if current.checks_calls else []
         is_compiled = bool(inputs) and (id(block) in self._compiled or _compat.is_compiled(block))
         policy = device.next_setting(current, index, inputs, is_compiled=is_compiled)
         if len(current.settings) == 1:
