@@ -175,5 +175,6 @@ def test_the_three_lines_for_a_trainer_read_and_wait_at_most_once_more_than_stoc
 def test_shared_prefixes_take_one_read(padded):
     model = unpad_model(llama().to(DEVICE).train())
     reads, _ = reads_and_waits(model, padded, shared=20)
-    assert reads == 1
+    # With padding, backward also sends word of whether a loss has read it.
+    assert reads == 1 + padded
     assert padding_report(model).computed < 0.7 * padding_report(model).real

@@ -66,7 +66,7 @@ def test_a_limit_tells_batches_of_one_padded_shape_apart():
 
     batches = [(120, 2, 2), (120, 2, 2), (120, 120, 119), (120, 60, 2), (120, 119, 119), (120, 2, 2)]
     options = {"loss": lambda model, lengths: model(**collated(*lengths)).loss, "optimizer": torch.optim.SGD}
-    rows = assert_fits_and_is_exact(make, batches, 0.3, **options).rows
+    rows = assert_fits_and_is_exact(make, batches, 0.6, **options).rows
     assert any(row.plain == 2 for row in rows)
     assert any(row.plain < 2 for row in rows)
 

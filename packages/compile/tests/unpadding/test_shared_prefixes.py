@@ -240,7 +240,7 @@ def test_noise_that_nothing_has_announced_warns_and_ends_the_sharing():
 
 
 @pytest.mark.simulated
-def test_on_an_accelerator_only_the_first_check_makes_the_host_wait_before_the_blocks():
+def test_on_an_accelerator_the_host_reads_the_first_check_and_the_device_asserts_later_ones():
     class Shifted(Noise):
         def forward(self, ids):
             return self.inner(ids) + shift * torch.arange(len(ids), device=ids.device)[:, None, None]
@@ -252,7 +252,8 @@ def test_on_an_accelerator_only_the_first_check_makes_the_host_wait_before_the_b
     shift = 1
     with pytest.raises(RuntimeError, match="reach the first block with different values"):
         model(**batch)
-    assert computed(model, reference, batch) == 96
+    model = unpad_model(copy.deepcopy(reference))
+    assert [computed(model, reference, batch) for _ in range(2)] == [96, 96]
 
 
 def test_whatever_needs_the_gradient_of_each_row_gets_it():

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._common.device import current_stream, has_streams, module_of, record_event
-from .._compat import unwrapped
+from .._common.device import module_of
+from .._compat import assert_on_the_device, unwrapped
 from .._hooks import foreign_hook
 from .identities import identities_of, with_columns, with_spans
 from .inventory import TESTED, Inventories, code_of
@@ -70,7 +70,9 @@ class Sharing:
         if hook and torch.is_grad_enabled():
             return f"the hook {hook} may add noise, or need each row's own gradient"
         facts = facts_of(untraced, config.get_text_config())
-        prefixes = Prefixes(self, tree, identities, _kind_of(given, facts))
+        tensors = [each for each in given.values() if isinstance(each, Tensor) and each.ndim > 1]
+        kind = _Kind(facts, tuple(given), any(map(torch.is_floating_point, tensors)), hook is not None)
+        prefixes = Prefixes(self, tree, identities, kind)
         if not facts <= self.quiet_facts:
             prefixes.give_up(_MAY_BE_RANDOM)
         return prefixes
@@ -82,11 +84,7 @@ class _Kind(NamedTuple):
     facts: frozenset[Hashable]
     arguments: tuple[str, ...]
     has_media: bool  # It has images, or any other floating-point input.
-
-
-def _kind_of(given: dict[str, Any], facts: frozenset[Hashable]) -> _Kind:
-    tensors = [each for each in given.values() if isinstance(each, Tensor) and each.ndim > 1]
-    return _Kind(facts, tuple(given), any(map(torch.is_floating_point, tensors)))
+    has_a_hook: bool
 
 
 class Prefixes:
@@ -102,7 +100,6 @@ class Prefixes:
         self._device = tree.device
         self._known_masks: set[int] = set()
         self._random_state = random_state(tree.device)
-        self._pending: tuple[Tensor, Any] | None = None
 
     def give_up(self, reason: str) -> None:
         self.tree = None
@@ -137,29 +134,32 @@ class Prefixes:
         is_plain_text = not (
             self._kind.has_media or any("token_type" in name for name in self._kind.arguments)
         )
-        known = self._sharing.were_equal.get(self._kind)
         if random_state(self._device) != self._random_state:
             self.give_up(_IS_RANDOM)
         elif not (is_plain_text or masks <= self._known_masks):
             self.give_up("the model makes a mask of its own, which may let its tokens see later ones")
-        elif known is False:
-            self.give_up(_DIFFERS)
         elif tokens := [
             e for e in inputs if e.shape[:2] in ((rows, length), (1, length)) and id(e) not in masks
         ]:
-            self._compare_the_copies(tokens, self.tree, can_wait=bool(known))
+            self._compare_the_copies(tokens, self.tree)
 
-    def _compare_the_copies(self, inputs: list[Tensor], tree: Tree, *, can_wait: bool) -> None:
+    def _compare_the_copies(self, inputs: list[Tensor], tree: Tree) -> None:
+        """On an accelerator the host waits for this only once for each kind of call."""
         are_equal = torch.stack([_agrees_on_copies(each, tree).to(self._device) for each in inputs]).all()
-        if can_wait and has_streams(self._device):
-            # The host waits for this only once it has queued all blocks, so nothing idles.
-            self._pending = are_equal.to("cpu", non_blocking=True), record_event(current_stream(self._device))
-            return
-        if not (is_equal := bool(are_equal)):
+        # A vision tower may round each row differently, and a model with images reads the device anyway.
+        is_steady = not (are_equal.is_cpu or self._kind.has_media or self._kind.has_a_hook)
+        key = self._kind, tree.crosses_columns
+        is_equal = self._sharing.were_equal.get(key) if is_steady else None
+        if is_equal:
+            assert_on_the_device(
+                are_equal, f"unpad_model has shared prefixes, but {_DIFFERS}. Pass share_prefixes=False."
+            )
+        elif is_equal is None:
+            is_equal = bool(are_equal)
+            if is_steady:
+                self._sharing.were_equal[key] = is_equal
+        if not is_equal:
             self.give_up(_DIFFERS)
-        # A model with images reads the device anyway, and a vision tower may round each row differently.
-        if not (self._kind.has_media or are_equal.is_cpu):
-            self._sharing.were_equal[self._kind] = is_equal
 
     def end(self) -> None:
         if random_state(self._device) == self._random_state:
@@ -171,15 +171,6 @@ class Prefixes:
                 "shared their noise. unpad_model shares no more until a batch has run without any.",
                 stacklevel=2,
             )
-        if self._pending is not None:
-            are_equal, arrival = self._pending
-            arrival.synchronize()
-            if not are_equal:
-                self._sharing.were_equal[self._kind] = False
-                raise RuntimeError(
-                    f"unpad_model has shared prefixes, but {_DIFFERS}, so these outputs are wrong. Later "
-                    "batches share nothing. Pass share_prefixes=False to avoid this error."
-                )
 
 
 def keeps_outputs(backbone: Any, given: dict[str, Any]) -> bool:
@@ -227,7 +218,7 @@ def _rates_of(owner: object) -> list[str]:
 
 
 def _agrees_on_copies(tensor: Tensor, tree: Tree) -> Tensor:
-    places = tree.copies.to(tensor.device) % (len(tensor) * tensor.shape[1])
+    places = tree.sent(tree.copies % (len(tensor) * tensor.shape[1])).to(tensor.device)
     copies, originals = tensor.detach().reshape(len(tensor) * tensor.shape[1], -1)[places]
     if not tensor.is_floating_point():
         return (copies == originals).all()

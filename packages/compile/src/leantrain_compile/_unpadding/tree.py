@@ -83,13 +83,18 @@ class Tree(Layout):
     def lead_places(self) -> Tensor:
         return self.unshared.lead_places
 
+    @property
+    def crosses_columns(self) -> bool:
+        copies, originals = self.copies % self.shape[1]
+        return not copies.equal(originals)
+
     @functools.cached_property
     def copies(self) -> Tensor:
-        """Hold, on the device, the places that are not kept but shared, above the places that they copy."""
+        """Hold, on the host, the places that are not kept but shared, above the places that they copy."""
         assert self.places is not None
         places, tokens = self.served
         pairs = torch.stack([places, self.places[tokens]])
-        return self.sent(pairs[:, pairs[0] != pairs[1]])
+        return pairs[:, pairs[0] != pairs[1]]
 
     @functools.cached_property
     def _sources_or_zero(self) -> Tensor:

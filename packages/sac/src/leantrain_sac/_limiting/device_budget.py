@@ -205,9 +205,10 @@ class DeviceBudget:
             is_news = current.decision is not earlier or current.request.shapes == entry.request.shapes
             if current.recorder is None and is_news and self._would_learn(current):
                 # A tracker that starts this late has missed the embeddings, so the profile stands in for
-                # them.
+                # them. They grow with the model's inputs, however many tokens the blocks skip.
                 missed = entry.model.profile.before_the_blocks - entry.request.gradients
-                size = max(1, int(missed * (1 - entry.shortfall_of(current.request))))
+                shortfall = entry.shortfall_of(current.request._replace(block_inputs=None))
+                size = max(1, int(missed * (1 - shortfall)))
                 self.steps.profile(current, is_wanted=True, already_allocated=size)
         decision = current.decision
         if current.recorder is not None or not current.is_planned():
