@@ -315,3 +315,21 @@ def test_only_a_long_run_is_tuned_and_only_a_longer_one_compiled(tmp_path):
 @pytest.mark.skipif(ON_GPU, reason="a GPU needs no C++ compiler")
 def test_a_machine_without_a_compiler(run):
     assert_plain_message(run("a", "--compile", launcher=(), CXX="no-such-compiler"), "pass --no-compile")
+
+
+def test_a_common_system_prompt_is_computed_once_in_each_batch(model, tmp_path):
+    system = {"role": "system", "content": "Answer with one word, and never explain yourself."}
+    chats = [
+        {
+            "messages": [
+                system,
+                {"role": "user", "content": f"{n} + 1?"},
+                {"role": "assistant", "content": str(n + 1)},
+            ]
+        }
+        for n in range(8)
+    ]
+    (data := tmp_path / "chats.jsonl").write_text(json_lines(*chats))
+    result = start(model, tmp_path / "run", f"--data={data}", "--steps=3", "--batch-size=8").finish()
+    real, computed = re.search(r"([\d,]+) real, ([\d,]+) computed", result.stdout).groups()
+    assert 2 * int(computed.replace(",", "")) < int(real.replace(",", ""))
