@@ -50,6 +50,17 @@ def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter, FakeTensor)
 
 
+plain_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_values(cls: type, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def is_in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def subclasses_disabled() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 

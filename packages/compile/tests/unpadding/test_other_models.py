@@ -202,3 +202,34 @@ def test_a_mask_that_the_model_widens_by_itself_ends_the_sharing():
         model, reference, batch | {"token_type_ids": (torch.arange(18) < 14).long().expand(3, -1)}
     )
     assert "mask" in str(padding_report(model))
+
+
+def test_weak_mixing_shows_in_16_bits_too():
+    def fresh(kind, **options):
+        config = transformers.AutoConfig.for_model(
+            kind, **SMALL | {"initializer_range": 0.02, "hidden_size": 32} | options
+        )
+        return AutoModelForMaskedLM.from_config(config).bfloat16().train()
+
+    model = unpad_model(fresh("deberta-v2", **NO_DROPOUT))
+    model(**answers(side="right"))
+    assert padding_report(model).computed >= padding_report(model).real
+    with pytest.raises(ValueError, match="padding reaches real tokens"):
+        unpad_model(fresh("convbert", embedding_size=32))
+
+
+def test_a_head_whose_own_loss_reads_padding_keeps_it():
+    model, reference = pair(transformers.AutoModelForQuestionAnswering, "bert", **NO_DROPOUT)
+    batch = without_labels(ragged()) | dict.fromkeys(
+        ("start_positions", "end_positions"), torch.tensor([1, 0, 3])
+    )
+    with pytest.warns(UserWarning, match="start_positions"):
+        assert_same_step(model, reference, batch)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("bert", "Pass labels"), ("llama", "use_cache=False")])
+def test_scoring_without_labels_is_counted_and_says_why_it_is_padded(kind, reason):
+    model, _ = pair(AutoModel, kind)
+    with torch.no_grad(), pytest.warns(UserWarning, match=reason):
+        model.eval()(**without_labels(ragged()))
+    assert padding_report(model).padded.total() == 1

@@ -70,8 +70,16 @@ def _attend(
     out, logsumexp = _blank_results(query)
     row = _Row.of(bounds, keys, key_bounds, window, is_causal)
     if in_kernel and row.suits_the_kernel():
-        results = {"out": out, "logsumexp": logsumexp[..., None]}
-        kernel.run("attend", query, row.gather(key), row.gather(value), scale, row.all_bounds(), **results)
+        kernel.run(
+            "attend",
+            query,
+            row.gather(key),
+            row.gather(value),
+            scale,
+            row.all_bounds(),
+            out=out,
+            logsumexp=logsumexp[..., None],
+        )
         return out, logsumexp
     for piece in row.pieces(query):
         span = piece.queries

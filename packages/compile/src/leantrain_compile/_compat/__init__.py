@@ -3,7 +3,14 @@
 Dynamo is imported inside the functions: importing it is slow, and patches parts of torch.
 """
 
-from .._common.torch_internals import after_this_backward, define_op, is_compiled, is_in_backward, write_count
+from .._common.torch_internals import (
+    after_this_backward,
+    define_op,
+    is_compiled,
+    is_in_backward,
+    is_in_func_transform,
+    write_count,
+)
 from .capabilities import CAPABILITIES, SHARES_GRAPHS_BETWEEN_MODULES
 from .dynamo import (
     DynamoLog,
@@ -43,13 +50,10 @@ from .tensors import (
     TorchDispatchMode,
     arguments_by_name,
     assert_on_the_device,
-    is_in_func_transform,
     is_variable,
     is_view,
     map_tensors,
     never_traced,
-    plain_torch_function,
-    tensor_without_values,
     tree_leaves,
     with_symbolic_sizes,
 )
@@ -92,11 +96,9 @@ __all__ = [
     "map_tensors",
     "never_traced",
     "optimize",
-    "plain_torch_function",
     "reads_weights",
     "remove_hooks",
     "resolve_backend",
-    "tensor_without_values",
     "traces_faithfully",
     "tracing_settings",
     "tree_leaves",

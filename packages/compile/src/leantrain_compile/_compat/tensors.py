@@ -29,19 +29,8 @@ never_traced = _disable_dynamo
 assert_on_the_device = torch._assert_async  # The host does not wait for this check.
 
 
-def is_in_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
-
-
-plain_torch_function: Any = torch._C._disabled_torch_function_impl
-
-
-def tensor_without_values(cls: type, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def arguments_by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._attention import examples
+from .._common.mask_functions import Pattern
 from .kernels import Keys, Span, attend
 from .layout import Layout
-from .mask_functions import Pattern
 from .tree import Tree
 
 

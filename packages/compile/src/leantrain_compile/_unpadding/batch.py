@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._common.mask_functions import Pattern
 from .._compat import is_in_func_transform, write_count
 from .attention import Examples
 from .inventory import Inventories
 from .layout import Layout
-from .mask_functions import Pattern
 from .sharing import Prefixes
 
 

@@ -15,9 +15,16 @@ class _NoCache:
     """Stands in an output for the cache that was not made, so that passing it on is no silent mistake."""
 
 
+def asks_for_a_cache(given: dict[str, Any]) -> bool:
+    return bool(given.get("use_cache")) or any(name in given for name in _CACHES)
+
+
 def has_a_cache(backbone: Any, given: dict[str, Any]) -> bool:
-    default = getattr(backbone.config.get_text_config(), "use_cache", False)
-    return bool(given.get("use_cache", default)) or any(name in given for name in _CACHES)
+    # An encoder makes none, whatever its config says.
+    default = backbone._unpad.sharing.is_causal and getattr(
+        backbone.config.get_text_config(), "use_cache", False
+    )
+    return asks_for_a_cache(given) or bool(given.get("use_cache", default))
 
 
 def makes_a_needless_cache(backbone: Any, given: dict[str, Any], *, is_for_scores: bool) -> bool:

@@ -16,7 +16,13 @@ from .._hooks import foreign_hook
 from . import attention, masks
 from .batch import Batch
 from .blocks import running
-from .caches import has_a_cache, makes_a_needless_cache, mark_the_missing_cache, refuse_a_missing_cache
+from .caches import (
+    asks_for_a_cache,
+    has_a_cache,
+    makes_a_needless_cache,
+    mark_the_missing_cache,
+    refuse_a_missing_cache,
+)
 from .inventory import Inventories
 from .kernels import choose_attention_kernels
 from .layout import Layout
@@ -130,7 +136,7 @@ class Unpad:
         inputs = given.get("input_ids", given.get("inputs_embeds"))
         if inputs is None or inputs.ndim < 2 or inputs.shape[1] < 2 or not inputs.numel():
             return None
-        if has_a_cache(backbone, given) and not (torch.is_grad_enabled() or notes.labels):
+        if asks_for_a_cache(given) and not (torch.is_grad_enabled() or notes.labels):
             return None  # This is generation.
         shape = (inputs.shape[0], inputs.shape[1])
         mask = given.get("attention_mask")
@@ -144,6 +150,9 @@ class Unpad:
 
         reason = None
         if has_a_cache(backbone, given):
+            if layout is not None and layout.places is None and not (torch.is_grad_enabled() or notes.labels):
+                report.unshared[_HAS_A_CACHE] += 1  # This may be the first step of decoding by hand.
+                return None
             reason = _HAS_A_CACHE
         elif not has_a_plain_mask:
             reason = "its attention_mask is not one number for each token"

@@ -17,10 +17,10 @@ _WITHOUT_EFFECT = {*LABELS, "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", 
 _WITHOUT_EFFECT |= {"logits_to_keep"}
 
 
-def identities_of(given: dict[str, Any], shape: tuple[int, int], image_token: int | None) -> Tensor | str:
+def identities_of(given: dict[str, Any], shape: tuple[int, int], config: object) -> Tensor | str:
     """Return the identities on the host, apart from the tokens' columns, or else why there are none."""
     for_tokens = []
-    for_rows = []
+    for_rows = {}
     for name, item in sorted(given.items()):
         if name in _WITHOUT_EFFECT or isinstance(item, int | float | str) or getattr(item, "ndim", 1) == 0:
             continue
@@ -33,12 +33,13 @@ def identities_of(given: dict[str, Any], shape: tuple[int, int], image_token: in
         elif is_for_each_token(name) and item.shape[-2:] in (shape, (1, shape[1])):
             for_tokens.append(item)
         elif item.numel():
-            for_rows.append(_hash_of(item.reshape(len(item), -1)))
-    copies = on_the_host(*for_tokens, *for_rows)
+            for_rows[name] = _hash_of(item.reshape(len(item), -1))
+    copies = on_the_host(*for_tokens, *for_rows.values())
     # A model with images may have several positions for a token.
     planes = [plane for each in copies[: len(for_tokens)] for plane in each.reshape(-1, *each.shape[-2:])]
-    for entries in copies[len(for_tokens) :]:
-        if (counts := _entries_for_each_row(len(entries), given, shape[0], image_token)) is None:
+    for name, entries in zip(for_rows, copies[len(for_tokens) :], strict=True):
+        placeholder = getattr(config, "video_token_id" if "video" in name else "image_token_id", None)
+        if (counts := _entries_for_each_row(len(entries), given, shape[0], placeholder)) is None:
             return "it is not clear which of its images or other inputs belong to which row"
         planes.append(
             torch.stack([(each * _factors(len(each))).sum() for each in entries.split(counts)])[:, None]
@@ -64,12 +65,12 @@ def with_spans(identities: Tensor, spans: Tensor) -> Tensor:
 
 
 def _entries_for_each_row(
-    entries: int, given: dict[str, Any], rows: int, image_token: int | None
+    entries: int, given: dict[str, Any], rows: int, placeholder: int | None
 ) -> list[int] | None:
     """Deal out images, or their patches, in step with the tokens that stand for them, or else evenly."""
     shares = [1] * rows
-    if image_token is not None and "input_ids" in given:
-        placeholders = (on_the_host(given["input_ids"])[0] == image_token).sum(1).tolist()
+    if placeholder is not None and "input_ids" in given:
+        placeholders = (on_the_host(given["input_ids"])[0] == placeholder).sum(1).tolist()
         shares = placeholders if any(placeholders) else shares
     if all(end * entries % sum(shares) == 0 for end in itertools.accumulate(shares)):
         return [share * entries // sum(shares) for share in shares]

@@ -45,9 +45,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, span: Span) -> Tensor:
     width = query.shape[-1]
     if not span.dropout and value.shape[-1] == width:
         if query.is_cpu:
-            keys = (None, None) if span.keys is None else (span.keys.tokens, span.keys.bounds)
+            keys, key_bounds = (None, None) if span.keys is None else (span.keys.tokens, span.keys.bounds)
             return attend_to_examples(
-                query, key, value, span.bounds, *keys, span.scale, span.window, span.is_causal
+                query, key, value, span.bounds, keys, key_bounds, span.scale, span.window, span.is_causal
             )
         is_covered = width in _WIDTHS and not (span.window and query.dtype == torch.float32)
         verdict = _verdicts.get(str(query.device), {}).get(query.dtype, "nowhere")

@@ -33,6 +33,8 @@ class Limits:
             return "in this model, padding reaches the tokens that follow it. Pad on the right"
         if is_for_scores and not keeps_outputs(backbone, given):
             return _why_the_pooling_reads_padding(backbone, given, layout)
+        if targets := [name for name in notes.for_rows if name not in given]:
+            return f"the model's loss for its {targets[0]} may read every place of a row"
         labels = {name: each for name, each in notes.labels.items() if each.shape == layout.shape}
         for name, each in zip(labels, on_the_host(*labels.values()), strict=True):
             is_read = each >= 0

@@ -12,15 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._compat import (
-    assert_on_the_device,
-    map_tensors,
-    never_traced,
-    plain_torch_function,
-    tensor_without_values,
-    write_count,
-)
-from .mask_functions import Pattern, pattern_of
+from .._common.lazy_tensor import LazyTensor
+from .._common.mask_functions import Pattern, pattern_of
+from .._compat import assert_on_the_device, never_traced, write_count
 
 if TYPE_CHECKING:
     from .batch import Batch
@@ -34,10 +28,9 @@ deferring = _Deferring()
 _extended: set[str] = set()
 
 
-class DeferredMask(Tensor):
+class DeferredMask(LazyTensor):
     """Has the shape of the batch's mask, and builds the values for the first operator that needs them."""
 
-    __torch_function__ = plain_torch_function
     batch: "Batch"
     pattern: Pattern | None  # This is None for a kind that we cannot serve.
     _build: Callable[..., Any]
@@ -46,7 +39,7 @@ class DeferredMask(Tensor):
     def as_requested(self) -> Tensor | None:
         """Return what transformers would have made, which is None where plain causal attention will do."""
         if "_made" not in vars(self):
-            self._made = self._values() if self.batch.unshared.is_packed else self._build()
+            self._made = self.built() if self.batch.unshared.is_packed else self._build()
         return self._made
 
     @property
@@ -55,7 +48,7 @@ class DeferredMask(Tensor):
         made = vars(self).get("_made")
         return made is None or not (made.is_inference() or write_count(self) or write_count(made))
 
-    def _values(self) -> Tensor:
+    def built(self) -> Tensor:
         if vars(self).get("_made") is None:
             layout = self.batch.unshared
             mask = self._build(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
@@ -67,21 +60,12 @@ class DeferredMask(Tensor):
         assert self._made is not None
         return self._made
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        args, kwargs = map_tensors(
-            lambda each: each._values() if isinstance(each, cls) else each, (args, kwargs)
-        )
-        return op(*args, **(kwargs or {}))
-
 
 def register() -> None:
     """Stand in front of the masks for each kind of attention, where transformers has a registry of them."""
     import transformers
 
-    registry = getattr(transformers, "AttentionMaskInterface", dict)()
+    registry: Any = getattr(transformers, "AttentionMaskInterface", dict)()
     for name, make in list(registry.items()):
         if name not in _extended:
             _extended.add(name)
@@ -105,7 +89,7 @@ def _for_a_batch(batch: "Batch", make: Callable[..., Any], request: dict[str, An
     if (request["batch_size"], queries, request["kv_length"]) != (rows, length, length):
         return make(**request)
     if defers and batch.has_whole_blocks and _has_our_padding(batch, request["attention_mask"]):
-        mask = tensor_without_values(DeferredMask, (rows, 1, length, length), torch.bool, batch.layout.device)
+        mask = DeferredMask.blank((rows, 1, length, length), torch.bool, batch.layout.device)
         mask.batch = batch
         mask.pattern = pattern_of(request["mask_function"])
         mask._build = functools.partial(make, **request)

@@ -20,6 +20,7 @@ class _Notes(threading.local):
     def clear(self) -> None:
         self.labels: dict[str, Tensor] = {}
         self.has_come_through_the_model = False
+        self.for_rows: list[str] = []  # These arguments have a whole number for each row, as targets may.
         self.wanted: list[Tensor] = []  # These come along with the next read.
         self.copies: list[tuple[Tensor, Tensor]] = []  # Each tensor stands beside its copy on the host.
 
@@ -37,6 +38,14 @@ class NoteLabels:
         notes.clear()
         notes.has_come_through_the_model = True
         notes.labels = {name: kwargs[name] for name in LABELS if isinstance(kwargs.get(name), Tensor)}
+        notes.for_rows = [
+            name
+            for name, each in kwargs.items()
+            if isinstance(each, Tensor)
+            and each.ndim == 1
+            and not each.is_floating_point()
+            and name != "logits_to_keep"
+        ]
         given = dict(zip(("input_ids",), args, strict=False)) | kwargs
         will_be_read = source_of_the_layout(given) is not None or (
             self.shares_prefixes and has_several_examples(given)

@@ -15,7 +15,7 @@ from .._common.snapshot import Snapshot
 from .._compat import forcing_eager, tree_leaves
 from .batch import Batch
 from .entry import Unpad
-from .inventory import Inventories
+from .inventory import TESTED, Inventories
 from .layout import Layout
 from .masks import deferring
 from .report import PaddingReport
@@ -56,10 +56,7 @@ class Probe:
         self._pad = getattr(self._config, "pad_token_id", None)
         self._expected = {rows: self._outputs(self._padded(rows), rows) for rows in (_RIGHT, _LEFT, _HOLES)}
         forked = self._padded(_RIGHT) + (torch.arange(_SHAPE[1], device="cpu") >= _FORK)
-        before, after = (
-            each.hidden[:, :_FORK] for each in (self._expected[_RIGHT], self._outputs(forked, _RIGHT))
-        )
-        self._is_causal = distance(after, before) <= tolerances_for(before)[1]
+        self._forked = self._outputs(forked, _RIGHT).hidden
 
         self.survey = Survey(blocks, _SHAPE)
         real = _mask_of(_RIGHT)
@@ -102,8 +99,11 @@ class Probe:
             limits.has_exact_leads = has_exact_leads or bool(self._flash_configs)
             limits.may_have_holes = self._is_exact(_HOLES, _mask_of(_HOLES))[0]
             limits.pools = not self._expected[_RIGHT].has_tokens
-            hook.sharing.is_causal = self._is_causal
-            for trains in (False, True) * self._is_causal:
+            is_causal = self._are_the_same(self._forked[:, :_FORK], self._expected[_RIGHT].hidden[:, :_FORK])
+            # An encoder takes its scores from the first place of a row.
+            limits.may_start_late &= is_causal or not self._expected[_RIGHT].for_rows
+            hook.sharing.is_causal = is_causal
+            for trains in (False, True) * is_causal:
                 self._listen_for_random_numbers(hook, trains=trains)
         finally:
             hook.is_probing = False
@@ -121,14 +121,20 @@ class Probe:
         other_ids = self._ids + ~real
         other_ids[0, 0] += 1
         one, other = (self._outputs(ids, rows).hidden[1:][real[1:]] for ids in (self._ids, other_ids))
-        near, same = tolerances_for(expected.hidden)
-        leaks = not distance(other, one) <= same
+        near = tolerances_for(expected.hidden)[0]
+        # Holes are rare, so for them a false alarm costs little.
+        leaks = not self._are_the_same(other, one, is_strict=rows is _HOLES)
         pairs = zip(actual.for_rows, expected.for_rows, strict=True)
         scores_agree = all(distance(*pair) <= near for pair in pairs)
         return [
             not leaks and scores_agree and distance(actual.hidden[each], expected.hidden[each]) <= near
             for each in places
         ]
+
+    def _are_the_same(self, actual: Tensor, expected: Tensor, *, is_strict: bool = False) -> bool:
+        """Compare the same tokens beside other ones. Only experts then round them differently."""
+        has_experts = not is_strict and any(TESTED in vars(module) for module in self._backbone.modules())
+        return distance(actual, expected) <= tolerances_for(expected if has_experts else expected.float())[1]
 
     def _listen_for_random_numbers(self, hook: Unpad, *, trains: bool) -> None:
         """Learn this before the first batch, so that it too may share its prefixes."""
@@ -146,8 +152,8 @@ class Probe:
             snapshot.restore()
 
     def _padded(self, rows: tuple[str, ...]) -> Tensor:
-        is_a_token = isinstance(self._pad, int) and 0 <= self._pad < self._config.vocab_size - 1
-        return self._ids.where(_mask_of(rows), self._pad if is_a_token else 0)
+        pad = self._pad if isinstance(self._pad, int) and 0 <= self._pad < self._config.vocab_size - 1 else 0
+        return self._ids.where(_mask_of(rows), pad)
 
     def _outputs(self, ids: Tensor, rows: tuple[str, ...]) -> _Outputs:
         found: list[Tensor] = []

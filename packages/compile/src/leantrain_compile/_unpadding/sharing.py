@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from .._common.device import module_of
+from .._common.mask_functions import pattern_of, spans_that_look_ahead
 from .._compat import assert_on_the_device, unwrapped
 from .._hooks import foreign_hook
 from .identities import identities_of, with_columns, with_spans
 from .inventory import TESTED, Inventories, code_of
 from .layout import Layout
-from .mask_functions import pattern_of, spans_that_look_ahead
 from .tolerances import tolerances_for
 from .tree import Tree
 
@@ -51,7 +51,7 @@ class Sharing:
     ) -> "Prefixes | str | None":
         """Return what a batch shares, or why it may not. With None it has nothing to share."""
         config = backbone.config
-        identities = identities_of(given, layout.shape, getattr(config, "image_token_id", None))
+        identities = identities_of(given, layout.shape, config)
         if isinstance(identities, str):
             return identities
         # Only in whole blocks is it proved that a token's column counts for nothing.
@@ -108,7 +108,7 @@ class Prefixes:
     def of_some_rows(self, rows: range, unshared: Layout) -> "Prefixes | None":
         identities = self._identities[rows.start : rows.stop]
         tree = self.tree and Tree.of(unshared, identities)
-        return tree and Prefixes(self._sharing, tree, identities, self._kind)
+        return None if tree is None else Prefixes(self._sharing, tree, identities, self._kind)
 
     def note_a_mask(self, mask: object, function: object) -> None:
         self._known_masks.add(id(mask))
@@ -221,10 +221,10 @@ def _agrees_on_copies(tensor: Tensor, tree: Tree) -> Tensor:
     places = tree.sent(tree.copies % (len(tensor) * tensor.shape[1])).to(tensor.device)
     copies, originals = tensor.detach().reshape(len(tensor) * tensor.shape[1], -1)[places]
     if not tensor.is_floating_point():
-        return (copies == originals).all()
+        return torch.all(copies == originals)
     # The same image may be rounded differently in another row.
     errors, sizes = (
         torch.linalg.vector_norm(each, dim=1, dtype=torch.promote_types(each.dtype, torch.float32))
         for each in (copies.sub_(originals), originals)
     )
-    return (errors <= tolerances_for(tensor)[1] * sizes).all()
+    return torch.all(errors <= tolerances_for(tensor)[1] * sizes)

@@ -9,7 +9,14 @@ from .model import repad_model, unpad_model
 from .regrouping import Regrouping
 
 _Trainer = TypeVar("_Trainer")
-_OTHER_MODELS = ("ref_model", "reward_funcs", "reward_model", "value_model", "teacher_model")
+_OTHER_MODELS = (
+    "ref_model",
+    "reward_funcs",
+    "reward_model",
+    "value_model",
+    "teacher_model",
+    "teacher_models",
+)
 
 
 def unpad_trainer(trainer: _Trainer, *, share_prefixes: bool = True) -> _Trainer:
@@ -57,10 +64,12 @@ def _models_of(trainer: Any) -> dict[str, nn.Module]:
             f"trainer must be a built transformers or TRL trainer, got {type(trainer).__name__}. For a "
             "model, call unpad_model."
         )
-    found = {"model": trainer.model}
+    found: dict[str, Any] = {"model": trainer.model}
     for name in _OTHER_MODELS:
         item = getattr(trainer, name, None)
-        found |= (
-            {f"{name}[{i}]": each for i, each in enumerate(item)} if isinstance(item, list) else {name: item}
-        )
+        if isinstance(item, list | dict):
+            members = item.items() if isinstance(item, dict) else enumerate(item)
+            found |= {f"{name}[{key!r}]": each for key, each in members}
+        else:
+            found[name] = item
     return {name: each for name, each in found.items() if isinstance(each, nn.Module)}
