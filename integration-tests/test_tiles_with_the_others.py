@@ -10,8 +10,8 @@ import torch.distributed as dist
 from leantrain_compile import compile_model, compile_report
 from leantrain_fsdp import shard
 from leantrain_sac import Policy, apply_policy
-from leantrain_sac._tiling.parts import findings_in
 from leantrain_sac._tiling.probe import Finding
+from leantrain_sac._tiling.registry import findings_in
 from processes import on_ranks
 from small_llama import assert_same_gradients, batch_of, llama, quantised
 

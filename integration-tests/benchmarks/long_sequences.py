@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import peft
 import torch
 import transformers
 from torch import nn
@@ -26,12 +27,66 @@ WIDTH, CLASSES = (2048, 32000) if ON_GPU else (128, 512)
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 SHARED = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4}
 GATED = {"intermediate_size": WIDTH * 7 // 2, "num_key_value_heads": 4, "head_dim": WIDTH // 4}
+QWEN_MIXTURE = {"moe_intermediate_size": WIDTH * 3 // 8, "num_experts": 32, "num_experts_per_tok": 8}
+QWEN_MIXTURE |= {"num_key_value_heads": 1, "head_dim": WIDTH // 2}
 LANGUAGE_MODELS = {
     "llama": GATED,
     # A window would bring a mask as large as the length squared.
     "gemma3_text": GATED | {"sliding_window": 2**20},
     "gpt2": {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0},
     "mixtral": GATED | {"num_local_experts": 4},
+    # These are close to the ratios of Qwen3-30B-A3B, gpt-oss-20b, DeepSeek-V3, Qwen3.5-9B and so on.
+    "qwen3_moe": QWEN_MIXTURE,
+    "qwen3_moe+lora": QWEN_MIXTURE,
+    "gpt_oss": {
+        "intermediate_size": WIDTH,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "num_key_value_heads": 1,
+        "head_dim": WIDTH * 3 // 8,
+        "attn_implementation": "eager",
+    },
+    "gemma2": GATED | {"sliding_window": 4096, "attn_implementation": "eager"},
+    "deepseek_v3": {
+        "moe_intermediate_size": WIDTH // 4,
+        "n_routed_experts": 32,
+        "num_experts_per_tok": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 0,
+        "num_key_value_heads": 4,
+        "q_lora_rank": WIDTH // 4,
+        "kv_lora_rank": WIDTH // 8,
+        "qk_nope_head_dim": WIDTH // 4,
+        "qk_rope_head_dim": WIDTH // 8,
+        "v_head_dim": WIDTH // 4,
+    },
+    "qwen3_5_text": {
+        "intermediate_size": 3 * WIDTH,
+        "num_key_value_heads": 1,
+        "head_dim": WIDTH // 4,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": WIDTH // 8,
+        "linear_value_head_dim": WIDTH // 8,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "lfm2": {
+        "intermediate_size": 6 * WIDTH,
+        "num_key_value_heads": 1,
+        "layer_types": ["conv", "full_attention"],
+    },
+    "granitemoehybrid": {
+        "intermediate_size": WIDTH // 4,
+        "shared_intermediate_size": WIDTH // 2,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 6,
+        "num_key_value_heads": 1,
+        "mamba_n_heads": 16,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 32,
+        "layer_types": ["mamba", "attention"],
+    },
 }
 
 
@@ -67,9 +122,19 @@ def subject_of(kind: str, tokens: int) -> Subject:
         }
     else:
         sizes = {"vocab_size": CLASSES, "max_position_embeddings": tokens, "use_cache": False}
-        config = transformers.AutoConfig.for_model(kind, **sizes, **SHARED, **LANGUAGE_MODELS[kind])
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+        family, _, lora = kind.partition("+")
+        config = transformers.AutoConfig.for_model(family, **sizes, **SHARED, **LANGUAGE_MODELS[kind])
+        model = transformers.AutoModelForCausalLM.from_config(config)
         chunk_head(model, chunk_bytes=tokens * WIDTH * DTYPE.itemsize)
+        if lora:
+            stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+            adapters = peft.LoraConfig(
+                r=WIDTH // 128 + 3,
+                target_modules=["q_proj", "v_proj"],
+                target_parameters=stacks,
+                init_lora_weights=False,
+            )
+            model = peft.get_peft_model(model, adapters)
         batch = dict.fromkeys(("input_ids", "labels"), torch.randint(CLASSES, (1, tokens)))
     batch = {name: value.to(DEVICE) for name, value in batch.items()}
     return Subject(model.to(DEVICE, DTYPE).train(), batch, tokens * WIDTH * DTYPE.itemsize)

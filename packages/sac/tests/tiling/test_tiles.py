@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from leantrain_sac import Policy, PolicyWarning, apply_policy, measure_peak, remove_policy
-from leantrain_sac._tiling.parts import findings_in
+from leantrain_sac._tiling.registry import findings_in
 from limited_runs import llama, own_loss
 from sac_models import Graphs, Lambda, outcome, stack
 

@@ -29,7 +29,10 @@ from .._policy import Policy, PolicyWarning
 from .._policy.module_paths import ModulePaths, traced_module_path
 from .._policy.operators import shapes_of, tensors_in
 from .._policy.verdicts import IndexedPolicy, RuleMatcher
-from .._tiling.parts import findings_in, leave_candidates, set_tiles
+from .._tiling import masks
+from .._tiling.candidates import expect_tiles, leave_candidates, set_tiles
+from .._tiling.registry import findings_in
+from .._tiling.widths import PaddedValues
 
 # Dynamo guards on strings, but not on what a function closes over. So each policy has a key.
 _keys: dict[tuple[Policy, bool], str] = {}
@@ -179,6 +182,8 @@ def _set_state(block: nn.Module, attachment: Attachment | None, planned_elements
     if attachment is not None and attachment.acts_outside and not _compat.dynamo_follows_calls():
         key = "eager"
     vars(block).update(_attachment=attachment, _policy_key=key, _planned_elements=planned_elements)
+    if _tiles_of(attachment):
+        expect_tiles(block)
 
 
 class PolicyBlock(Mixin):
@@ -240,6 +245,8 @@ class PolicyBlock(Mixin):
 def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a block, with what its policy and its predecessor's do around the call."""
     attachment = block._attachment
+    if masks.living and (not _tiles_of(attachment) or _compat.is_compiled(block)):
+        args, kwargs = masks.with_whole_masks(args, kwargs)
     acts = attachment is not None and (attachment.acts_outside or awaits_a_reader())
     if acts and torch.is_grad_enabled() and _compat.is_compiled(block) and block._policy_key != "eager":
         assert attachment is not None
@@ -247,6 +254,10 @@ def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **k
             outputs = call(*args, **kwargs)
         if (reason := hooks.close(outputs)) and not attachment.planned:
             warn(f"A compiled {type(block).__name__} cannot follow recompute_output, because {reason}.")
+    elif _tiles_of(attachment) and not _compat.is_compiled(block):
+        hidden = tensors_in((args, kwargs))[:1]
+        with PaddedValues(block, max([1, *(each.size(-1) for each in hidden if each.ndim)])):
+            outputs = call(*args, **kwargs)
     else:
         outputs = call(*args, **kwargs)
     if offloader.offloaders:

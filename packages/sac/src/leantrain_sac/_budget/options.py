@@ -12,7 +12,7 @@ from .._offloading import offloader
 from .._offloading.copy_stream import copy_stream_for
 from .._policy import Policy
 from .._tiling.ops import TILED
-from .._tiling.parts import TILES
+from .._tiling.registry import TILES
 from .estimate import Estimate, ModelFacts
 from .measurements import CallMeasurements
 from .profile import LOSS, RECOMPUTE_ALL, Cost, Setting, Settings, keeps_results, tiles_of

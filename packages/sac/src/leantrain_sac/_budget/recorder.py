@@ -20,7 +20,7 @@ from .._memory.persistent import gradient_bytes, weights_of
 from .._memory.storages import bytes_on, storages_on
 from .._memory.tracker import MemoryTracker
 from .._policy.operators import last_nodes, shapes_of, tensors_in
-from .._tiling.parts import expansion_of
+from .._tiling.registry import expansion_of
 from .._weak import weakly
 from .profile import LOSS, Cost, Profile, ProfiledCall, Setting, tiles_of
 
@@ -115,7 +115,10 @@ class StepRecorder:
         index = len(self._calls) - 1
         call = self._calls[index]
         call.timer.stop()
-        call.expansion = expansion_of(block) if tiles_of(call.facts.setting) else 0
+        length = max(
+            (each.shape[1] for each in inputs[:1] if each.ndim > 2 and not each.is_nested), default=0
+        )
+        call.expansion = expansion_of(block, length) if tiles_of(call.facts.setting) else 0
         self._last_outputs = weakref.WeakSet(storages_on(self._device, tensors_in(outputs)))
         if isinstance(self._meter, MemoryTracker):
             self._meter.storages.add(self._last_outputs)

@@ -16,6 +16,7 @@ from .._common.torch_internals import (
     define_op,
     is_compiled,
     is_in_backward,
+    is_in_func_transform,
     is_ordinary,
     never_compiled,
     reshard,
@@ -86,6 +87,7 @@ from .modules import (
     remove_global_hooks_of,
     unwrapped,
     without_checkpoint_wrapper,
+    without_members,
 )
 from .operators import (
     CONVERSION,
@@ -198,6 +200,7 @@ __all__ = [
     "is_in_a_checkpoint",
     "is_in_autograd_function",
     "is_in_backward",
+    "is_in_func_transform",
     "is_in_graph_region",
     "is_inert",
     "is_left_by_tracing",
@@ -239,6 +242,7 @@ __all__ = [
     "unwrapped",
     "watch_for_hooks",
     "without_checkpoint_wrapper",
+    "without_members",
     "without_modes",
     "write_count",
 ]

@@ -53,3 +53,8 @@ def is_inert(hook: object) -> bool:
 
 def compiled_call_of(module: torch.nn.Module) -> Callable[..., Any]:
     return vars(module).get("_compiled_call_impl") or module.forward
+
+
+def without_members() -> dict[str, Any]:
+    """Return the attributes of a module that has no children, parameters or buffers."""
+    return {"_modules": {}, "_parameters": {}, "_buffers": {}}

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from .._tiling.ops import TILED, TILED_BACKWARD
+from .._tiling.registry import IN_PIECES
 
 _SAME_VALUES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 
@@ -29,9 +30,14 @@ def _backward_before(second: Node) -> Node | None:
     if producer.target is not TILED or not needs[0] or len(gradients) != 1 or len(gradients[0].users) != 1:
         return None
     (first,) = gradients[0].users
-    if first.target is not TILED_BACKWARD:
+    if first.target is not TILED_BACKWARD or _runs_in_pieces(first) or _runs_in_pieces(second):
         return None
     return first if _source(_arguments(first)[1][-1]) is _source(_arguments(producer)[1]) else None
+
+
+def _runs_in_pieces(backward: Node) -> bool:
+    ticket = _source(_arguments(backward)[1][0])
+    return str(_arguments(ticket)[1]).startswith(IN_PIECES)
 
 
 def _join(first: Node, second: Node) -> None:

@@ -17,7 +17,7 @@ from .._blocks.block import Attachment, follow
 from .._common.prediction import prediction_for
 from .._common.snapshot import content_of, refill
 from .._policy import Policy
-from .._tiling.parts import set_tiles
+from .._tiling.candidates import set_tiles
 from .rows import Dims, Unsplittable, count_rows, inputs_for
 from .states import ModuleStates, detached, random_states_preserved
 from .trees import Tree, filled

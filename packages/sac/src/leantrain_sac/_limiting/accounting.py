@@ -8,7 +8,6 @@ from torch import Tensor
 from .._blocks.block import warn
 from .._budget.errors import (
     OUT_OF_MEMORY,
-    BudgetError,
     DeviceIsFull,
     advice_for_a_batch,
     advice_for_a_model,
@@ -16,6 +15,7 @@ from .._budget.errors import (
 )
 from .._budget.estimate import Estimate, ModelFacts, guess_the_peak
 from .._budget.options import peak_with
+from .._errors import BudgetError
 from .._memory.peak import Interval
 from .._memory.persistent import PersistentMemory
 from .._text import format_bytes, format_least

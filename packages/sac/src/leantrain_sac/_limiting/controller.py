@@ -22,6 +22,7 @@ from .._eager.spares import SpareResults
 from .._grouping.holder import GroupedRows, Holder, holders_in, modules_around
 from .._policy import Policy
 from .._policy.operators import tensors_in
+from .._tiling.candidates import expect_tiles
 from .batch import Batch
 from .budget import BudgetSpec
 from .device_budget import DeviceBudget, has_other_ranks
@@ -381,6 +382,8 @@ class BudgetController:
             return
         model = self.model()
         blocks = self.blocks()
+        for block in blocks:
+            expect_tiles(block)
         around = modules_around(model, blocks)
         self._around = [weakref.ref(module) for module in around]
         self._compiled = {id(part) for each in around if _compat.is_compiled(each) for part in each.modules()}

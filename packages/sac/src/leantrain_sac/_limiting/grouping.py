@@ -19,7 +19,7 @@ from .._grouping.splitter import Splitter
 from .._memory.peak import Interval
 from .._memory.tracker import MemoryTracker
 from .._policy import Policy
-from .._tiling.parts import TILES
+from .._tiling.registry import TILES
 from .accounting import Accounting
 from .batch import Batch, growth
 from .forward_pass import ForwardPass, GroupedHolder

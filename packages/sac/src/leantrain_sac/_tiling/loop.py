@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import _compat
 from .._common.prediction import rounds_of
+from .pieces import PiecewiseStage, autocasting
 from .replicas import replica_of
 
 GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -25,8 +26,7 @@ class Stage(NamedTuple):
         return replica_of(self.replica, dict(zip(self.names, tensors, strict=True)))
 
     def call(self, bound: nn.Module, inputs: Tensor) -> Tensor:
-        kind = "cpu" if inputs.is_meta else inputs.device.type
-        with torch.autocast(kind, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
+        with autocasting(inputs.device, self.autocast):
             result: Tensor = bound.forward(inputs)
         return result
 
@@ -103,7 +103,7 @@ def run_backward(
 
 
 def run_differentiable_backward(
-    stages: Sequence[Stage],
+    stages: Sequence[Stage | PiecewiseStage],
     inputs: Tensor,
     tensors: Sequence[Tensor],
     needs: Sequence[bool],
@@ -117,9 +117,12 @@ def run_differentiable_backward(
     remaining = iter(aliases)
     values = next(remaining)
     for stage in stages:
-        values = stage.call(stage.bound_to([next(remaining) for _ in stage.names]), values)
+        if isinstance(stage, PiecewiseStage):
+            values = stage.result(aliases)
+        else:
+            values = stage.call(stage.bound_to([next(remaining) for _ in stage.names]), values)
     wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
-    return list(torch.autograd.grad(values, wanted, upstream, create_graph=True))
+    return list(torch.autograd.grad(values, wanted, upstream, create_graph=True, materialize_grads=True))
 
 
 def _tiles(rows: Tensor, most: int) -> Iterator[slice]:

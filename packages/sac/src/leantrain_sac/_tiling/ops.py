@@ -14,19 +14,21 @@ from torch import Tensor, UntypedStorage
 from .._compat import UNPACKING_KEEPS_HOOKS, define_op
 from .._policy.operators import own_operators
 from .loop import Stage, run_backward, run_differentiable_backward, run_forward
+from .pieces import PiecewiseStage
 
 # This is a result's width, its dtype, and whether it is made without GEMMs.
 ResultKind = tuple[int, torch.dtype, bool]
-_stages: "WeakKeyDictionary[UntypedStorage, Sequence[Stage]]" = WeakKeyDictionary()
+AnyStage = Stage | PiecewiseStage  # Only the first kind can share a ticket with others.
+_stages: "WeakKeyDictionary[UntypedStorage, Sequence[Any]]" = WeakKeyDictionary()
 
 
-def ticket_for(stages: Sequence[Stage], like: Tensor) -> Tensor:
+def ticket_for(stages: Sequence[AnyStage], like: Tensor) -> Tensor:
     ticket = like.new_empty(1, dtype=torch.uint8, device="cpu")
     _stages[ticket.untyped_storage()] = stages
     return ticket
 
 
-def stages_of(ticket: Tensor) -> Sequence[Stage]:
+def stages_of(ticket: Tensor) -> Sequence[Any]:
     if (stages := _stages.get(ticket.untyped_storage())) is None:
         raise RuntimeError(
             "A hook has replaced what a tiled part saved for backward by a copy. Offload with "
@@ -81,6 +83,8 @@ class Tiled(torch.autograd.Function):
 
 def _forward(inputs: Tensor, ticket: Tensor, tensors: Sequence[Tensor], *_: object) -> Tensor:
     stage = stages_of(ticket)[-1]
+    if isinstance(stage, PiecewiseStage):
+        return stage.forward([inputs, *tensors])
     return run_forward(stage, inputs, tensors[len(tensors) - len(stage.names) :])
 
 
@@ -88,6 +92,8 @@ def _backward(
     inputs: Tensor, tickets: list[Tensor], tensors: Sequence[Tensor], needs: Sequence[bool], upstream: Tensor
 ) -> list[Tensor]:
     stages = [stage for ticket in tickets for stage in stages_of(ticket)]
+    if isinstance(stages[0], PiecewiseStage):
+        return stages[0].backward([inputs, *tensors], needs, upstream)
     return run_backward(stages, inputs, tensors, needs, upstream)
 
 

@@ -7,19 +7,23 @@ import math
 import pickle
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from .. import _compat
 from .._common.joining import is_mixin
+from .._policy.operators import tensors_in, traits_of
 from .loop import SkippingGemms, Stage, run_backward, run_forward
+from .registry import Expansion
 from .replicas import replica_of, tensor_at
-from .trace import SHORT, Traced, Unfit, trace
+from .trace import SHORT, Traced, Unfit, check_the_operator, trace
 
+_Fit = TypeVar("_Fit")
 Kind = tuple[torch.dtype, bool]  # This is a tensor's dtype in the call, and whether it is trained.
 
 
@@ -38,29 +42,80 @@ class Finding(NamedTuple):
     traced: Traced
     reached: tuple[bool, ...]  # This tells whether each of the part's tensors gets a gradient.
 
+    @property
+    def expansion(self) -> Expansion:
+        return Expansion(self.traced.saved, self.traced.largest)
 
-def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding | str:
-    """Return what tiling needs to know of a part, or why it must not be tiled."""
+
+def examining(examine: Callable[[], _Fit]) -> _Fit | str:
+    """Return what tiling needs to know of a module, or why it must not be tiled."""
     try:
-        _check_the_modules(part)
-        stage = Stage(replica_of(part, dict.fromkeys(names)), names, call.autocast, 3, frozenset())
         with _compat.unobserved(), torch.enable_grad(), _without_other_generators():
-            kinds = zip(names, call.kinds, strict=True)
-            tensors = [_stand_in(tensor_at(part, name), kind, call.device) for name, kind in kinds]
-            inputs = _random((*[2] * (call.ndim - 2), SHORT, call.width), call.dtype, call.device)
-            traced = trace(stage, tensors, inputs)
-            if inputs.is_meta:  # There are no numbers to check, and a real device examines the part again.
-                return Finding(traced, tuple(is_trained for _, is_trained in call.kinds))
-            if call.device.type == "cpu" and call.dtype.itemsize == 2 and call.autocast is None:
-                # Most CPUs would take minutes over 16-bit GEMMs of a real size.
-                inputs, *tensors = map(_widened, (inputs, *tensors))
-            return Finding(traced, _check_the_numbers(stage, tensors, inputs, traced))
+            return examine()
     except Unfit as reason:
         return str(reason)
     except torch.OutOfMemoryError:
-        raise  # That says nothing of the part, and must not be remembered as its finding.
-    except Exception as error:  # Whatever the part's own code raises, the real call shows again.
+        raise  # That says nothing of the module, and must not be remembered as its finding.
+    except Exception as error:  # Whatever the module's own code raises, the real call shows again.
         return f"fails on made-up tokens ({type(error).__name__})"
+
+
+def examine(part: nn.Module, names: tuple[str, ...], call: Call) -> Finding:
+    check_the_modules(part)
+    stage = Stage(replica_of(part, dict.fromkeys(names)), names, call.autocast, 3, frozenset())
+    kinds = zip(names, call.kinds, strict=True)
+    tensors = [stand_in(tensor_at(part, name), kind, call.device) for name, kind in kinds]
+    inputs = random_tensor((*[2] * (call.ndim - 2), SHORT, call.width), call.dtype, call.device)
+    traced = trace(stage, tensors, inputs)
+    if inputs.is_meta:  # There are no numbers to check, and a real device examines the part again.
+        return Finding(traced, tuple(is_trained for _, is_trained in call.kinds))
+    if call.device.type == "cpu" and call.dtype.itemsize == 2 and call.autocast is None:
+        # Most CPUs would take minutes over 16-bit GEMMs of a real size.
+        inputs, *tensors = map(_widened, (inputs, *tensors))
+    return Finding(traced, _check_the_numbers(stage, tensors, inputs, traced))
+
+
+class Effects(_compat.UnguardedDispatchMode):
+    """Stops a run at an operator that tiles must not repeat, and notes the bytes of each result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: list[int] = []
+        self._made: WeakSet[UntypedStorage] = WeakSet()
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        check_the_operator(traits_of(op), args, kwargs, self._made)
+        result = op(*args, **kwargs)
+        known = [each.untyped_storage() for each in tensors_in((args, kwargs))]
+        for storage in (each.untyped_storage() for each in tensors_in(result)):
+            if storage not in known:
+                self._made.add(storage)
+                self.sizes.append(storage.nbytes())
+        return result
+
+
+def agree(actual: Tensor | Callable[[], Tensor], expected: Tensor, autocast: torch.dtype | None) -> bool:
+    """Tell whether two results differ only by rounding. A function that fails does not agree."""
+    try:
+        actual = actual if isinstance(actual, Tensor) else actual()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    tolerance = _tolerance_for(expected.dtype, autocast or torch.float32)
+    return bool(
+        (actual.detach().float() - expected.detach().float()).norm()
+        <= tolerance * expected.detach().float().norm()
+    )
+
+
+def _tolerance_for(*dtypes: torch.dtype) -> float:
+    return min(0.05, 64 * max(torch.finfo(dtype).eps for dtype in dtypes))
 
 
 @contextmanager
@@ -80,7 +135,7 @@ def _without_other_generators() -> Iterator[None]:
             raise Unfit("draws random numbers")
 
 
-def _check_the_modules(part: nn.Module) -> None:
+def check_the_modules(part: nn.Module) -> None:
     for module in part.modules():
         if torch.nn.utils.parametrize.is_parametrized(module):
             raise Unfit("has a parametrization, which each tile would compute again")
@@ -89,14 +144,14 @@ def _check_the_modules(part: nn.Module) -> None:
         if module is not part and (_compat.has_hooks(module) or "forward" in vars(module)):
             raise Unfit("has hooks inside, which would see tiles")
         if any(
-            is_mixin(kind) and "_tiles" not in vars(kind)
+            is_mixin(kind) and not hasattr(kind, "_tiles")
             for kind in type(module).__mro__[:-2]
             if "forward" in vars(kind)
         ):
             raise Unfit("holds a module that is sharded, or has a policy, of its own")
 
 
-def _stand_in(real: Tensor, kind: Kind, device: torch.device) -> Tensor:
+def stand_in(real: Tensor, kind: Kind, device: torch.device) -> Tensor:
     shape = real.shape
     (dtype, is_trained) = kind
     if not dtype.is_floating_point or dtype.itemsize == 1:
@@ -113,8 +168,8 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.detach().float().requires_grad_(tensor.requires_grad) if is_narrow else tensor
 
 
-def _random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(shape, generator=_generator(device, shape[-1]), dtype=dtype, device=device)
+def random_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=_generator(device, shape[-1] + seed), dtype=dtype, device=device)
 
 
 def _generator(device: torch.device, seed: int) -> torch.Generator | None:
@@ -133,7 +188,7 @@ def _check_the_numbers(
         raise Unfit("runs other operators than it traces")
     if leaves_behind([result]) - set(trained):
         raise Unfit("trains a tensor that is not its own")
-    upstream = _random(result.shape, result.dtype, result.device).flip(-1)
+    upstream = random_tensor(result.shape, result.dtype, result.device).flip(-1)
     found = dict(zip(trained, torch.autograd.grad(result, trained, upstream, allow_unused=True), strict=True))
     needs = [found.get(tensor) is not None for tensor in (inputs, *tensors)]
 
@@ -147,8 +202,7 @@ def _check_the_numbers(
         *run_backward([stage], inputs, tensors, needs, upstream),
     ]
     expected = [result[~others], result, *(gradient for gradient in found.values() if gradient is not None)]
-    dtypes = inputs.dtype, result.dtype, stage.autocast or torch.float32
-    tolerance = min(0.05, 64 * max(torch.finfo(dtype).eps for dtype in dtypes))
+    tolerance = _tolerance_for(inputs.dtype, result.dtype, stage.autocast or torch.float32)
     pairs = [(a.detach().float(), b.detach().float()) for a, b in zip(actual, expected, strict=True)]
     if not needs[0] or not all((a - b).norm() <= tolerance * b.norm() for a, b in pairs):
         raise Unfit("mixes tokens")

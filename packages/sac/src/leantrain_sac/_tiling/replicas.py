@@ -4,6 +4,7 @@ Tiles run on a replica. So the part itself never changes, and backward sees it a
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -57,6 +58,14 @@ def replica_of(module: nn.Module, tensors: Mapping[str, Tensor | None], prefix: 
         if name not in OWN_STATE:
             vars(replica)[name] = item
     return replica
+
+
+def namespace_of(module: nn.Module) -> dict[str, Any]:
+    """Return the globals of the `forward` that a module's own class has."""
+    own = next(
+        kind for kind in type(module).__mro__ if "forward" in vars(kind) and not hasattr(kind, "_joined_to")
+    )
+    return getattr(inspect.unwrap(own.forward), "__globals__", {})
 
 
 def state_of(part: nn.Module, depth: int = 2) -> tuple[object, ...]:

@@ -1,6 +1,6 @@
 """Trace a part on fake tensors, for a few tokens and for millions, and rule out what no numbers could."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from .._policy.operators import argument, draws_random_numbers, tensors_in, traits_of
+from .._policy.operators import OpTraits, argument, draws_random_numbers, tensors_in, traits_of
 from .loop import GEMMS, Stage
 from .replicas import state_of, tensor_at, tensor_names
 
@@ -57,13 +57,7 @@ class _Trace(_compat.UnguardedDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         traits = traits_of(op)
-        if traits.is_collective or not traits.is_known:
-            raise Unfit(f"calls {traits.name}, which may have effects of its own")
-        if draws_random_numbers(traits, args, kwargs):
-            raise Unfit("draws random numbers")
-        written = tensors_in([argument(traits, name, args, kwargs) for name in traits.writes])
-        if any(tensor.untyped_storage() not in self.made for tensor in written):
-            raise Unfit("writes to its input or its state")
+        written = check_the_operator(traits, args, kwargs, self.made)
         result = op(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
         outputs = tensors_in(result)
@@ -87,6 +81,20 @@ class _Trace(_compat.UnguardedDispatchMode):
             size = sum(tensor.nbytes for tensor in new) or -outputs[0].nbytes
             self.steps.append(_Step(traits.name, (*numbers * (not traits.is_view), *constants), size))
         return result
+
+
+def check_the_operator(
+    traits: OpTraits, args: Any, kwargs: dict[str, Any], made: Container[UntypedStorage]
+) -> list[Tensor]:
+    """Raise if an operator may not run for each tile, and again in backward. Return what it writes to."""
+    if traits.is_collective or not traits.is_known:
+        raise Unfit(f"calls {traits.name}, which may have effects of its own")
+    if draws_random_numbers(traits, args, kwargs):
+        raise Unfit("draws random numbers")
+    written = tensors_in([argument(traits, name, args, kwargs) for name in traits.writes])
+    if any(tensor.untyped_storage() not in made for tensor in written):
+        raise Unfit("writes to its input or its state")
+    return written
 
 
 class _NoPointers(TorchFunctionMode):
