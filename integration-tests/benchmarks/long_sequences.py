@@ -1,4 +1,4 @@
-"""The smallest plan at a long length, beside torch's checkpoint on every block. Prints a Markdown table.
+"""Plans and limits at a long length, beside torch's checkpoint on every block. Prints Markdown tables.
 
 Two layers and a chunked head. Peaks are in *widths*: the bytes of one hidden state for each token.
 """
@@ -19,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 from leantrain_compile import compile_model, find_blocks
 from leantrain_head import chunk_head
-from leantrain_sac import BudgetError, Policy, apply_policy, measure_peak, plan
+from leantrain_sac import BudgetError, Policy, apply_policy, limit_memory, measure_peak, plan
+from row_groups import existing_bytes
 from setups import DEVICE, ON_GPU
 from trials import print_header, print_row
 
@@ -88,6 +89,10 @@ LANGUAGE_MODELS = {
         "layer_types": ["mamba", "attention"],
     },
 }
+
+# These families run under a limit, of this share of checkpointing's peak. The others get their smallest plan.
+SHARES = {"qwen3_moe": 0.25, "qwen3_moe+lora": 0.25, "mixtral": 0.35, "gpt_oss": 0.35, "deepseek_v3": 0.35}
+SHARES |= {"gemma2": 0.35, "qwen3_5_text": 0.5, "lfm2": 0.5, "granitemoehybrid": 0.5}
 
 
 class Subject(NamedTuple):
@@ -189,6 +194,40 @@ def compare(kind: str, tokens: int, rounds: int, *, compiled: bool) -> None:
     print_row(kind + ", compiled" * compiled, *figures, f"{error:.0e}", str(runs))
 
 
+def within_a_limit(kind: str, tokens: int, rounds: int) -> None:
+    """`limit_memory` gets a share of checkpointing's peak, and chooses the rest."""
+    ours = subject_of(kind, tokens)
+    peer = with_checkpoints(ours, compiled=False)
+    expected = peer.gradients().cpu().numpy().copy()
+    theirs = peer.peak()
+    peer.model.zero_grad()
+    limit_memory(ours.model, budget=existing_bytes() + int(SHARES[kind] * theirs * ours.width_bytes))
+    peak = max(ours.peak() for _ in range(3))
+    ratios = []
+    for _ in range(rounds):
+        ours.model.zero_grad()
+        time_of_the_peer = seconds(peer.step)
+        peer.model.zero_grad()
+        ratios.append(seconds(ours.step) / time_of_the_peer)
+    error = (
+        torch.as_tensor(ours.gradients().cpu().numpy() - expected).norm() / torch.as_tensor(expected).norm()
+    )
+    times = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    print_row(kind, f"{theirs:.1f}", SHARES[kind], f"{peak / theirs:.2f}", times, f"{error:.0e}")
+
+
+def growth_of(kind: str, tokens: int) -> None:
+    peaks = []
+    for length in (tokens, 10 * tokens):
+        subject = subject_of(kind, length)
+        apply_policy(find_blocks(subject.model), Policy(tiles=16))
+        subject.model(
+            **{name: value[:, :256] for name, value in subject.batch.items()}
+        )  # This probes the parts.
+        peaks.append(subject.peak())
+    print_row(kind, *(f"{peak:.1f}" for peak in peaks), f"{10 * peaks[1] / peaks[0]:.1f}")
+
+
 def main() -> None:
     kinds = [*LANGUAGE_MODELS, "vit", "compiled", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -197,25 +236,34 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"Width {WIDTH:,}, {arguments.tokens:,} tokens, {DTYPE}, {torch.get_num_threads()} threads.")
-    print_header(
-        "", "checkpoints", "smallest plan", "ratio", "time / checkpoints", "gradients' error", "steps to plan"
-    )
-    for kind in (each for each in arguments.only if each != "growth"):
+    if dense := [kind for kind in arguments.only if kind not in (*SHARES, "growth")]:
+        print_header(
+            "",
+            "checkpoints",
+            "smallest plan",
+            "ratio",
+            "time / checkpoints",
+            "gradients' error",
+            "steps to plan",
+        )
+    for kind in dense:
         compare(
             "llama" if kind == "compiled" else kind,
             arguments.tokens,
             arguments.rounds,
             compiled=kind == "compiled",
         )
+    if limited := [kind for kind in arguments.only if kind in SHARES]:
+        print_header(
+            "", "checkpoints", "budget / that", "peak / that", "time / checkpoints", "gradients' error"
+        )
+    for kind in limited:
+        within_a_limit(kind, arguments.tokens, arguments.rounds)
     if "growth" in arguments.only:
-        print_header("Llama under Policy(tiles=16)", "peak")
-        for tokens in (arguments.tokens // 2, 5 * arguments.tokens):
-            subject = subject_of("llama", tokens)
-            apply_policy(find_blocks(subject.model), Policy(tiles=16))
-            subject.model(
-                **{name: value[:, :64] for name, value in subject.batch.items()}
-            )  # which probes the parts
-            print_row(f"{tokens:,} tokens", f"{subject.peak():.1f}")
+        short = arguments.tokens // 8
+        print_header("Under Policy(tiles=16)", f"{short:,} tokens", f"{10 * short:,} tokens", "growth")
+        for kind in ("llama", *SHARES):
+            growth_of(kind, short)
 
 
 if __name__ == "__main__":

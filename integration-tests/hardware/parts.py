@@ -111,6 +111,11 @@ PARTS = [
         ["integration-tests/benchmarks/host.py"], ["--only=sac", "--seconds=0.1"], MODELS,
     ),
     Part(
+        "long", "mixture", "A mixture's step under a limit, beside checkpointing with grouped GEMMs",
+        ["integration-tests/benchmarks/long_sequences.py", "--only", "qwen3_moe", "qwen3_moe+lora", "--tokens=32768"],
+        ["--only", "lfm2", "--tokens=1024", "--rounds=1"], ADAPTERS,
+    ),
+    Part(
         "long", "longest", "The longest sequence that fits, extrapolated",
         ["integration-tests/benchmarks/longest.py"], [], ADAPTERS,
     ),

@@ -80,7 +80,7 @@ def test_real_models_get_plain_gradients_for_no_more_flops_than_recomputing(name
     apply_policy(blocks, TILED)
     torch.testing.assert_close(gradients(model), expected, rtol=1e-4, atol=1e-6)
     # Older releases of transformers have a module for each expert, which is a part.
-    assert {path for path in tiled_parts(blocks[1]) if "experts." not in path} == parts
+    assert {path for path in tiled_parts(blocks[1]) if "experts" not in path} == parts
     # A tiled projection of attention makes its adapter's thin GEMMs once more.
     if tiled_parts(blocks[1]) == parts:
         assert flops(lambda: gradients(model)) <= most * (1.04 if name == "lora" else 1)

@@ -11,7 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._common.prediction import predicted_device
 from .._memory.persistent import gradient_bytes, weights_of
+from .._tiling.attention import is_eager_attention
+from .._tiling.scans import may_scan
 
 # These are multiples of the inputs and outputs of a block's linear layers. With every block recomputed, a ViT
 # works in 1.1 of them, a Llama in 1.5 and GPT-2 in 2.3. Precautions cost little on many tokens, and on few
@@ -24,6 +27,8 @@ _WIDTHS_OF_OTHER_LAYERS = 8  # This stands for a convolution or a stack of exper
 _FEWEST_WIDTHS = 8
 # Eager attention keeps about so many bytes for each pair of tokens: two copies in fp32 for each of 16 heads.
 _BYTES_PER_SCORE = 128
+_COPIES_OF_THE_SCORES = 5  # Its backward works in so many.
+_WIDTHS_OF_A_SCAN = 100  # Qwen3.5 needs about 50 without its kernels, and Mamba 160.
 _COPIES_OF_THE_LOGITS = 4
 _FIRST_LAYERS = 8  # A model's first layers may make its hidden states so many times as large as its input.
 
@@ -45,6 +50,8 @@ class ModelFacts(NamedTuple):
     has_a_language_head: bool
     usual_chunk_bytes: int | None  # A chunked head takes so much by itself. Any other has None.
     is_sharded: bool
+    heads_with_scores: int = 0  # A block makes a square of scores for so many heads.
+    has_scans: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> "ModelFacts":
@@ -71,7 +78,19 @@ class ModelFacts(NamedTuple):
             any(name.rpartition(".")[2] == "lm_head" for name, _ in model.named_modules()),
             next((usual(device) for usual in heads if usual is not None), None),
             any("fsdp" in kind.__module__ for kind in kinds),
+            max(
+                (_heads_with_scores(each, device) for block in blocks for each in block.modules()), default=0
+            ),
+            any(may_scan(each) for block in blocks for each in block.modules()),
         )
+
+
+def _heads_with_scores(module: nn.Module, device: torch.device) -> int:
+    # torch's lean kernel for a CPU needs values as wide as the keys.
+    has_two_widths = getattr(module, "qk_head_dim", 0) > getattr(module, "v_head_dim", math.inf)
+    if is_eager_attention(module) or (has_two_widths and predicted_device(device).type == "cpu"):
+        return int(getattr(getattr(module, "config", None), "num_attention_heads", 1))
+    return 0
 
 
 def _linear_features(block: nn.Module) -> int:
@@ -98,6 +117,7 @@ class Estimate(NamedTuple):
     inputs: int
     working: int
     loss: int
+    scores_and_scans: int = 0  # Tiles leave next to nothing of this part of `working`.
 
     @classmethod
     def of(cls, model: ModelFacts, shape: tuple[int, ...], size: int, gradients: int = 0) -> "Estimate":
@@ -110,7 +130,11 @@ class Estimate(NamedTuple):
         widths = model.linear_features / max((*shape[-1:], 1)) if len(shape) < 4 else 0
         linear = int(size * max(_FEWEST_WIDTHS, widths + _WIDTHS_OF_OTHER_LAYERS * model.other_layers))
         working = int(linear * (_WORKING if tokens >= _MANY_TOKENS else _WORKING_ON_FEW_TOKENS))
-        return cls(model, tokens, length, size, linear, gradients, model.blocks * size, working, loss)
+        more = _COPIES_OF_THE_SCORES * torch.float32.itemsize * model.heads_with_scores * tokens * length
+        more += _WIDTHS_OF_A_SCAN * size * model.has_scans
+        return cls(
+            model, tokens, length, size, linear, gradients, model.blocks * size, working + more, loss, more
+        )
 
     def peak_in_the_blocks(self) -> int:
         # Backward frees the inputs as it makes the gradients.
@@ -132,7 +156,11 @@ class Estimate(NamedTuple):
         return self.model.gradients + self.model.blocks * self.model.block_weights
 
     def plain_activations(self) -> int:
-        return self.model.blocks * (_KEPT_BY_PLAIN_AUTOGRAD * self.linear + self.scores()) + self.loss
+        return (
+            self.model.blocks
+            * (_KEPT_BY_PLAIN_AUTOGRAD * self.linear + max(self.scores(), self.scores_and_scans))
+            + self.loss
+        )
 
     def scores(self) -> int:
         """Return what one block keeps if its attention is eager."""

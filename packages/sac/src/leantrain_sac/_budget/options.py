@@ -167,7 +167,7 @@ class SmallerChunks(Option):
 
 
 class Tiles(Option):
-    """The parts of a block that treat each token alone, such as its MLP, run on a few tokens at a time."""
+    """A block's MLP, norms, experts, eager attention and scans each run on a small part at a time."""
 
     is_last_resort = True
     needs_a_trial = True
@@ -210,10 +210,13 @@ class Tiles(Option):
         if not self.pays(estimate) or estimate.peak_in_the_blocks() <= room:
             return settings, estimate
         tiled = (replace(each, tiles=TILES) if isinstance(each, Policy) else each for each in settings)
-        return tuple(tiled), estimate._replace(working=int(self._WORKING_SHARE * estimate.working))
+        rest = max(estimate.working - estimate.scores_and_scans, min(estimate.working, estimate.linear))
+        return tuple(tiled), estimate._replace(working=int(self._WORKING_SHARE * rest))
 
     def pays(self, estimate: Estimate) -> bool:
-        saves_enough = self._SAVED_INPUTS * estimate.hidden >= self.model.block_weights
+        saves_enough = (
+            self._SAVED_INPUTS * estimate.hidden + estimate.scores_and_scans >= self.model.block_weights
+        )
         return saves_enough and estimate.tokens >= self._FEWEST_TOKENS
 
 

@@ -37,6 +37,7 @@ from .spares import SpareResults
 
 _Writes = Sequence[tuple[Tensor, Value]]  # Each tensor stands beside its value from before.
 _NOT_DENSE = "it is not a dense tensor"
+_BY_HEAD = 4  # Queries and keys have so many dimensions.
 _NO_KWARGS: dict[str, Any] = {}
 _call_numbers = itertools.count()
 # Outputs of blocks with `recompute_output`, and their write counts, for as long as they exist.
@@ -163,6 +164,9 @@ class Tape(UnguardedDispatchMode):
                 value.must_be_dropped = verdict.binding
                 value.is_fleeting = traits.is_own and args[-1]
                 recorded.makes.append((position, ref(value)))
+            if traits.is_own and args[-1] and args[0].ndim == _BY_HEAD:
+                # Only this norm's backward reads the projection, and attention's larger one comes first.
+                recorded.reads[0].is_fleeting = True
         for tensor, before in written:
             self._hand_over(before, tensor)
         if log is not None:

@@ -182,6 +182,14 @@ def _scratch(op: Any, inputs: list[Tensor]) -> int:
     """Estimate what an operator allocates and frees inside itself, which is mostly copies of its operands."""
     dense = [tensor for tensor in inputs if tensor.ndim]
     kind = _kind_of(op)
+    if kind == "attention":
+        # Each thread holds a block of scores, and in backward also its gradient.
+        queries = dense[0].shape[-2]
+        block = (256 if queries >= 768 else 64 if queries >= 192 else 32) * min(512, queries)
+        blocks = torch.get_num_threads() * (2 if "backward" in str(op) else 1)
+        return max(
+            sum(tensor.nbytes for tensor in dense), blocks * block * torch.float32.itemsize + dense[0].nbytes
+        )
     if kind == "copying":
         return sum(tensor.nbytes for tensor in dense)
     if kind == "pointwise":
@@ -197,6 +205,8 @@ def _scratch(op: Any, inputs: list[Tensor]) -> int:
 
 @functools.cache
 def _kind_of(op: Any) -> str:
+    if "flash_attention_for_cpu" in str(op):
+        return "attention"
     if any(word in str(op) for word in _COPY_THEIR_OPERANDS):
         return "copying"
     if torch.Tag.pointwise in getattr(op, "tags", ()):

@@ -77,9 +77,11 @@ def _namespace_of(module: nn.Module) -> dict[str, Any] | None:
 def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        takes_tiles = isinstance(module, TiledAttention) and module._tiles and len(args) == 4
-        if takes_tiles and (values := _in_tiles(module, kwargs, *args)) is not None:
-            return values, None
+        if isinstance(module, TiledAttention) and module._tiles:
+            options = dict(kwargs)
+            given = (*args, options.pop("attention_mask")) if "attention_mask" in options else args
+            if len(given) == 4 and (values := _in_tiles(module, options, *given)) is not None:
+                return values, None
         return function(module, *args, **kwargs)
 
     vars(attention).update(_tiles_of=__name__, _untiled=getattr(function, "_untiled", function))

@@ -32,7 +32,7 @@ from .registry import (
     key_for,
     run_as_one_operator,
 )
-from .replicas import replica_of, state_of, tensor_at, tensor_names
+from .replicas import namespace_of, replica_of, state_of, tensor_at, tensor_names
 from .trace import Unfit
 
 _PAIRS_FOR_A_TOKEN = 4  # With more experts for each token than this, there are more tiles.
@@ -285,15 +285,19 @@ def _examine(experts: nn.Module, names: tuple[str, ...], call: _Call, *, is_hook
         stage.experts = 0  # The module may know their number by another name.
         if not agree(lambda: stage.forward(pairs), expected, call.autocast):
             raise Unfit(_MEETS)
+    # transformers' own experts have no capacity, and the long trial may take more than a short step does.
+    copies = (
+        _REPEATS // 16 if namespace_of(experts).get("__name__", "").startswith("transformers.") else _REPEATS
+    )
     with torch.no_grad(), Effects() as of_repeats, autocasting(call.device, call.autocast):
-        repeats = stage.run(None, *(each[:1].repeat(_REPEATS, 1) for each in pairs[:_ROUTING]), *stacks)
+        repeats = stage.run(None, *(each[:1].repeat(copies, 1) for each in pairs[:_ROUTING]), *stacks)
     with torch.no_grad(), autocasting(call.device, call.autocast):
         alone = stage.run(None, *(each[:1] for each in pairs[:_ROUTING]), *stacks)
     if not all(
-        agree(each, alone[0], call.autocast) for each in (repeats[0], repeats[_REPEATS // 2], repeats[-1])
+        agree(each, alone[0], call.autocast) for each in (repeats[0], repeats[copies // 2], repeats[-1])
     ):
         raise Unfit(_MEETS)
-    unit = _REPEATS * call.width * call.dtypes[0].itemsize / call.top_k
+    unit = copies * call.width * call.dtypes[0].itemsize / call.top_k
     expansion = Expansion(sum(of_repeats.sizes) / unit, max(of_repeats.sizes) / unit)
     reached = tuple(each in leaves for each in stacks)
     return _Finding((expected.shape[1], expected.dtype, False), reached, stage.experts, expansion)

@@ -148,7 +148,7 @@ def _in_pieces(layer: Any, function: Callable[..., Any], given: dict[Any, Any]) 
     is_plain = all(
         isinstance(each, _PLAIN)
         for item in constants.values()
-        for each in (item if type(item) is tuple else [item])
+        for each in (item if type(item) in (tuple, list) else [item])
     )
     if not (is_plain and tensors and tensors[0].ndim in (3, 4) and _length_of(tensors[0]) > _PROBED_LENGTH):
         return _call(function, given)
@@ -164,7 +164,7 @@ def _in_pieces(layer: Any, function: Callable[..., Any], given: dict[Any, Any]) 
     device = device_to_probe(main.device)
     situation = (
         function,
-        tuple(constants.items()),
+        repr(constants),
         tuple(places),
         kinds,
         main.shape[1] * (main.ndim == 3),
