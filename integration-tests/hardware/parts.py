@@ -112,8 +112,9 @@ PARTS = [
     ),
     Part(
         "long", "mixture", "A mixture's step under a limit, beside checkpointing with grouped GEMMs",
-        ["integration-tests/benchmarks/long_sequences.py", "--only", "qwen3_moe", "qwen3_moe+lora", "--tokens=32768"],
-        ["--only", "lfm2", "--tokens=1024", "--rounds=1"], ADAPTERS,
+        ["integration-tests/benchmarks/long_sequences.py", "--only", "qwen3_moe", "qwen3_moe+lora",
+         "--tokens=32768"],
+        ["--only", "qwen3_moe", "--tokens=4096", "--rounds=1"], ADAPTERS,
     ),
     Part(
         "long", "longest", "The longest sequence that fits, extrapolated",

@@ -187,9 +187,8 @@ def _scratch(op: Any, inputs: list[Tensor]) -> int:
         queries = dense[0].shape[-2]
         block = (256 if queries >= 768 else 64 if queries >= 192 else 32) * min(512, queries)
         blocks = torch.get_num_threads() * (2 if "backward" in str(op) else 1)
-        return max(
-            sum(tensor.nbytes for tensor in dense), blocks * block * torch.float32.itemsize + dense[0].nbytes
-        )
+        operands = sum(tensor.nbytes for tensor in dense)
+        return max(operands, blocks * block * torch.float32.itemsize + operands // 2)
     if kind == "copying":
         return sum(tensor.nbytes for tensor in dense)
     if kind == "pointwise":
