@@ -328,7 +328,7 @@ def _examine(module: nn.Module, names: tuple[str, ...], call: _Call, *, is_hooke
     if leaves - {*inputs, *own}:
         raise Unfit("trains a tensor that is not its own")
     scores = [size for size in effects.sizes if size >= 2 * heads * _PROBED_LENGTH**2]
-    width_of_the_model = getattr(module.config, "hidden_size", heads * width)  # type: ignore[union-attr]
+    width_of_the_model = getattr(module.config, "hidden_size", heads * width)
     for_each_key = (sum(scores) + 2 * max(scores, default=0)) / (
         2 * _PROBED_LENGTH**2 * width_of_the_model * min(each.itemsize for each in call.dtypes)
     )
@@ -336,7 +336,7 @@ def _examine(module: nn.Module, names: tuple[str, ...], call: _Call, *, is_hooke
     for splits_heads, trims_keys in ((True, True), (False, True), (False, False)):
         attempt = dataclasses.replace(stage, splits_heads=splits_heads, trims_keys=trims_keys)
         if expected.is_meta or agree(
-            lambda attempt=attempt: attempt.forward([*inputs, *own]), expected, call.autocast
+            functools.partial(attempt.forward, [*inputs, *own]), expected, call.autocast
         ):
             return _Finding(
                 result,

@@ -199,7 +199,7 @@ class _TotalByExpert(Total):
 
     def add(self, index: Index, values: Tensor) -> None:
         precise = torch.promote_types(values.dtype, torch.float32)
-        if not index:
+        if isinstance(index, Tensor) or not index:
             self._sum = self._sum.to(precise).add_(values)
             return
         span = index[0]
@@ -259,7 +259,7 @@ def _examine(experts: nn.Module, names: tuple[str, ...], call: _Call, *, is_hook
     real = [torch.empty_like(each, device="meta") for each in real] if call.device.type == "meta" else real
     stacks = [each.requires_grad_(is_trained) for each, (_, is_trained) in zip(real, call.kinds, strict=True)]
     lists = [each for each in experts.modules() if isinstance(each, nn.ModuleList)]
-    count = max(map(len, [*lists, *(each for each in stacks if each.ndim == 3)]))
+    count = max([*map(len, lists), *(len(each) for each in stacks if each.ndim == 3)])
     stage = _Stage(replica_of(experts, dict.fromkeys(names)), names, call, count, 3)
     if call.device.type == "meta":
         return _predicted(stage, stacks)

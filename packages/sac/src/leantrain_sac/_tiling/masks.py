@@ -81,7 +81,7 @@ def _register() -> None:
 
 @_compat.never_compiled
 def _deferred(make: Callable[..., Tensor], request: dict[str, Any]) -> Tensor:
-    length = request.get("q_length")
+    length = request.get("q_length", 0)
     offsets = request.get("q_offset", 0), request.get("kv_offset", 0)
     is_a_square = length == request["kv_length"] and all(type(each) is int and not each for each in offsets)
     is_wanted = any(id(request.get("config")) in configs for configs in _blocks.values())

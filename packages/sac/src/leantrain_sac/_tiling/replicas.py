@@ -65,7 +65,7 @@ def namespace_of(module: nn.Module) -> dict[str, Any]:
     own = next(
         kind for kind in type(module).__mro__ if "forward" in vars(kind) and not hasattr(kind, "_joined_to")
     )
-    return getattr(inspect.unwrap(own.forward), "__globals__", {})
+    return getattr(inspect.unwrap(vars(own)["forward"]), "__globals__", {})
 
 
 def state_of(part: nn.Module, depth: int = 2) -> tuple[object, ...]:
