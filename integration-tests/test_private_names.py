@@ -24,6 +24,7 @@ NOT_TORCHS = {
         "_layout",
         "_gradient_sync",
         "_leantrain_inert",
+        "_leantrain_kept",
         "_leantrain_in_groups",
         "_leantrain_chunk_bytes",
         "_leantrain_usual_chunk_bytes",

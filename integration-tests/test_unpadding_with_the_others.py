@@ -29,7 +29,7 @@ def collated(*lengths):
     return transformers.DataCollatorForSeq2Seq(tokenizer_of(CLASSES))(rows)
 
 
-@pytest.mark.repeat(when=lambda kind: kind != "DPO")
+@pytest.mark.repeat
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO"])
 @pytest.mark.filterwarnings("ignore:.*outside training only labels")
 def test_under_trl(kind, monkeypatch):
@@ -83,6 +83,7 @@ def test_with_compiled_and_tiled_blocks(whole_model):
     assert whole_model or compile_report(model).graphs == 1
 
 
+@pytest.mark.repeat(when=lambda attention: attention == "sdpa")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_limit_tells_batches_that_share_from_those_that_do_not(attention):
     def make():

@@ -25,8 +25,8 @@ TOGETHER = ["integration-tests/test_together_on_accelerator.py", "--thorough", "
 HEAD_TESTS = ["test_head_on_accelerator.py", "tiles/test_kernels.py"]
 HEAD_TESTS += ["loss/test_cross_entropy.py", "loss/test_logprobs.py"]
 SAC_TESTS = ["test_sac_on_accelerator.py", "offloading/test_offloader.py", "planning/test_peak_check.py"]
-UNPADDING = "packages/compile/tests/unpadding"
-UNPADDING_TESTS = ["attention_in_examples", "unpad_model", "shared_prefixes"]
+UNPADDING_TESTS = ["tokens/test_attention_in_examples.py", "unpadding/test_unpad_model.py"]
+UNPADDING_TESTS += ["unpadding/test_shared_prefixes.py"]
 NEEDS_NO_GPU = "not ahead_of_time"
 
 PARTS = [
@@ -51,7 +51,7 @@ PARTS = [
     ),
     Part(
         "correct", "unpad", "Distinct tokens, and torch's variable-length attention",
-        [f"{UNPADDING}/test_{name}.py" for name in UNPADDING_TESTS],
+        [f"packages/compile/tests/{file}" for file in UNPADDING_TESTS],
         ["-k", "this_device or on_a_gpu or collator"], ADAPTERS,
     ),
     *(

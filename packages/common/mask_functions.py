@@ -1,10 +1,13 @@
 """Read what a mask would hold from the function by which transformers describes it."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+_HOME = "transformers.masking_utils"  # Whoever asks for a mask has imported this.
 
 
 class Pattern(NamedTuple):
@@ -15,8 +18,7 @@ class Pattern(NamedTuple):
 
 
 def pattern_of(function: Any) -> Pattern | None:
-    from transformers import masking_utils
-
+    masking_utils = sys.modules[_HOME]
     if function is masking_utils.causal_mask_function:
         return Pattern(is_causal=True)
     if function is getattr(masking_utils, "bidirectional_mask_function", None):
@@ -30,8 +32,7 @@ def pattern_of(function: Any) -> Pattern | None:
 
 def spans_that_look_ahead(function: Any) -> list[Tensor] | None:
     """Return the numbers of the spans within which tokens see later ones, or None if any token may."""
-    from transformers import masking_utils
-
+    masking_utils = sys.modules[_HOME]
     if function is masking_utils.causal_mask_function:
         return []
     if (spans := _argument_of("blockwise_overlay", function, "block_sequence_ids")) is not None:
@@ -46,8 +47,7 @@ def spans_that_look_ahead(function: Any) -> list[Tensor] | None:
 
 def _argument_of(factory_name: str, function: Any, name: str) -> Any:
     """Return the argument from which a factory of transformers has made `function`, if it has."""
-    from transformers import masking_utils
-
+    masking_utils = sys.modules[_HOME]
     factory: Callable[..., Any] | None = getattr(masking_utils, factory_name, None)
     if (
         factory is None

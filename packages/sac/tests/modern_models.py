@@ -59,7 +59,9 @@ def family(kind, **options):
     if not transformers.__version__.startswith("5"):
         pytest.skip("needs transformers 5")
     sizes = {"vocab_size": CLASSES, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.1}
-    config = transformers.AutoConfig.for_model(kind, use_cache=False, **sizes | FAMILIES[kind] | options)
+    config = transformers.AutoConfig.for_model(
+        kind, **{"use_cache": False} | sizes | FAMILIES[kind] | options
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).to(HERE).train()
     return model, model.model.layers
 

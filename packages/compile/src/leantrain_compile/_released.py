@@ -1,8 +1,8 @@
 """Let the pickles of earlier releases load."""
 
 from ._common.old_names import alias
+from ._tokens.notes import NoteLabels
 from ._unpadding.model import HookOfAnOldPickle
-from ._unpadding.notes import NoteLabels
 
 
 def restore_old_names() -> None:

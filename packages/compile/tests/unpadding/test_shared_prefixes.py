@@ -347,7 +347,9 @@ def test_in_16_bits_it_is_as_close_to_fp64_as_the_padded_batch():
     [("sdpa", "aot_eager"), ("eager", "aot_eager"), pytest.param("sdpa", "inductor", marks=pytest.mark.slow)],
 )
 @pytest.mark.repeat(
-    when=lambda attention, backend: IS_SIMULATED and (backend, attention) != ("aot_eager", "sdpa")
+    when=lambda attention, backend: (
+        (backend, attention) != ("aot_eager" if IS_SIMULATED else "inductor", "sdpa")
+    )
 )
 def test_one_graph_serves_all_trees(attention, backend):
     reference = causal_lm(attention=attention, head_dim=16, num_hidden_layers=2).train()

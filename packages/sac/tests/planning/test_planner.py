@@ -84,7 +84,7 @@ def test_runs_of_blocks_go_below_whole_block_checkpointing():
 
 
 def test_an_impossible_budget_names_the_smallest_and_what_fills_it():
-    model, x = deep(), torch.randn(512, 32)
+    model, x = deep(), torch.randn(8, 64, 32)
     with pytest.raises(
         BudgetError, match=r"too small.*smallest that fits.*kept by blocks.*gradients"
     ) as error:

@@ -6,6 +6,7 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from leantrain_sac import Policy, apply_policy, limit_memory, measure_peak, memory_report, remove_policy
 from leantrain_sac._tiling.registry import findings_in
-from limited_runs import CLASSES, HERE, ids_of, other_tensors
+from limited_runs import CLASSES, HERE, gpt2, ids_of, other_tensors
 from modern_models import FAMILIES, family, gemm_flops, with_lora_on_the_experts
 
 pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
@@ -262,7 +263,7 @@ def test_copied_pickled_and_removed():
 
 @pytest.mark.any_device
 @pytest.mark.parametrize(("kind", "share"), [("qwen3_moe", 0.35), ("gpt_oss", 0.2), ("qwen3_5_text", 0.5)])
-@pytest.mark.repeat(when=lambda kind, share: kind == "qwen3_5_text")
+@pytest.mark.repeat(when=lambda kind, share: kind != "qwen3_moe")
 def test_a_limit_takes_them_by_itself_from_the_first_step(kind, share):
     def run(model):
         model.zero_grad()
@@ -278,3 +279,69 @@ def test_a_limit_takes_them_by_itself_from_the_first_step(kind, share):
     assert_same(
         *((torch.ones(()), {n: p.grad for n, p in each.named_parameters()}) for each in (model, peer))
     )
+
+
+def test_a_mask_may_be_filled_anew_before_backward():
+    def gradients(model):
+        mask = torch.arange(150) >= torch.tensor([[0], [90]])
+        loss = model(ids := ids_of((2, 150)), attention_mask=mask, labels=ids).loss
+        mask.fill_(True)
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    plain, _ = family("gemma2")
+    torch.testing.assert_close(gradients(tiled_copy(plain)[0]), gradients(plain), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid", "jamba"])
+@pytest.mark.repeat(when=lambda kind: kind != "qwen3_5_text")
+def test_scans_that_fill_a_cache_and_begin_with_padding(kind):
+    plain, _ = family(kind, use_cache=True)
+    model, blocks = tiled_copy(plain)
+    mask = (torch.arange(150) >= torch.tensor([[90], [0]])).long()
+    assert_same(step(model, attention_mask=mask), step(plain, attention_mask=mask))
+    assert tiled_in(blocks) >= TILED_MODULES[kind]
+    ids = ids_of((2, 150))
+    caches = [(each, each(ids[:, :-1]).past_key_values) for each in (model, plain)]
+    with torch.no_grad():
+        torch.testing.assert_close(
+            *(each(ids[:, -1:], past_key_values=cache).logits for each, cache in caches)
+        )
+
+
+def test_adapters_that_come_after_the_policy():
+    plain, _ = family("mixtral", num_hidden_layers=1)
+    model, blocks = tiled_copy(plain)
+    adapted = [(torch.manual_seed(0), with_lora_on_the_experts(each))[1] for each in (model, plain)]
+    assert_same(*map(step, adapted))
+    assert "mlp.experts" in tiled_in(blocks)
+
+
+def test_a_model_that_leaves_its_attentions_to_hooks_returns_them():
+    model, blocks = gpt2()
+    expected = model.eval()(ids_of((1, 150)), output_attentions=True).attentions
+    apply_policy(blocks, TILED)
+    torch.testing.assert_close(model(ids_of((1, 150)), output_attentions=True).attentions, expected)
+
+
+def test_a_limit_takes_them_under_a_trainer(tmp_path):
+    def train(model):
+        quiet = {
+            "report_to": [],
+            "disable_tqdm": True,
+            "use_cpu": True,
+            "save_strategy": "no",
+            "optim": "sgd",
+        }
+        args = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=1, max_steps=2, learning_rate=0.1, **quiet
+        )
+        rows = [dict.fromkeys(("input_ids", "labels"), ids_of((1, 800))[0])]
+        transformers.Trainer(model, args, train_dataset=rows).train()
+
+    peer, _ = family("gpt_oss")
+    model = copy.deepcopy(peer)
+    peer.gradient_checkpointing_enable()
+    room = int(0.35 * measure_peak(lambda: train(peer)))
+    limit_memory(model, budget=other_tensors() + room)
+    assert measure_peak(lambda: train(model)) <= room
+    torch.testing.assert_close(model.state_dict(), peer.state_dict())

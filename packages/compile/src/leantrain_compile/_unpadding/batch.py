@@ -10,9 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._common.mask_functions import Pattern
 from .._compat import is_in_func_transform, write_count
-from .attention import Examples
+from .._tokens.attention import Examples
+from .._tokens.layout import Layout
 from .inventory import Inventories
-from .layout import Layout
 from .sharing import Prefixes
 
 

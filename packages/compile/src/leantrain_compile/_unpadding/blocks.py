@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from .._common.joining import Mixin, join, leave
 from .._compat import after_this_backward, is_compiled, is_in_backward, map_tensors, never_traced, tree_leaves
+from .._tokens.layout import Indices
 from .batch import Batch, Recordings
 from .inventory import TESTED, Inventories, code_of
-from .layout import Indices
 from .masks import DeferredMask
 from .signature import (
     SERVED_MASKS,

@@ -13,23 +13,24 @@ from torch import nn
 
 from .._compat import is_in_backward, never_traced, unwrapped
 from .._hooks import foreign_hook
-from . import attention, masks
-from .batch import Batch
-from .blocks import running
-from .caches import (
+from .._tokens import attention
+from .._tokens.caches import (
     asks_for_a_cache,
     has_a_cache,
     makes_a_needless_cache,
     mark_the_missing_cache,
     refuse_a_missing_cache,
 )
+from .._tokens.kernels import choose_attention_kernels
+from .._tokens.layout import Layout
+from .._tokens.notes import expect_a_read_of, has_several_examples, notes, on_the_host, source_of_the_layout
+from .._tokens.padding_check import watch_for_reads
+from . import masks
+from .batch import Batch
+from .blocks import running
 from .inventory import Inventories
-from .kernels import choose_attention_kernels
-from .layout import Layout
 from .limits import PAD_ON_THE_RIGHT, Limits
 from .masks import deferring
-from .notes import expect_a_read_of, has_several_examples, notes, on_the_host, source_of_the_layout
-from .padding_check import watch_for_reads
 from .report import PaddingReport
 from .sharing import Sharing, keeps_outputs
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .layout import Layout
-from .notes import notes, on_the_host
+from .._tokens.layout import Layout
+from .._tokens.notes import notes, on_the_host
 from .sharing import keeps_outputs
 
 PAD_ON_THE_RIGHT = "Pad on the right, and make the labels -100 where attention_mask is 0"

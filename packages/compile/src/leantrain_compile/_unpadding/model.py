@@ -8,9 +8,9 @@ from torch import nn
 
 from .._blocks import find_blocks
 from .._compat import hooks_of, remove_hooks, unwrapped
+from .._tokens.notes import NoteLabels, notes
 from .blocks import attach, detach, saves_work
 from .entry import Unpad, register
-from .notes import NoteLabels, notes
 from .probe import Probe
 
 _Model = TypeVar("_Model", bound=nn.Module)

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from .._common.patching import replaced
 from .._common.snapshot import Snapshot
 from .._compat import forcing_eager, tree_leaves
+from .._tokens.layout import Layout
+from .._tokens.tolerances import distance, tolerances_for
 from .batch import Batch
 from .entry import Unpad
 from .inventory import TESTED, Inventories
-from .layout import Layout
 from .masks import deferring
 from .report import PaddingReport
 from .sharing import facts_of, random_state, untraced_modules
 from .survey import Survey
-from .tolerances import distance, tolerances_for
 
 # No model has 13 heads or 39 features, so a tensor's shape tells where its tokens are.
 _RIGHT = ("1111111111111", "1110000000000", "1111111000000")
@@ -94,7 +94,11 @@ class Probe:
             if hook.report.computed == hook.report.received:
                 raise ValueError("its attention_mask does not reach it as one number for each token")
             real = _mask_of(_LEFT)
-            limits.may_start_late, has_exact_leads = self._is_exact(_LEFT, real, ~real & real.roll(-1, 1))
+            leads = ~real & real.roll(-1, 1)
+            limits.may_start_late, has_exact_leads = self._is_exact(_LEFT, real, leads)
+            # Eager attention lets a lead see its whole row, skipped padding included.
+            one, other = (self._outputs(ids, _LEFT).hidden[leads] for ids in (self._ids, self._ids + real))
+            has_exact_leads &= self._are_the_same(other, one)
             # Flash attention gives padding zeros, where the eager one that stands in for it mixes all values.
             limits.has_exact_leads = has_exact_leads or bool(self._flash_configs)
             limits.may_have_holes = self._is_exact(_HOLES, _mask_of(_HOLES))[0]

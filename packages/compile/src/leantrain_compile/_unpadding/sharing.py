@@ -16,11 +16,11 @@ from .._common.device import module_of
 from .._common.mask_functions import pattern_of, spans_that_look_ahead
 from .._compat import assert_on_the_device, unwrapped
 from .._hooks import foreign_hook
-from .identities import identities_of, with_columns, with_spans
+from .._tokens.identities import identities_of, with_columns, with_spans
+from .._tokens.layout import Layout
+from .._tokens.tolerances import tolerances_for
+from .._tokens.tree import Tree
 from .inventory import TESTED, Inventories, code_of
-from .layout import Layout
-from .tolerances import tolerances_for
-from .tree import Tree
 
 _IS_RANDOM = "the model draws random numbers, as for dropout or NEFTune"
 _MAY_BE_RANDOM = "the model draws random numbers, as for dropout, or has changed so that it might"

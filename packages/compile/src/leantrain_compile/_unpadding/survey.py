@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import tree_leaves
+from .._tokens.tolerances import distance, tolerances_for
 from .blocks import Route, modules_outside
 from .inventory import TESTED, Inventory
 from .signature import Signature, Tokens, describe, describe_call, has_a_served_mask, leaves_of, map_leaves
-from .tolerances import distance, tolerances_for
 from .trace import Mixing, mixing_in
 
 _REPEATS = 1000  # So many copies of one token would exceed the capacity of its experts.

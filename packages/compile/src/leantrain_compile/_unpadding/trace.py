@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
-from .attention import TracedMask
+from .._tokens.attention import TracedMask
 from .inventory import TESTED, Inventory, Read, code_of
 from .replicas import Replicas, is_quantised
 from .signature import SERVED_MASKS, Kind, Signature, Tokens, map_leaves

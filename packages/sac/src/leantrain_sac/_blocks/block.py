@@ -255,6 +255,9 @@ def _surrounded(block: PolicyBlock, call: Callable[..., Any], /, *args: Any, **k
         if (reason := hooks.close(outputs)) and not attachment.planned:
             warn(f"A compiled {type(block).__name__} cannot follow recompute_output, because {reason}.")
     elif _tiles_of(attachment) and not _compat.is_compiled(block):
+        if torch.is_grad_enabled():  # Adapters, or another attention, may have come since the policy.
+            set_tiles(block, _tiles_of(attachment))
+            expect_tiles(block)
         hidden = tensors_in((args, kwargs))[:1]
         with PaddedValues(block, max([1, *(each.size(-1) for each in hidden if each.ndim)])):
             outputs = call(*args, **kwargs)

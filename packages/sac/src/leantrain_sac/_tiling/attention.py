@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ from .replicas import OWN_STATE, state_of
 from .trace import Unfit
 
 _FUNCTION = "eager_attention_forward"
+_CAPTURING = "transformers.utils.output_capturing"
 _SCORES_FOR_QUERIES = 0.5  # With the usual number of tiles, a tile's scores are this share of all queries.
 _FEWEST_QUERIES = 64
 _MOST_QUERIES_IN_A_WINDOW = 512
@@ -93,7 +95,13 @@ def _in_tiles(
 ) -> Tensor | None:
     """Return None if the call has to run as it is."""
     wants_weights = options.get("output_attentions", getattr(module.config, "output_attentions", False))
-    if wants_weights or query.ndim != 4 or query.shape[2] != key.shape[2] or not query.numel():
+    if (
+        wants_weights
+        or _are_weights_collected()
+        or query.ndim != 4
+        or query.shape[2] != key.shape[2]
+        or not query.numel()
+    ):
         return None
     if mask is not None and not (
         isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2:] == (query.shape[2],) * 2
@@ -133,6 +141,13 @@ def _in_tiles(
     elif mask is not None:
         tensors.append(mask.built() if type(mask) is LazyMask else mask)
     return run_as_one_operator(module, ticket_key, result, query.transpose(1, 2), tensors, stage)
+
+
+def _are_weights_collected() -> bool:
+    """Some models do not pass `output_attentions` on, and leave it to transformers' hooks."""
+    if torch.compiler.is_compiling() or (capturing := sys.modules.get(_CAPTURING)) is None:
+        return False
+    return any("attentions" in name for name in capturing._active_collector.get() or ())
 
 
 def _described(item: object, names: tuple[str, ...], own: list[Tensor]) -> tuple[str, Any]:
@@ -281,9 +296,7 @@ def _look_up(unguarded: nn.Module | None, *fields: Any) -> tuple[str, ResultKind
 
 def _only_records(hook: object) -> bool:
     """transformers' own hooks read the weights of attention only under `output_attentions`."""
-    return (
-        _compat.is_inert(hook) or getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
-    )
+    return _compat.is_inert(hook) or getattr(hook, "__module__", None) == _CAPTURING
 
 
 class _ProbedMask(NamedTuple):

@@ -95,6 +95,8 @@ def _deferred(make: Callable[..., Tensor], request: dict[str, Any]) -> Tensor:
         (request["batch_size"], 1, length, length), request["dtype"], torch.device(request["device"])
     )
     mask._make = make
-    mask._request = request
+    # Backward builds the rows again, when the caller may have filled its tensor with another batch's padding.
+    padding = request["attention_mask"]
+    mask._request = request | {"attention_mask": None if padding is None else padding.clone()}
     living[id(mask)] = mask
     return mask

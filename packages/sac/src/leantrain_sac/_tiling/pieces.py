@@ -42,7 +42,7 @@ class Total:
 
 
 class PiecewiseStage(ABC):
-    """The first of its `tensors` is its input. The result has that shape, but for the last size."""
+    """The first of its `tensors` is its input."""
 
     autocast: torch.dtype | None
     results_overlap = False
@@ -55,6 +55,9 @@ class PiecewiseStage(ABC):
     def total_for(self, position: int, tensor: Tensor) -> Total:
         """Return what adds up the gradient of one of the tensors."""
 
+    def shape_of_the_result(self, inputs: Tensor, piece: Tensor) -> tuple[int, ...]:
+        return *inputs.shape[:-1], piece.shape[-1]
+
     def forward(self, tensors: Sequence[Tensor]) -> Tensor:
         with _compat.as_at_the_top_level(), torch.no_grad():
             return self.result([each.detach() for each in tensors])
@@ -64,8 +67,9 @@ class PiecewiseStage(ABC):
         total = None
         for piece in self.pieces(tensors, [False] * len(tensors)):
             values = self._run(piece, list(map(_read, tensors, piece.reads)))
-            shape = (*tensors[0].shape[:-1], values.shape[-1])
-            total = total or Total(values, shape, overlaps=self.results_overlap)
+            total = total or Total(
+                values, self.shape_of_the_result(tensors[0], values), overlaps=self.results_overlap
+            )
             total.add(piece.writes, values)
         assert total is not None
         return total.result()

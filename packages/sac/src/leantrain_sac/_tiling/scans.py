@@ -10,7 +10,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .._common.prediction import rounds_of
 from .ops import ResultKind
 from .pieces import WHOLE, Index, Piece, PiecewiseStage, Total, autocasting
-from .probe import Effects, agree, examining, leaves_behind
+from .probe import Effects, agree, examining, leaves_behind, random_tensor
 from .registry import Expansion, Tileable, autocast_of, device_to_probe, finding_for, run_as_one_operator
 from .replicas import namespace_of
 from .trace import Unfit
@@ -94,7 +94,7 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Finding(NamedTuple):
     result: ResultKind
     axes: tuple[int | None, ...]  # Each tensor has its heads, or groups of them, along this dimension.
-    nones: int | None  # So many follow the result in a tuple.
+    form: "_Form"
     reached: tuple[bool, ...]
     expansion: Expansion
 
@@ -130,9 +130,48 @@ class _Stage(PiecewiseStage):
         return _call(self.function, self.constants | dict(zip(self.places, tensors, strict=True)))
 
     def run(self, *tensors: Tensor) -> Tensor:
-        results = self.call(*tensors)
-        result: Tensor = results[0] if isinstance(results, tuple) else results
-        return result
+        return _packed(self.call(*tensors))
+
+    def shape_of_the_result(self, inputs: Tensor, piece: Tensor) -> tuple[int, ...]:
+        axis = inputs.ndim - 2
+        return *piece.shape[:axis], inputs.shape[axis], piece.shape[-1]
+
+
+class _Form(NamedTuple):
+    """Describes what a scan returns: its tokens alone, or in a tuple with its last state or with None."""
+
+    is_a_tuple: bool
+    dtype: torch.dtype
+    state: tuple[tuple[int, ...], torch.dtype] | None  # The shape is that of one row.
+
+    @classmethod
+    def of(cls, results: Any, main: Tensor) -> "_Form":
+        tokens, *others = results if isinstance(results, tuple) else [results]
+        if not isinstance(tokens, Tensor) or tokens.shape[:-1] != main.shape[:-1] or len(others) > 1:
+            raise Unfit("returns something else than its tokens")
+        state = next(iter(others), None)
+        return cls(bool(others), tokens.dtype, None if state is None else (state.shape[1:], state.dtype))
+
+    def unpacked(self, packed: Tensor, length: int) -> Any:
+        if self.state is None:
+            return (packed, None) if self.is_a_tuple else packed
+        axis = 1 if packed.ndim == 4 else 2
+        tokens, state = packed.split([length, packed.shape[axis] - length], axis)
+        state = state.transpose(1, 2) if packed.ndim == 4 else state
+        shape, dtype = self.state
+        return tokens.to(self.dtype), state.reshape(len(state), *shape).to(dtype).clone(
+            memory_format=torch.contiguous_format
+        )
+
+
+def _packed(results: Any) -> Tensor:
+    """An operator of ours has one result. So the last state, which a cache asks for, follows the tokens."""
+    tokens, state = results if isinstance(results, tuple) else (results, None)
+    if state is None:
+        return cast(Tensor, tokens)
+    if tokens.ndim == 3:
+        return torch.cat([tokens, state], 2)
+    return torch.cat([tokens, state.reshape(*state.shape[:2], -1, tokens.shape[-1]).transpose(1, 2)], 1)
 
 
 def _call(function: Callable[..., Any], given: dict[Any, Any]) -> Any:
@@ -174,7 +213,7 @@ def _in_pieces(layer: Any, function: Callable[..., Any], given: dict[Any, Any]) 
     )
 
     def examine() -> _Finding:
-        short = [each.detach()[cut] for each, cut in zip(tensors, cuts, strict=True)]
+        short = [_for_a_probe(each, cut) for each, cut in zip(tensors, cuts, strict=True)]
         short = [torch.empty_like(each, device="meta") for each in short] if device.type == "meta" else short
         return _examine(
             stage, [each.requires_grad_(kind[3]) for each, kind in zip(short, kinds, strict=True)]
@@ -182,12 +221,24 @@ def _in_pieces(layer: Any, function: Callable[..., Any], given: dict[Any, Any]) 
 
     if (finding := finding_for(layer, situation, lambda: examining(examine), keeps_a_fit=True)) is None:
         return _call(function, given)
+    if finding.form.state is not None and not torch.is_grad_enabled():
+        return _call(function, given)  # This is the prompt of a generation.
     stage.axes = finding.axes
     main, *others = (
         each if flag else each.detach() for each, flag in zip(tensors, finding.reached, strict=True)
     )
-    values = run_as_one_operator(layer, "", finding.result, main, others, stage)
-    return values if finding.nones is None else (values, *[None] * finding.nones)
+    width, dtype, is_light = finding.result
+    result = main.shape[-1] if main.ndim == 3 else width, dtype, is_light
+    values = run_as_one_operator(layer, "", result, main, others, stage)
+    return finding.form.unpacked(values, _length_of(main))
+
+
+def _for_a_probe(tensor: Tensor, cut: tuple[slice, ...]) -> Tensor:
+    """The real values are in the range that the scan expects, but those of padding are zeros."""
+    short = tensor.detach()[cut]
+    if not cut or not short.is_floating_point():
+        return short
+    return short + random_tensor(short.shape, short.dtype, short.device, short.numel()).sigmoid() / 8
 
 
 def _length_of(main: Tensor) -> int:
@@ -206,20 +257,13 @@ def _examine(stage: _Stage, tensors: list[Tensor]) -> _Finding:
     main = tensors[0]
     with Effects() as effects, autocasting(main.device, stage.autocast):
         results = stage.call(*tensors)
-    expected, *others = results if isinstance(results, tuple) else [results]
-    if (
-        not isinstance(expected, Tensor)
-        or expected.shape[:-1] != main.shape[:-1]
-        or any(each is not None for each in others)
-    ):
-        raise Unfit("returns something else than its tokens")
+    form = _Form.of(results, main)
+    expected = _packed(results)
     if sum(effects.sizes) < _LEAST_EXPANSION * main.nbytes:
         raise Unfit("makes too little beside its result to gain from tiles")
     leaves = leaves_behind([expected])
     if leaves - set(tensors):
         raise Unfit("trains a tensor that is not its own")
-    if not (expected.is_meta or expected.any()):
-        raise Unfit("returns only zeros, which would hide what it mixes")
     axis = main.ndim - 2
     heads = main.shape[axis]
 
@@ -238,9 +282,7 @@ def _examine(stage: _Stage, tensors: list[Tensor]) -> _Finding:
         if expected.is_meta or agree(functools.partial(attempt.forward, tensors), expected, stage.autocast):
             # The probe's tokens fill a scan's chunks badly, so this errs on the high side.
             expansion = Expansion(2 * sum(effects.sizes) / main.nbytes, 0)
-            result = main.shape[-1] if main.ndim == 3 else expected.shape[-1], expected.dtype, False
+            result = expected.shape[-1], expected.dtype, False
             reached = tuple(each in leaves for each in tensors)
-            return _Finding(
-                result, axes, len(others) if isinstance(results, tuple) else None, reached, expansion
-            )
+            return _Finding(result, axes, form, reached, expansion)
     raise Unfit("mixes its heads")

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from compile_models import answers, assert_same_step, causal_lm, compiled_copy, tokens
 from leantrain_compile import unpad_model
-from leantrain_compile._unpadding import kernels
+from leantrain_compile._tokens import kernels
 
 pytestmark = pytest.mark.simulated
 

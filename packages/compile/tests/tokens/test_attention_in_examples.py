@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from devices import DEVICE, needs_cuda
 from leantrain_compile import torch_at_least
 from leantrain_compile._attention import examples, kernel
-from leantrain_compile._unpadding import kernels
+from leantrain_compile._tokens import kernels
 
 pytestmark = pytest.mark.version_sensitive
 
