@@ -11,10 +11,11 @@ from repository import SOURCES, modules_of
 NOT_TORCHS = {
     *("_asdict", "_current_frames", "_fields", "_getframe", "_replace"),  # Python's
     *("_active_collector", "_can_record_outputs", "_global_mapping", "_init_weights"),  # transformers'
-    "_attn_implementation",  # transformers'
+    *("_attn_implementation", "_attn_implementation_internal"),  # transformers'
     "_gradient_checkpointing_func",  # transformers' and diffusers'
     "_kernel_repo",  # of the library for kernels from the Hub
-    "_fused_forward",  # TRL's
+    *("_buffered_inputs", "_compute_loss", "_entropy_bonus_enabled", "_fused_forward"),  # TRL's
+    *("_generate_and_score_completions", "_prepare_inputs"),  # TRL's too
     "_old_forward",  # accelerate's
     *(
         "_compiled_forward",
@@ -25,6 +26,10 @@ NOT_TORCHS = {
         "_gradient_sync",
         "_leantrain_inert",
         "_leantrain_kept",
+        "_leantrain_row",
+        "_tiles_of",
+        "_unpad",
+        "_untiled",
         "_leantrain_in_groups",
         "_leantrain_chunk_bytes",
         "_leantrain_usual_chunk_bytes",

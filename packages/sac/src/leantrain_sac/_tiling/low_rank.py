@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._compat import tree_map_only
 
 _ALIGNMENT = 16  # Grouped GEMMs need rows whose bytes are a multiple of this.
-_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "_grouped_mm", "grouped_mm_fallback", "linear")
+_PRODUCTS = ("matmul", "mm", "bmm", "grouped_mm", "grouped_mm_fallback", "linear")
 
 
 def is_a_wrapper(module: nn.Module) -> bool:
@@ -75,7 +75,7 @@ class LowRankSum:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(function, "__name__", "")
+        name = getattr(function, "__name__", "").strip("_")
         if name not in _PRODUCTS or len(args) < 2 or isinstance(args[0], cls) or not isinstance(args[1], cls):
             args, kwargs = tree_map_only(cls, cls._sum, (args, kwargs))
             return function(*args, **kwargs)
