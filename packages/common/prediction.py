@@ -3,15 +3,17 @@
 One package makes a prediction, and the others follow it; docs/architecture.md is their contract.
 """
 
-import contextvars
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
 
 import torch
 
+from .patching import replaced
+
 _Item = TypeVar("_Item")
-_NAME = "leantrain_prediction"  # Packages cannot import one another, so they find the variable by its name.
+_NAME = "leantrain_prediction"  # Packages cannot import one another, so it is an attribute of the thread.
 
 
 class Prediction(AbstractContextManager[Any], Protocol):
@@ -22,23 +24,17 @@ class Prediction(AbstractContextManager[Any], Protocol):
     seconds: float  # The operators so far would have taken this long there.
 
 
-_running: contextvars.ContextVar[Prediction] = contextvars.ContextVar(_NAME)
-
-
 @contextmanager
 def announced(prediction: Prediction) -> Iterator[None]:
-    token = _running.set(prediction)
-    try:
+    with replaced(threading.current_thread(), _NAME, prediction):
         yield
-    finally:
-        _running.reset(token)
 
 
 def prediction_for(device: torch.device) -> Prediction | None:
     if device.type not in ("meta", "cpu") or torch.compiler.is_compiling():
         return None
-    values = (value for variable, value in contextvars.copy_context().items() if variable.name == _NAME)
-    return next((each for each in values if each.runs_on.type == device.type), None)
+    prediction: Prediction | None = getattr(threading.current_thread(), _NAME, None)
+    return prediction if prediction is not None and prediction.runs_on.type == device.type else None
 
 
 def predicted_device(device: torch.device) -> torch.device:

@@ -69,6 +69,7 @@ def share_of_the_work(model, reference):
 
 
 @pytest.mark.parametrize("name", READING_THE_SHAPE)
+@pytest.mark.repeat(when=lambda name: name in ("a range", "a logarithm", "a table", "a shift"))
 def test_a_layer_that_reads_the_shape_keeps_it_and_the_rest_skips_padding(name):
     reference = wrapped(llama(), READING_THE_SHAPE[name])
     assert_same_step(model := unpad_model(copy.deepcopy(reference)), reference, batch())

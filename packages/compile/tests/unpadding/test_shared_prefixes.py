@@ -65,7 +65,9 @@ def reasons(model):
     return " ".join(padding_report(model).unshared)
 
 
-@pytest.mark.repeat(when=lambda kind: IS_SIMULATED and kind not in ("llama", "lfm2"))
+@pytest.mark.repeat(
+    when=lambda kind: kind not in ("llama", "lfm2", *["gpt_oss", "mixtral"] * (not IS_SIMULATED))
+)
 @pytest.mark.parametrize("kind", MODELS)
 def test_families_of_today_padded_on_either_side(kind):
     model, reference = pair(kind, **MODELS[kind])

@@ -177,9 +177,8 @@ class Unpad:
             report.unshared[prefixes] += 1
             prefixes = None
         has_whole_blocks = any(block._route.whole is not None for block in self.blocks)
-        if (
-            mask is None and has_whole_blocks
-        ):  # Else transformers would read the positions from the device again.
+        # Without a mask, transformers would read the positions from the device again.
+        if mask is None and has_whole_blocks:
             mask = torch.ones(shape, dtype=torch.int64, device=inputs.device)
         batch = Batch(
             layout,
