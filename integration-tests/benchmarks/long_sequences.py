@@ -201,7 +201,7 @@ def within_a_limit(kind: str, tokens: int, rounds: int) -> None:
     expected = peer.gradients().cpu().numpy().copy()
     theirs = peer.peak()
     peer.model.zero_grad()
-    limit_memory(ours.model, budget=existing_bytes() + int(SHARES[kind] * theirs * ours.width_bytes))
+    limit_memory(ours.model, budget=existing_bytes(DEVICE) + int(SHARES[kind] * theirs * ours.width_bytes))
     peak = max(ours.peak() for _ in range(3))
     ratios = []
     for _ in range(rounds):

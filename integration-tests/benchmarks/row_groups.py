@@ -56,11 +56,11 @@ def bytes_of(model):
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def existing_bytes():
+def existing_bytes(device=DEVICE):
     """Return all tensors of the process, which a budget counts too."""
     gc.collect()
-    if DEVICE.type == "cuda":
-        return torch.cuda.memory_allocated()
+    if device.type != "cpu":
+        return torch.accelerator.memory_allocated()
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     return sum(storage.nbytes() for storage in {each.untyped_storage() for each in tensors if each.is_cpu})
 
