@@ -37,7 +37,6 @@ class Speedups:
             import leantrain_gemm
 
             leantrain_gemm.settings.tune = False  # only between steps, when the activations are free
-            leantrain_gemm.settings.withdraw = True
             if isinstance(options.memory_budget, int):  # which counts neither of these
                 leantrain_gemm.settings.workspace_mib = 0
                 leantrain_gemm.settings.scratch_mib = min(1024, options.memory_budget / 2**22)

@@ -100,6 +100,46 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+class AroundBackward:
+    """Stands around each call of autograd's engine, on the caller's thread, since torch has no hook there.
+
+    Each package has an instance of its own. They stack, and may go in any order.
+    """
+
+    def __init__(self, around: Callable[..., Any]) -> None:
+        """`around` gets the function that runs the backward pass, and then that function's arguments."""
+        self._around = around
+        self._is_on = False
+        self.__wrapped__: Any = None
+
+    def install(self) -> None:
+        self._is_on = True
+        if self not in self._chain():
+            self.__wrapped__ = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+            torch.autograd._engine_run_backward = self  # type: ignore[attr-defined]
+
+    def remove(self) -> None:
+        """Take it out of the chain. Beneath a function of someone else's, it stays and passes calls on."""
+        self._is_on = False
+        chain = self._chain()
+        if chain[0] is self:
+            torch.autograd._engine_run_backward = self.__wrapped__  # type: ignore[attr-defined]
+        elif self in chain and type(outer := chain[chain.index(self) - 1]).__name__ == type(self).__name__:
+            outer.__wrapped__ = self.__wrapped__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_on:
+            return self._around(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    @staticmethod
+    def _chain() -> list[Any]:
+        chain = [torch.autograd._engine_run_backward]  # type: ignore[attr-defined]
+        while hasattr(chain[-1], "__wrapped__"):
+            chain.append(chain[-1].__wrapped__)
+        return chain
+
+
 def before_optimizer_steps(hook: Callable[..., Any]) -> RemovableHandle:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 

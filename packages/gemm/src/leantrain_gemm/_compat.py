@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
+from ._common.torch_internals import AroundBackward as AroundBackward
+from ._common.torch_internals import is_in_backward as is_in_backward
+
 # Every call passes this key, after autograd, autocast, modes and subclasses. Products have no kernel there,
 # so ours replaces none, and torch's own is one step further on.
 _KEY = DispatchKey.BackendSelect

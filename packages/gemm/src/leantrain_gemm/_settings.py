@@ -89,7 +89,7 @@ class Settings:
         enabled: when off, `tuning` and `enable` do nothing.
         file: the results file, where none is passed.
         tune: measure shapes that the file lacks. When off, they run torch's kernel until `tune_pending`.
-        withdraw: leave the dispatcher while the faster kernels save less than routing costs.
+        withdraw: step aside while the faster kernels save less time than intercepting the products costs.
         record: when `tune` is off, write such shapes to the file, to be tuned offline.
         max_tuning_ms: for each candidate on each shape; 0 for no limit.
         max_tuning_iterations: for each candidate on each shape; 0 for no limit.
@@ -110,7 +110,7 @@ class Settings:
     enabled = _Setting(True, _switch)
     file = _Setting("gemm_results.csv", _text)
     tune = _Setting(True, _switch)
-    withdraw = _Setting(False, _switch)
+    withdraw = _Setting(True, _switch)
     record = _Setting(False, _switch)
     max_tuning_ms = _Setting(1000.0, _amount, "MAX_TUNING_DURATION_MS")
     max_tuning_iterations = _Setting(100, _count, "MAX_TUNING_ITERATIONS")

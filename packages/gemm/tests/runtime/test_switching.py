@@ -13,6 +13,7 @@ from leantrain_gemm._runtime import switch, withdrawal
 def afresh(monkeypatch):
     monkeypatch.setattr(switch, "_withdrawal", withdrawal.Withdrawal())
     monkeypatch.setattr(withdrawal, "_REST", 5)
+    monkeypatch.setattr(withdrawal, "_FEWEST_CALLS", 3)
 
 
 @pytest.mark.version_sensitive
@@ -70,7 +71,6 @@ def intercepted_steps(count, size=64):
 
 
 def test_it_withdraws_where_nothing_is_gained_and_finds_a_new_shape_later(clock):
-    settings.withdraw = True
     clock.enter("fast", 1e-4, supports=lambda problem: problem.m > 64)
     enable("results.csv")
     assert intercepted_steps(12) == [*4 * [True], *5 * [False], True, False, False]
@@ -79,7 +79,41 @@ def test_it_withdraws_where_nothing_is_gained_and_finds_a_new_shape_later(clock)
     disable()
 
 
-def test_by_default_it_stays(clock):
+def test_a_backward_pass_counts_as_a_step(clock):
+    engine = torch.autograd._engine_run_backward
+    weight, seen = torch.ones(64, 64, requires_grad=True), []
+    with tuning("results.csv"):
+        for _ in range(12):
+            seen.append(_compat.is_intercepted())
+            (torch.ones(64, 64) @ weight).sum().backward()
+    assert seen == [*4 * [True], *5 * [False], True, False, False]
+    assert weight.grad.unique().tolist() == [12 * 64]
+    assert torch.autograd._engine_run_backward is engine
+
+
+def test_tuning_the_pending_shapes_ends_the_rest(clock):
+    settings.tune = False
+    clock.enter("fast", 1e-4)
+    weight = torch.ones(64, 64, requires_grad=True)
+    with tuning("results.csv"):
+        for _ in range(5):
+            (torch.ones(64, 64) @ weight).sum().backward()
+        assert not _compat.is_intercepted()
+        tune_pending()
+        assert _compat.is_intercepted()
+
+
+def test_a_new_candidate_ends_the_rest(clock):
+    enable("results.csv")
+    assert not intercepted_steps(5)[-1]
+    clock.enter("fast", 1e-4)
+    assert all(intercepted_steps(8))
+    assert [line.choice for line in tuning_report().lines] == ["fast"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("withdraw", False), ("record", True)])
+def test_it_stays_if_it_is_told_to_or_records_shapes(clock, name, value):
+    setattr(settings, name, value)
     enable("results.csv")
     assert all(intercepted_steps(8))
     disable()

@@ -181,6 +181,7 @@ def _backward_traced_outside_autocast() -> Any:
     # Workaround (drop with torch 2.9): there is no such setting, https://github.com/pytorch/pytorch/issues/153044.
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
+    @functools.wraps(original, updated=())
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for device in filter(torch.is_autocast_enabled, ("cpu", available_accelerator() or "cpu")):

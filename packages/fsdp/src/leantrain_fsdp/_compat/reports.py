@@ -1,5 +1,6 @@
 """Observe the compiler, collectives and fake tensors, for reports and dry runs."""
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -70,6 +71,7 @@ def around_each_backward(context: Callable[[], Any]) -> Any:
     """Return a context in which each backward pass runs inside ``context()``, unless it is being traced."""
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
+    @functools.wraps(original, updated=())
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         with context() if torch._guards.TracingContext.try_get() is None else nullcontext():
             return original(*args, **kwargs)

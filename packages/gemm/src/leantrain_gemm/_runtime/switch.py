@@ -10,14 +10,16 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import _compat
 from .._candidates import packed_weights
+from .._candidates.candidate import thread
 from .._formats.rows import PathLike
 from .._settings import MIB, GemmWarning, Settings, listeners, logger, settings
 from .._tuning.report import TuningReport
@@ -79,6 +81,7 @@ def tune_pending(*, seconds: float = math.inf) -> None:
         for router in () if os.getenv("LEANTRAIN_GEMM_TUNE") and not settings.tune else _routers.values():
             if router.tuner.tune_pending(deadline):
                 router.forget()
+                _withdrawal.start_over()
         _review()
 
 
@@ -116,13 +119,29 @@ def _after_a_fork() -> None:
 
 
 def _review() -> None:
-    if _requests and settings.withdraw:
+    if _requests and _may_withdraw():
         _withdrawal.review([*_requests.values()][-1])
     _intercept()
 
 
+def _run_and_review(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Take a backward pass for the end of a step. The dispatcher may change here, outside all kernels."""
+    result = run_backward(*args, **kwargs)
+    if not _compat.is_in_backward() and not thread.in_kernel:
+        with _lock:
+            _review()
+    return result
+
+
+_after_backward = _compat.AroundBackward(_run_and_review)
+
+
+def _may_withdraw() -> bool:
+    return settings.withdraw and not settings.record  # A recording must not miss a shape.
+
+
 def _intercept() -> None:
-    is_resting = _withdrawal.is_resting() and settings.withdraw
+    is_resting = _withdrawal.is_resting() and _may_withdraw()
     _interception.send_to([*_requests.values()][-1] if _requests and not is_resting else None)
 
 
@@ -143,6 +162,7 @@ def _router_for(name: PathLike) -> Router:
     router = _routers.get(path) or Router(Tuner(path))
     if router.tuner.refresh():
         router.forget()
+        _withdrawal.start_over()
     _routers.pop(path, None)
     _routers[path] = router
     if len(_routers) > _MOST_FILES:
@@ -155,6 +175,8 @@ def _install() -> None:
     _intercept()
     if not _requests:
         return
+    _after_backward.install()
+    _installed.callback(_after_backward.remove)
     if torch.cuda.is_available():
         is_chosen = settings.workspace_mib != Settings.workspace_mib
         _installed.enter_context(
@@ -182,6 +204,7 @@ def log_shown() -> Iterator[None]:
 def _forget_routes() -> None:
     global _settings_seen
     _settings_seen = _all_settings()
+    _withdrawal.start_over()
     for router in (*_routers.values(), *_requests.values()):
         router.forget()
     packed_weights.trim()

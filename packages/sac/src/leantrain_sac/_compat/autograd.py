@@ -1,5 +1,6 @@
 """Reach the state of autograd and of its engine."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._common.patching import replaced
-from .._common.torch_internals import is_in_backward
+from .._common.torch_internals import AroundBackward, is_in_backward
 from .modes import _is_observed
 from .partitioner import is_tracing
 
@@ -28,34 +29,31 @@ _backward_callbacks: list[Callable[[bool], None]] = []
 def call_after_each_backward(callback: Callable[[bool], None]) -> None:
     """Let `callback` learn, on the caller's thread, whether each backward pass has succeeded."""
     _backward_callbacks.append(callback)
-    if not isinstance(torch.autograd._engine_run_backward, _ReportingBackward):  # type: ignore[attr-defined]
-        torch.autograd._engine_run_backward = _ReportingBackward(torch.autograd._engine_run_backward)  # type: ignore[attr-defined]
+    _reporting.install()
 
 
 def stop_calling_after_backward(callback: Callable[[bool], None] | None) -> None:
     _backward_callbacks[:] = [other for other in _backward_callbacks if other is not callback]
-    installed = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-    if not _backward_callbacks and isinstance(installed, _ReportingBackward):
-        torch.autograd._engine_run_backward = installed.original  # type: ignore[attr-defined]
+    if not _backward_callbacks:
+        _reporting.remove()
 
 
-class _ReportingBackward:
-    def __init__(self, original: Callable[..., Any]) -> None:
-        self.original = original
+def _run_and_report(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if is_tracing() or not _is_observed.get():
+        return run(*args, **kwargs)
+    try:
+        result = run(*args, **kwargs)
+        for callback in list(_backward_callbacks):
+            callback(True)
+    except BaseException:
+        # This also reaches those that were still to be called, or were interrupted.
+        for callback in list(_backward_callbacks):
+            callback(False)
+        raise
+    return result
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing() or not _is_observed.get():
-            return self.original(*args, **kwargs)
-        try:
-            result = self.original(*args, **kwargs)
-            for callback in list(_backward_callbacks):
-                callback(True)
-        except BaseException:
-            # This also reaches those that were still to be called, or were interrupted.
-            for callback in list(_backward_callbacks):
-                callback(False)
-            raise
-        return result
+
+_reporting = AroundBackward(_run_and_report)
 
 
 def is_in_a_checkpoint() -> bool:
@@ -115,6 +113,7 @@ def each_backward_inside(context: AbstractContextManager[Any]) -> AbstractContex
     """Return a context in which each backward pass runs inside another one."""
     original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
+    @functools.wraps(original, updated=())
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         with context:
             return original(*args, **kwargs)
