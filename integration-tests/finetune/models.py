@@ -1,5 +1,6 @@
 """Load a model with its adapters, give it leantrain's transforms, and save it."""
 
+import contextlib
 import shutil
 import sys
 import tempfile
@@ -30,10 +31,13 @@ def prepare_model(options: Options, longest: int) -> Module:
     if options.stock:
         return _plain_model(options)
 
-    from leantrain_compile import unpad_model
+    from leantrain_compile import fuse_lora, unpad_model
     from leantrain_sac import limit_memory
 
     model = _sharded_model(config, options) if RANKS > 1 else _chunked(_plain_model(options), options)
+    if options.lora:
+        with contextlib.suppress(ValueError):  # The adapters may be on embeddings or experts alone.
+            fuse_lora(model)
     if not options.pad:
         try:
             unpad_model(model)

@@ -47,10 +47,16 @@ class Mixin(_Module):
         return new_joined, (base, *mixins), self.__getstate__()
 
 
-def join(module: nn.Module, mixin: type[Mixin]) -> None:
-    """Put `mixin` in front of the module's class, unless the module has it already."""
+def join(module: nn.Module, mixin: type[Mixin], *, innermost: bool = False) -> None:
+    """Put `mixin` in front of the module's class, or behind its other mixins, unless it has that already."""
     if not isinstance(module, mixin):
-        _set_class(module, _put_together(type(module), [mixin]))
+        base, others = _taken_apart(type(module)) if innermost else (type(module), [])
+        _set_class(module, _put_together(base, [mixin, *others]))
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    """Return the first of a module's classes that no package has made."""
+    return _taken_apart(type(module))[0]
 
 
 def leave(module: nn.Module, mixin: type[Mixin]) -> None:

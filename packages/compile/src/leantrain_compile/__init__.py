@@ -4,6 +4,7 @@ from . import _released
 from ._blocks import find_blocks
 from ._capabilities import capabilities, has_capability, requires_capability
 from ._compiler import CompileError, CompileWarning
+from ._lora import fuse_lora, unfuse_lora
 from ._model import compile_loss, compile_model, compile_report, uncompile_model
 from ._report import CompileReport
 from ._state_dict import clean_state_dict
@@ -35,6 +36,7 @@ __all__ = [
     "compile_model",
     "compile_report",
     "find_blocks",
+    "fuse_lora",
     "has_capability",
     "load_compile_cache",
     "padding_report",
@@ -47,6 +49,7 @@ __all__ = [
     "select_by_version",
     "torch_at_least",
     "uncompile_model",
+    "unfuse_lora",
     "unpad_model",
     "unpad_trainer",
 ]

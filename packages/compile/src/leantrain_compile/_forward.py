@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._compat import is_in_func_transform, is_view, remove_hooks, with_copies_of_tensors, write_count
+from ._compat import (
+    GLOBAL_HOOK_TABLES,
+    is_in_func_transform,
+    is_view,
+    remove_hooks,
+    with_copies_of_tensors,
+    write_count,
+)
 from ._compiler import Compiler
 from ._hooks import foreign_hook
 from ._kv_cache import holds_cache
@@ -78,6 +85,7 @@ class CompiledForward:
         return inspect.signature(self.replaced or functools.partial(type(self.module).forward, self.module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # On a GPU with short batches this Python can bound the step, so a usual call makes few others.
         module = self.module
         # Another compiled region takes this one in.
         if torch.compiler.is_compiling() or module.__dict__.get("_compiled_forward") is not self:
@@ -86,7 +94,7 @@ class CompiledForward:
             generating = self.compiler.cache_was_requested and not torch.is_grad_enabled()
             self.compiler.ran_eagerly(self.name, self.runs, _HAS_CACHE, expected=generating)
             return self._run_eagerly(args, kwargs)
-        if hook := foreign_hook():
+        if any(GLOBAL_HOOK_TABLES) and (hook := foreign_hook()):
             reason = f"the hook {hook} is for all modules, and a graph would not notice it come or go."
             self.compiler.ran_eagerly(self.name, self.runs, reason, expected=False)
             return self._run_eagerly(args, kwargs)

@@ -17,7 +17,10 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 def holds_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return any(map(_is_a_cache, map(type, (*args, *kwargs.values()))))
+    for item in (*args, *kwargs.values()):
+        if type(item) is not torch.Tensor and _is_a_cache(type(item)):
+            return True
+    return False
 
 
 @functools.lru_cache(256)

@@ -27,10 +27,11 @@ class OutputCapture:
             return function(*args)
         collector = variable.get()
         # A checkpoint's second pass has no collector, but has to meet the graph of the first.
-        if not is_in_backward():
+        if collector is not self._last_shape and not is_in_backward():
             self._last_shape = _emptied(collector)
-        own = _emptied(self._last_shape)  # Lists that grew from block to block would recompile each.
-        if own is not None and collector is not None and "hidden_states" in own:
+        # Lists that grew from block to block would recompile each.
+        own = self._last_shape and _emptied(self._last_shape)
+        if own and collector and "hidden_states" in own:
             # The hook for hidden states goes by their number.
             own["hidden_states"] = collector["hidden_states"]
         variable.global_var = own
@@ -40,9 +41,10 @@ class OutputCapture:
         finally:
             variable.global_var = None
             variable.compiling = False
-        for key, values in (collector or {}).items():
-            if own is not None and isinstance(values, list) and own[key] is not values:
-                values.extend(own[key])
+        if collector and own:
+            for key, values in collector.items():
+                if isinstance(values, list) and own[key] is not values:
+                    values.extend(own[key])
         return result
 
 

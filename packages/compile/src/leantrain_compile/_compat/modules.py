@@ -24,17 +24,35 @@ def remove_hooks(module: torch.nn.Module, kinds: type | tuple[type, ...]) -> Non
                     each.pop(key, None)
 
 
+_shared = torch.nn.modules.module
+# These hold the hooks that run for all modules.
+GLOBAL_HOOK_TABLES: list[dict[int, Any]] = [
+    _shared._global_forward_pre_hooks,
+    _shared._global_forward_hooks,
+    _shared._global_backward_pre_hooks,
+    _shared._global_backward_hooks,
+]
+
+
 def hooks_of(states: Iterable[dict[str, Any]]) -> list[Any]:
     """Return the hooks, forward and backward, that run for any of the modules that have these `vars`."""
-    shared = torch.nn.modules.module
-    tables: list[Any] = [shared._global_forward_pre_hooks, shared._global_forward_hooks]
-    tables += shared._global_backward_pre_hooks, shared._global_backward_hooks
     own = operator.itemgetter(
         "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     )
-    tables += itertools.chain.from_iterable(map(own, states))
+    tables = itertools.chain(GLOBAL_HOOK_TABLES, *map(own, states))
     hooks = [hook for table in filter(None, tables) for hook in table.values()]
-    return [hook.hook if isinstance(hook, shared._WrappedHook) else hook for hook in hooks]
+    return [hook.hook if isinstance(hook, _shared._WrappedHook) else hook for hook in hooks]
+
+
+# These tables are several times faster to read than a module's attributes.
+children_of = operator.attrgetter("_modules")
+own_parameters = operator.attrgetter("_parameters")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a module has hooks of its own, for forward or for backward."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def child_tables(states: list[dict[str, Any]]) -> Iterator[dict[str, torch.nn.Module]]:
