@@ -79,23 +79,22 @@ def ours(stock: torch.nn.Module, ids: torch.Tensor, stock_peak: int, results: Pa
     model = compile_model(chunk_head(replica(stock)), max_recompiles=15, strict=True)
     yield (compiled := setup_of("leantrain", "+ `compile_model`", as_it_is(model), ids))
     step, blocks = compiled.step, find_blocks(model)
-    yield Setup("leantrain", "+ `tuning`", model, step, functools.partial(tuning, results))
 
     @contextlib.contextmanager
     def planned(found: Plan) -> Iterator[None]:
         found.apply(blocks)
-        with tuning(results):
-            yield
+        yield
         remove_policy(blocks)
 
     for name, budget in (("half", stock_peak // 2), ("a tenth", stock_peak // 10)):
         model.zero_grad()
-        with tuning(results):
-            try:
-                found = plan(model, blocks, step, budget)
-            except BudgetError as error:  # the gradients alone may be larger
-                name, found = "the least that fits", plan(model, blocks, step, error.smallest)
+        try:
+            found = plan(model, blocks, step, budget)
+        except BudgetError as error:  # the gradients alone may be larger
+            name, found = "the least that fits", plan(model, blocks, step, error.smallest)
         yield Setup("leantrain", f"+ `plan` for {name}", model, step, functools.partial(planned, found))
+    # This gain belongs to the processor, so no other row has it, and the plot leaves it out.
+    yield Setup("tuned GEMMs", "`tuning`, without a plan", model, step, functools.partial(tuning, results))
 
 
 def seconds_of(setup: Setup) -> float:

@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import peft
 import torch
 import transformers
 from torch import nn
 from torch.utils import checkpoint
 
 import leantrain_gemm
-from leantrain_compile import compile_model
+from leantrain_compile import compile_model, fuse_lora
 from leantrain_sac import Policy, apply_policy
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "sim" if hasattr(torch, "sim") else "cpu")
@@ -76,17 +77,17 @@ def compiled_calls(backend: str) -> Iterator[Race]:
         for block in others:
             block.compile(backend=backend)
         ours, theirs = functools.partial(run, blocks), functools.partial(run, others)
-        yield Race(f"Calling {name}, compiled", "`block.compile()`", ours, theirs, 1.25, len(blocks))
+        yield Race(f"Calling {name}, compiled", "`block.compile()`", ours, theirs, 1.15, len(blocks))
         ours, theirs = torch.no_grad()(ours), torch.no_grad()(theirs)
-        yield Race("The same without gradients", "`block.compile()`", ours, theirs, 1.25, len(blocks))
+        yield Race("The same without gradients", "`block.compile()`", ours, theirs, 1.15, len(blocks))
 
 
 def eager_steps() -> Iterator[Race]:
     gemms = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default]
     selective = functools.partial(checkpoint.create_selective_checkpoint_contexts, gemms)
     cases = [
-        ("`Policy()`", Policy(), "`checkpoint`", checkpoint.noop_context_fn, 1.2),
-        ("`save_gemms`", Policy.save_gemms(), "selective `checkpoint`", selective, 0.65),
+        ("`Policy()`", Policy(), "`checkpoint`", checkpoint.noop_context_fn, 1.1),
+        ("`save_gemms`", Policy.save_gemms(), "selective `checkpoint`", selective, 0.6),
     ]
     for label, policy, peer, contexts, target in cases:
         for name, make in SUBJECTS.items():
@@ -101,25 +102,23 @@ def eager_steps() -> Iterator[Race]:
             yield Race(f"A step of {name} under {label}", peer, ours, theirs, target, len(blocks))
 
 
+def adapted_steps() -> Iterator[Race]:
+    _, blocks, run = llama()
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=r".*_proj"), blocks)
+    ours, theirs = (functools.partial(step, run, each) for each in (fuse_lora(copy.deepcopy(blocks)), blocks))
+    yield Race("A step of a Llama layer under `fuse_lora`", "PEFT", ours, theirs, 1, len(blocks))
+
+
 def tuned_steps() -> Iterator[Race]:
-    """Steps of products too small to gain from tuning. Each side takes 200, so that a second look counts."""
+    """Steps of products too small to gain from tuning. Each side takes 400, so that a second look counts."""
     _, blocks, run = llama()
     path = Path(tempfile.mkdtemp(), "results.csv")
 
-    def steps(after_each: Work) -> None:
-        for _ in range(200):
+    def steps() -> None:
+        for _ in range(400):
             step(run, blocks)
-            after_each()
 
-    def tuned(withdraws: bool) -> None:
-        leantrain_gemm.settings.withdraw = withdraws
-        with leantrain_gemm.tuning(path):
-            steps(leantrain_gemm.tune_pending)
-
-    for name, withdraws in (("A step under `tuning`", False), ("The same with `withdraw`", True)):
-        yield Race(
-            name, "no tuner", functools.partial(tuned, withdraws), lambda: steps(int), 1.01 * withdraws, 200
-        )
+    yield Race("A step under `tuning`", "no tuner", leantrain_gemm.tuning(path)(steps), steps, 1.02, 400)
 
 
 def step(run: Callable[[nn.Module], torch.Tensor], blocks: nn.Module) -> None:
@@ -142,13 +141,20 @@ def side_by_side(race: Race, seconds: float) -> tuple[list[float], list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=(names := ["compile", "sac", "gemm"]), default=names)
+    parser.add_argument(
+        "--only", nargs="+", choices=(names := ["compile", "sac", "lora", "gemm"]), default=names
+    )
     parser.add_argument("--backend", default="inductor")
     parser.add_argument("--seconds", type=float, default=4, help="for each row")
     options = parser.parse_args()
     torch.set_num_threads(1)
     print("| | leantrain, µs | Peer | µs | Ratio (quartiles) | Target |\n" + "| --- " * 6 + "|")
-    parts = {"compile": compiled_calls(options.backend), "sac": eager_steps(), "gemm": tuned_steps()}
+    parts = {
+        "compile": compiled_calls(options.backend),
+        "sac": eager_steps(),
+        "lora": adapted_steps(),
+        "gemm": tuned_steps(),
+    }
     for part in options.only:
         for race in parts[part]:
             ours, theirs = side_by_side(race, options.seconds)

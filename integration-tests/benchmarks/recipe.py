@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import transformers
-from matplotlib.figure import Figure
 
 import instructions
 from sft_peer import MODEL, SETTINGS
@@ -51,10 +50,12 @@ def run(*command: object) -> Run:
     return Run(list(map(json.loads, lines)), seconds, result.stdout)
 
 
-def compare(title: str, arguments: list[object], peers: dict[str, list[object]]) -> dict[str, Run]:
+def compare(title: str, arguments: list[object], peers: dict[str, list[object]]) -> None:
     print(f"\n| {title} | tokens/s | / stock | wall s | tokens / wall s | peak MiB | loss error |")
     print("| --- " * 7 + "|")
-    commands = {"`--stock`": [RECIPE, *arguments, "--stock"], "leantrain": [RECIPE, *arguments], **peers}
+    # Tuned GEMMs gain much on one processor and nothing on the next, so they stand apart, among the peers.
+    ours = [RECIPE, *arguments, "--no-tune"]
+    commands = {"`--stock`": [RECIPE, *arguments, "--stock"], "leantrain": ours, **peers}
     runs = {}
     for name, command in commands.items():
         runs[name] = each = run(*command)
@@ -66,20 +67,6 @@ def compare(title: str, arguments: list[object], peers: dict[str, list[object]])
         cells += [f"{max(each.column('peak_mib')):,}", f"{max(errors):.0e}"] if errors else ["", ""]
         print("|", " | ".join([name, *cells]), "|", flush=True)
     print("\n" + runs["leantrain"].summary)
-    return runs
-
-
-def plot(runs: dict[str, Run], path: Path) -> None:
-    figure = Figure(figsize=(6, 3), layout="constrained")
-    axes = figure.subplots()
-    for name, style in (("`--stock`", "o-"), ("leantrain", "x--")):
-        steps = [0] + [step["step"] for step in runs[name].steps if "held_out_loss" in step]
-        losses = runs[name].column("held_out_loss_before") + runs[name].column("held_out_loss")
-        axes.plot(steps, losses, style, label=f"{name.strip('`')}, in {runs[name].seconds / 60:.1f} min")
-        print(f"The held-out loss of {name}: {losses[0]:.5f} to {losses[-1]:.5f}")
-    axes.set(xlabel="step", ylabel="held-out loss")
-    axes.legend()
-    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
@@ -89,23 +76,23 @@ def main() -> None:
         "--trl", nargs="*", choices=SETTINGS, default=list(SETTINGS), help="its settings to try"
     )
     parser.add_argument("--steps", type=int, default=60, help="of the long run")
-    parser.add_argument("--plot", type=Path, help="of the long run's held-out loss")
+    parser.add_argument("--tuned", action="store_true", help="also run the recipe with tuned GEMMs")
     options = parser.parse_args()
     transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     transformers.AutoTokenizer.from_pretrained(MODEL)
     with tempfile.TemporaryDirectory() as folder:
         data = instructions.write(Path(folder, "instructions.jsonl"))
-        held_out = ["--holdout", 32, "--eval-every", 20]
-        for part, steps, more in (("short", 10, []), ("long", options.steps, held_out)):
+        for part, steps in (("short", 10), ("long", options.steps)):
             if part in options.only:
                 common = ["--data", data, "--steps", steps]
                 peers = {f"TRL, {name}": [HERE / "sft_peer.py", name, *common] for name in options.trl}
-                runs = compare(f"{steps} steps", [*common, "--lora", "--batch-size", 8, *more], peers)
-                if more and options.plot:
-                    plot(runs, options.plot)
+                arguments = [*common, "--lora", "--batch-size", 8]
+                if options.tuned:
+                    peers["leantrain, with tuned GEMMs"] = [RECIPE, *arguments]
+                compare(f"{steps} steps", arguments, peers)
     if "readme" in options.only:
-        arguments = re.search(r"nox -s finetune -- (.*)", (HERE.parents[1] / "README.md").read_text())[1]
-        compare("The README's command", shlex.split(arguments), {})
+        command = re.search(r"nox -s finetune -- (.*)", (HERE.parents[1] / "README.md").read_text())[1]
+        compare("The README's command", shlex.split(command), {})
 
 
 if __name__ == "__main__":
