@@ -1,6 +1,7 @@
 """`fuse_lora` gives PEFT's own results and gradients, in fewer passes over the wide tensors."""
 
 import copy
+import functools
 import pickle
 
 import peft
@@ -10,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from devices import DEVICE
-from leantrain_compile import fuse_lora, unfuse_lora
+from leantrain_compile import fuse_lora, torch_at_least, unfuse_lora
 
 pytestmark = [pytest.mark.version_sensitive, pytest.mark.any_device]
 
@@ -80,12 +82,12 @@ class WideResults(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        is_new = not (op.is_view or "view" in str(op) or "out" in (kwargs or {}))
+        is_new = not (op.is_view or "view" in str(op))
         self.count += is_new and result.numel() in (160, 480)
         return result
 
 
-def test_it_makes_a_third_of_the_wide_tensors_with_the_same_flops():
+def test_it_makes_fewer_wide_tensors_with_the_same_flops():
     def counts(model):
         x = tokens(2, 5).requires_grad_()
         upstream = torch.ones_like(x)
@@ -96,7 +98,33 @@ def test_it_makes_a_third_of_the_wide_tensors_with_the_same_flops():
         return wide.count, flops.get_total_flops()
 
     wide, flops = counts(adapted())
-    assert (wide, counts(fuse_lora(adapted()))) == (18, (6, flops))
+    assert (wide, counts(fuse_lora(adapted()))) == (18, (10, flops))
+
+
+def test_unless_a_mode_watches_it_adds_in_place():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        outcome(fuse_lora(adapted()), tokens(2, 5))
+    assert sum(event.name == "aten::addmm_" for event in profile.events()) == 4
+
+
+@pytest.mark.skipif(not torch_at_least("2.5"), reason="torch has no selective checkpoints")
+def test_under_a_selective_checkpoint_that_caches_the_products():
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, products)
+    model, x = adapted(), tokens(2, 5)
+    fused = fuse_lora(copy.deepcopy(model))
+    fused.forward = functools.partial(
+        checkpoint.checkpoint, fused.forward, use_reentrant=False, context_fn=contexts
+    )
+    torch.testing.assert_close(outcome(fused, x), outcome(model, x), rtol=1e-4, atol=1e-4)
+
+
+def test_narrow_adapters_do_not_round_the_result_of_a_wide_layer():
+    model, x = adapted(), tokens(5)
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data = (weight * 1e-3).bfloat16()
+    torch.testing.assert_close(fuse_lora(copy.deepcopy(model))(x), model(x))
 
 
 def test_under_autocast_backward_keeps_no_copy_of_a_16_bit_input():
@@ -139,7 +167,8 @@ def test_second_and_forward_derivatives():
         second = torch.autograd.grad(sum(each.square().sum() for each in first), [x, *trained])
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.detach()))).tangent
-        return second, tangent, torch.func.jacrev(model)(x)
+        batched = torch.autograd.functional.jacobian(model, x, vectorize=True)
+        return second, tangent, batched, torch.func.jacrev(model)(x)
 
     model, x = adapted(torch.float64), tokens(3, dtype=torch.float64).requires_grad_()
     torch.testing.assert_close(derivatives(fuse_lora(copy.deepcopy(model))), derivatives(model))

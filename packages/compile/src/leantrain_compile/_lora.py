@@ -21,6 +21,7 @@ from ._compat import (
     is_in_forward_mode,
     is_in_func_transform,
     is_ordinary,
+    is_under_a_dispatch_mode,
     own_parameters,
 )
 from ._hooks import foreign_hook
@@ -59,7 +60,7 @@ def fuse_lora(model: _Model) -> _Model:
 
 
 def unfuse_lora(model: _Model) -> _Model:
-    """Undo `fuse_lora`, and return the model."""
+    """Undo `fuse_lora`, and return the `model`."""
     for module in model.modules():
         if isinstance(module, FusedLora):
             vars(module).pop("_is_fused", None)
@@ -132,6 +133,8 @@ def _adapted(layer: Any, name: str, x: Tensor) -> Tensor | None:
     if not is_autocast or (drops and not hasattr(base.weight, "quant_state")):
         x = x.to(b.dtype)
     low = first(dropout(x)) * scale
+    if torch.promote_types(result.dtype, low.dtype) != low.dtype:  # The sum needs the wider dtype.
+        return (result + F.linear(low, b)).to(result.dtype)
     total = torch.addmm(result.flatten(0, -2).to(low.dtype), low.flatten(0, -2), b.T)
     return total.view(result.shape).to(result.dtype)
 
@@ -141,6 +144,12 @@ def _suits_one_node(weight: Tensor | None, bias: Tensor | None, a: Tensor | None
     if weight is None or a is None or is_in_func_transform() or is_in_forward_mode():
         return False
     return a.requires_grad and not weight.requires_grad and (bias is None or not bias.requires_grad)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1) -> Tensor:
+    """Add in place, unless a dispatch mode has seen `total`. A selective checkpoint may have cached it."""
+    add = torch.addmm if is_under_a_dispatch_mode() else Tensor.addmm_
+    return add(total, left, right, alpha=scale)
 
 
 class _AdaptedLinear(torch.autograd.Function):
@@ -154,7 +163,7 @@ class _AdaptedLinear(torch.autograd.Function):
         out = F.linear(x, weight, bias)
         ctx.save_for_backward(x, weight, a, b, low)
         ctx.scale = scale
-        return torch.addmm(out, low, b.T, alpha=scale, out=out)
+        return _add_product(out, low, b.T, scale)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -164,12 +173,7 @@ class _AdaptedLinear(torch.autograd.Function):
             if torch.is_grad_enabled():  # A second derivative has to see where `low` came from.
                 low = F.linear(x, a)
             d_low = (d_out @ b).mul_(ctx.scale)
-            d_x = None
-            if needs_x:
-                d_x = d_out @ weight
-                # FLOP counters know `out=` but not `addmm_`, and autograd the other way round.
-                in_place = {} if torch.is_grad_enabled() else {"out": d_x}
-                d_x = torch.addmm(d_x, d_low, a, **in_place)
+            d_x = _add_product(d_out @ weight, d_low, a) if needs_x else None
             d_a = d_low.T @ x if needs_a else None
             d_b = (d_out.T @ low).mul_(ctx.scale) if needs_b else None
         return d_x, None, None, d_a, d_b, None

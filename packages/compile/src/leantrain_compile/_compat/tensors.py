@@ -102,3 +102,7 @@ autocast_disabled = torch._C._DisableAutocast
 def is_in_forward_mode() -> bool:
     """Tell whether tensors may carry the tangents of forward-mode differentiation."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_under_a_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
