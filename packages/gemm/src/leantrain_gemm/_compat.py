@@ -13,6 +13,7 @@ from torch._C import DispatchKey
 
 from ._common.torch_internals import AroundBackward as AroundBackward
 from ._common.torch_internals import is_in_backward as is_in_backward
+from ._common.torch_internals import never_compiled as never_compiled
 
 # Every call passes this key, after autograd, autocast, modes and subclasses. Products have no kernel there,
 # so ours replaces none, and torch's own is one step further on.

@@ -85,26 +85,38 @@ class _Setting(Generic[_Value]):
 class Settings:
     """Read, assign or delete an attribute. ``LEANTRAIN_GEMM_<NAME>`` wins over it.
 
+    A name in capitals below is TunableOp's variable after ``PYTORCH_TUNABLEOP_``, which comes second. Where
+    two limits form a pair, 0 leaves the other in charge.
+
     Attributes:
-        enabled: when off, `tuning` and `enable` do nothing.
-        file: the results file, where none is passed.
+        enabled: when off, `tuning` and `enable` do nothing. On by default.
+        file: the results file, where none is passed. By default ``gemm_results.csv``.
         tune: measure shapes that the file lacks. When off, they run torch's kernel until `tune_pending`.
-        withdraw: step aside while the faster kernels save less time than intercepting the products costs.
-        record: when `tune` is off, write such shapes to the file, to be tuned offline.
-        max_tuning_ms: for each candidate on each shape; 0 for no limit.
-        max_tuning_iterations: for each candidate on each shape; 0 for no limit.
-        max_warmup_ms: of untimed calls, after those of the check; 0 for no limit.
-        max_warmup_iterations: likewise. If both are 0, there is no further warm-up.
-        rotating_mib: operands rotate through this much memory. None is the last-level cache, 0 is off.
-        flush_icache: on ROCm, flush the instruction cache before each timed call.
-        check: compare each candidate's result with torch's.
-        min_gain: the share by which a candidate must beat torch's kernel.
-        bucketing: a result also serves shapes of about its size.
-        exclude: patterns of candidates' names, separated by commas.
-        workspace_mib: the most that a kernel may use beside its result.
-        scratch_mib: the most that tuning may allocate.
-        packed_mib: for packed copies of frozen weights on a CPU; 0 is off.
-        verbose: send this package's log to the standard error stream.
+        withdraw: step aside while the faster kernels save less than intercepting costs. On by default. A step
+            ends with a backward pass, a call of `tune_pending` or an entry into `tuning`. After 400 of those
+            it looks at one more step, and tunes the shapes that occur in it. Turn this off to have every
+            product tuned, as before capturing a CUDA graph.
+        record: when `tune` is off, write new shapes to the file, to be tuned offline. Off by default.
+        max_tuning_ms: for each kernel on each shape; 1000 (``MAX_TUNING_DURATION_MS``).
+        max_tuning_iterations: likewise; 100 (``MAX_TUNING_ITERATIONS``). Under about 15, or 45 on a GPU, no
+            kernel can win.
+        max_warmup_ms: of untimed calls, after those of the check; 0 (``MAX_WARMUP_DURATION_MS``).
+        max_warmup_iterations: likewise; 0 (``MAX_WARMUP_ITERATIONS``).
+        rotating_mib: operands rotate through this much memory. None, the default, is the last-level cache,
+            and 0 is off (``ROTATING_BUFFER_SIZE``).
+        flush_icache: on ROCm, flush the instruction cache before each timed call. On by default
+            (``ICACHE_FLUSH_ENABLED``).
+        check: compare each kernel's result with torch's, and each exact shape's first with fp64. On by
+            default.
+        min_gain: the share by which a kernel must beat torch's; 0.03.
+        bucketing: a result also serves shapes of about its size. On by default.
+        exclude: patterns of kernels' names to leave out, such as ``triton.*,openblas``.
+        workspace_mib: the most that a kernel may use beside its result; 32. It also sizes the workspace of
+            cuBLASLt or hipBLASLt unless ``CUBLASLT_WORKSPACE_SIZE`` or ``HIPBLASLT_WORKSPACE_SIZE`` is set,
+            though the default never shrinks that.
+        scratch_mib: the most that tuning may allocate; 1024.
+        packed_mib: room for packed copies of frozen weights, on a CPU in eager mode; 0.
+        verbose: send this package's log to the standard error stream. Off by default.
     """
 
     enabled = _Setting(True, _switch)

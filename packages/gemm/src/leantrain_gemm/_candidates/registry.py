@@ -31,6 +31,9 @@ def register_candidate(
         kernel: takes a `Gemm`, and writes its `out`. It may call torch's own products.
         device: "cpu", "cuda" for CUDA and ROCm, or the type of this machine's accelerator, such as "xpu".
         supports: whether it takes a `Problem`.
+
+    Raises:
+        ValueError: the name is taken, or the device unknown.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", name):
         raise ValueError(f"A candidate's name has up to 64 letters, digits, dots and dashes; got {name!r}.")
@@ -46,7 +49,7 @@ def register_candidate(
 
 
 def unregister_candidate(name: str) -> None:
-    """Undo `register_candidate`. To leave out a built-in candidate, use ``settings.exclude``."""
+    """Undo `register_candidate` for this `name`. To leave out a built-in kernel, use ``settings.exclude``."""
     if _registered.pop(name, None) is None:
         raise ValueError(f"No candidate named {name!r} was registered.")
     announce_change()

@@ -87,7 +87,11 @@ class TunableOpFile:
 
 
 def read_tunableop(path: PathLike) -> TunableOpFile:
-    """Read a file of PyTorch's TunableOp, also after a spreadsheet or Windows has saved it."""
+    """Return the `TunableOpFile` at `path`, also after a spreadsheet or Windows has saved it.
+
+    Raises:
+        ValueError: it is no such file, or has a bad line.
+    """
     return parse_tunableop(path, read_rows(path))
 
 

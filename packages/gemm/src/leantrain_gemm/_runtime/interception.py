@@ -38,7 +38,7 @@ class Interception:
         if router is not None and self._registration is None:
             self._registration = ExitStack()
             self._registration.enter_context(_compat.kernels_registered(self._kernels))
-        elif router is None and self._registration is not None and not self._another_thread_may_multiply():
+        elif router is None and self._registration is not None and not self.another_thread_may_multiply():
             self._registration.close()
             self._registration = None
 
@@ -53,7 +53,7 @@ class Interception:
 
         return {name: _compat.dispatcher_kernel(name, through(*how)) for name, how in intercepts().items()}
 
-    def _another_thread_may_multiply(self) -> bool:
+    def another_thread_may_multiply(self) -> bool:
         """One that waits in Python's own library does not. Nor does a logger's or a notebook's thread."""
         frames = sys._current_frames()
         self._multipliers.intersection_update(frames)  # A later thread may get the number of a dead one.

@@ -42,12 +42,28 @@ _ENABLE = "enable"
 
 @contextmanager
 def tuning(path: PathLike | None = None) -> Iterator[None]:
-    """Inside, matrix products run the best kernel that is known, and new shapes are tuned and saved.
+    """Return a context in which matrix products run their best known kernel, and new shapes are tuned.
 
-    This holds for all threads, so put `backward` inside too. It is cheap to enter on every step.
+    This holds for all threads, so put `backward` inside too. It is cheap to enter on every step. One result
+    serves all sizes within a power of two, such as 513 to 1,024 tokens.
+
+    It serves ``mm``, ``addmm``, ``bmm`` and ``baddbmm`` on dense floating-point tensors, and so linear
+    layers, also in inductor's graphs; and ``_scaled_mm`` with a scale for each tensor or row. Fused
+    attention, convolutions and inductor's templates do not call these. Nothing is tuned during the capture of
+    a CUDA graph, or under deterministic algorithms. These kernels compete with torch's ``default``:
+
+    - On a CPU: ``onednn``; ``openblas``, from NumPy's Linux wheels; ``transposed``, ``relaid-a`` and
+      ``relaid-b``, which are torch's on other layouts; ``upcast``, ``upcast-onednn`` and ``upcast-openblas``,
+      which compute in fp32; and ``packed``, on a stored copy of a frozen weight.
+    - On a GPU: ``cublas`` and ``cublaslt``, or ``rocblas`` and ``hipblaslt``; ``tunableop``, on CUDA from
+      torch 2.14; and 13 or 14 configurations of ``triton.tiled``, ``triton.split`` and ``triton.persistent``.
+      Where torch's settings forbid split-K, the kernels that use it stay out.
 
     Args:
         path: the results file; by default ``settings.file``. ``LEANTRAIN_GEMM_FILE`` wins over both.
+
+    Raises:
+        ValueError: the file or a setting is bad. Later faults give a `GemmWarning`, and torch's kernel runs.
     """
     _request(request := object(), path)
     try:
@@ -57,7 +73,7 @@ def tuning(path: PathLike | None = None) -> Iterator[None]:
 
 
 def enable(path: PathLike | None = None) -> None:
-    """Do what `tuning` does, until `disable` is called."""
+    """Do what `tuning` does with this `path`, until `disable` is called."""
     _request(_ENABLE, path)
 
 
@@ -86,7 +102,7 @@ def tune_pending(*, seconds: float = math.inf) -> None:
 
 
 def tuning_report() -> TuningReport:
-    """Report what this process has tuned and run with the results file that it used last."""
+    """Return the `TuningReport` of this process, for the results file that it used last."""
     with _lock:
         return TuningReport.of([*_routers.values()][-1].tuner.usages.values() if _routers else ())
 
@@ -127,10 +143,18 @@ def _review() -> None:
 def _run_and_review(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Take a backward pass for the end of a step. The dispatcher may change here, outside all kernels."""
     result = run_backward(*args, **kwargs)
-    if not _compat.is_in_backward() and not thread.in_kernel:
-        with _lock:
-            _review()
+    _review_unasked()
     return result
+
+
+@_compat.never_compiled
+def _review_unasked() -> None:
+    if _compat.is_in_backward() or thread.in_kernel or torch.compiler.is_compiling():
+        return
+    with _lock:
+        # Coming back changes the dispatcher, which could crash a product in another thread.
+        if _interception.is_registered() or not _interception.another_thread_may_multiply():
+            _review()
 
 
 _after_backward = _compat.AroundBackward(_run_and_review)

@@ -1,8 +1,7 @@
 """Decide between steps whether routing pays, so that a run with nothing to gain loses nothing either.
 
 A *review* follows each backward pass, each entry into `tuning` and each call of `tune_pending`. It goes by
-counts of calls and by the stored timings, never by the clock, so one results file gives the same bits in
-every run.
+counts of calls and by the stored timings, never by the clock.
 """
 
 from typing import NamedTuple
