@@ -81,3 +81,11 @@ def test_each_workaround_says_when_it_can_go(package):
     assert [
         text for text in labels if not re.search(r"\((drop with|no fix up to) torch 2\.\d+\)", text)
     ] == []
+
+
+def test_what_the_benchmarks_import_of_the_packages_exists():
+    """Most benchmarks are too slow for any test, so a private name that moves would break them unseen."""
+    for file in (*ROOT.glob("packages/*/benchmarks/*.py"), *ROOT.glob("integration-tests/benchmarks/*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("leantrain_"):
+                exec(ast.unparse(node), {})

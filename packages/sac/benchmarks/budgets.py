@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from leantrain_sac import BudgetError, Plan, Policy, measure_peak, plan, remove_policy
 from leantrain_sac._budget.cost_model import CostModel
 from leantrain_sac._planning.peak_check import PeakCheck
-from leantrain_sac._planning.planner import _Runner
+from leantrain_sac._planning.runner import Runner
 from subjects import DEVICE, ON_GPU, SUBJECTS, Subject, llama
 
 SHARES = (0.7, 0.5, 0.35, 0.2)
@@ -200,7 +200,7 @@ def compare(name: str, compiled: bool, shares: list[float], rounds: int) -> None
 def solving() -> None:
     with DEVICE:
         subject = llama(layers=120)
-    runner = _Runner(subject.model, subject.blocks, subject.step, subject.model.zero_grad, None)
+    runner = Runner(subject.model, subject.blocks, subject.step, subject.model.zero_grad, None, None)
     profile = runner.log((*[Policy()] * 120, None))
     for share in SHARES:
         start = time.perf_counter()
