@@ -13,7 +13,9 @@ Blocks = nn.Module | type[nn.Module] | Iterable[nn.Module | type[nn.Module]] | C
 
 
 def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Module]:
-    """Return the model's repeated blocks, in order, each once, and none inside another. Empty if it has none.
+    """Return a `model`'s repeated blocks, if any: in order, each once, and none inside another.
+
+    It looks through PEFT and into every tower, and does not take a mixture's experts for blocks.
 
     Args:
         blocks: to choose them yourself: instances, classes, or a predicate on modules.

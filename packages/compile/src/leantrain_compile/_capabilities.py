@@ -15,9 +15,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @constant_when_compiled
 def has_capability(name: str) -> bool:
-    """Tell whether this torch has the feature, whatever its version says.
+    """Tell whether this torch has the feature of that `name`, whatever its version says.
 
     In compiled code, this is a constant.
+
+    Raises:
+        ValueError: the name is none of `capabilities`.
     """
     if name not in CAPABILITIES:
         raise ValueError(f"{name!r} is not a known capability; choose from {', '.join(CAPABILITIES)}.")
@@ -37,10 +40,7 @@ def capabilities() -> dict[str, bool]:
 
 
 def requires_capability(name: str) -> Callable[[_Function], _Function]:
-    """Decorate like `requires_torch`, for a capability.
-
-    The error names the missing API and its first version.
-    """
+    """Return a decorator like that of `requires_torch`, for the capability of that `name`."""
     return refusing(_missing(name))
 
 

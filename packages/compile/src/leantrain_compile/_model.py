@@ -36,16 +36,31 @@ def compile_model(
 ) -> _Model:
     """Compile the model's repeated blocks in place, with one graph for all that are alike.
 
-    Compilation happens on the first call. Blocks that are compiled already stay as they are.
-    `backend`, `dynamic`, `fullgraph`, `mode` and `options` are those of `torch.compile`.
+    Compilation happens on the first call, and changes Dynamo's settings only meanwhile. Blocks that are
+    compiled already stay as they are. `backend`, `dynamic`, `fullgraph`, `mode` and `options` are those of
+    `torch.compile`. With CUDA graphs, blocks' results are copied, and stochastic depth shares no graph.
+
+    A block runs eagerly if it writes through ``.data``, is given a key-value cache, or while a hook of yours
+    is on all modules. Blocks with parametrized layers share no graph. After a graph break, the pieces share
+    one limit on graphs with other models of the class.
 
     Args:
+        model: any module. Its copies are compiled too.
         blocks: instances, classes or a predicate. By default, what `find_blocks` finds.
         whole_model: compile the model as one piece instead. By default, only on torch 2.4 without `blocks`.
-        max_recompiles: the allowance of each kind of block. One more gives a `CompileWarning`, as does
-            a block that falls back to eager mode.
+        max_recompiles: how often each kind of block may recompile, under each of its policies. One more gives
+            a `CompileWarning`, as does a block that falls back to eager mode.
         strict: raise `CompileError` instead of that warning.
-        cpu_attention: on an x86 CPU, run causal fp32 attention in this package's kernel instead of torch's.
+        cpu_attention: run causal attention in this package's kernel, which skips the masked half. That needs
+            inductor without a ``post_grad_custom_post_pass``, Linux with AVX2, fp32, no mask or dropout, and
+            a head size that 16 divides.
+
+    Returns:
+        The same model.
+
+    Raises:
+        MissingCompilerError: inductor cannot build kernels here.
+        ValueError: there are no blocks.
     """
     if whole_model and blocks is not None:
         raise ValueError("blocks and whole_model=True contradict each other; pass one of them.")
@@ -75,9 +90,10 @@ def compile_loss(
     strict: bool = False,
     cpu_attention: bool = True,
 ) -> _Loss:
-    """Compile a loss on its own, for all lengths: a module in place, a function into a new one.
+    """Compile a `loss` on its own, for all lengths. Return the same module, or a new function.
 
-    The options are those of `compile_model`.
+    `backend`, `dynamic`, `fullgraph`, `mode`, `options`, `max_recompiles`, `strict`, `cpu_attention` and the
+    errors are those of `compile_model`.
     """
     settings = Options(backend, mode, options, fullgraph, dynamic, max_recompiles, strict, cpu_attention)
     if isinstance(loss, nn.Module):
@@ -92,7 +108,7 @@ def compile_loss(
 
 
 def uncompile_model(model: _Model) -> _Model:
-    """Undo `compile_model`. A model that is not compiled is left alone."""
+    """Undo `compile_model`, and return the `model`. One that is not compiled is left alone."""
     for module in model.modules():
         remove_hooks(module, NoCacheForTraining)
         draw_factors_inside(module)
@@ -102,7 +118,11 @@ def uncompile_model(model: _Model) -> _Model:
 
 
 def compile_report(model: nn.Module | Callable[..., Any]) -> CompileReport:
-    """Report the graphs, eager runs, breaks and recompiles since `compile_model` or `compile_loss`."""
+    """Return the `CompileReport` of a `model` or a loss since it was compiled.
+
+    Raises:
+        ValueError: neither `compile_model` nor `compile_loss` has compiled it.
+    """
     parts: list[CompiledForward | CompiledFunction] = [model] if isinstance(model, CompiledFunction) else []
     if isinstance(model, nn.Module):
         parts += filter(None, map(CompiledForward.of, model.modules()))

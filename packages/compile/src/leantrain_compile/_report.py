@@ -30,7 +30,16 @@ class BlockRuns:
 
 @dataclass(frozen=True)
 class CompileReport:
-    """`compile_report` returns this. Print it."""
+    """`compile_report` returns this. Print it.
+
+    Attributes:
+        graphs: the forward graphs. Backward graphs may compile later.
+        compile_seconds: the time of the calls that made them.
+        blocks: by name, each block's compiled and eager runs, and why one was eager.
+        graph_breaks: each with its ``block``, ``cause``, ``remedy``, ``location``, and Dynamo's own words in
+            ``detail``.
+        recompiles: likewise.
+    """
 
     graphs: int
     compile_seconds: float  # This counts the calls that compiled. Most backward graphs compile later.

@@ -10,11 +10,14 @@ _Value = TypeVar("_Value")
 
 
 def clean_state_dict(state_dict: Mapping[str, _Value], *, ddp: bool | None = None) -> dict[str, _Value]:
-    """Return a state dict without what `torch.compile`, `checkpoint_wrapper`, FSDP and DDP added.
+    """Return a `state_dict` without what `torch.compile`, `checkpoint_wrapper`, FSDP and DDP added.
 
     Args:
-        ddp: whether to drop a leading ``module.``. By default, if every key has it. Pass False for a
-            model whose only child is really named so.
+        ddp: whether to drop a leading ``module.``. By default, if every key has it. Pass False for a model
+            whose only child is really named so.
+
+    Raises:
+        ValueError: two keys would become one.
     """
     paths = {key: _unwrapped(key) for key in state_dict}
     if ddp is None:

@@ -32,9 +32,13 @@ class Version(NamedTuple):
 
 
 def parse_version(text: str) -> Version:
-    """Read a version such as ``2.5.1+cu124``, ``2.5.0.dev20240617`` or ``2.4.0a0+f70bd71a48.nv24.06``.
+    """Return the `Version` in a `text` such as ``2.5.1+cu124`` or ``2.4.0a0+f70bd71a48.nv24.06``.
 
-    Compare the result by its first three numbers: ``parse_version(text)[:3]``.
+    It reads release, nightly, source, NGC, ROCm and Jetson builds. Compare the result by its first three
+    numbers: ``parse_version(text)[:3]``.
+
+    Raises:
+        ValueError: the text holds no version.
     """
     match = _RELEASE.fullmatch(text.strip()) if isinstance(text, str) else None
     if match is None:
@@ -86,9 +90,9 @@ def torch_at_least(version: str, *, nightly: str | datetime.date | None = None) 
 
 
 def requires_torch(version: str, *, nightly: str | None = None) -> Callable[[_Function], _Function]:
-    """Decorate a function or a class so that, on an older torch, calling it raises `UnsupportedTorchError`.
+    """Return a decorator under which a function or a class raises `UnsupportedTorchError` when it is called.
 
-    On a torch that is new enough, it is returned as it is.
+    That is, unless ``torch_at_least(version, nightly=nightly)``. Then it is returned as it is.
     """
     needed = version if nightly is None else f"{version} (nightly {nightly})"
     return refusing(None if torch_at_least(version, nightly=nightly) else f"torch {needed}")
@@ -119,6 +123,12 @@ def select_by_version(choices: Mapping[str, _Value]) -> _Value:
     """Return the choice for the latest version that this torch has reached.
 
     Call it once, at import. What it returns is the choice itself, so compiled code sees no gate.
+
+    Args:
+        choices: each under the first version of torch that it is for.
+
+    Raises:
+        UnsupportedTorchError: this torch is older than all of them.
     """
     if not choices:
         raise ValueError("choices is empty; map each first torch version to its implementation.")

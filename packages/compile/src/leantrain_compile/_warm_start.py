@@ -24,7 +24,11 @@ _REMEDY = "Write it again with save_compile_cache, and copy it as a binary file.
 
 
 def save_compile_cache(path: str | os.PathLike[str]) -> None:
-    """Write all that inductor has compiled in this process. Call it after a backward pass."""
+    """Write all that inductor has compiled in this process to `path`. Call it after a backward pass.
+
+    Raises:
+        RuntimeError: nothing has been compiled.
+    """
     require_capability("cache_artifacts", "save_compile_cache")
     artifacts = torch.compiler.save_cache_artifacts()
     if artifacts is None:
@@ -48,10 +52,14 @@ def load_compile_cache(path: str | os.PathLike[str], *, trust: bool = False) -> 
     """Fill torch's caches from a file of `save_compile_cache`, before the first step.
 
     Args:
+        path: that file.
         trust: must be True. The file holds compiled code, which the next steps run.
 
     Returns:
         False, with a `CompileWarning`, if another build of torch wrote it. The run then compiles as usual.
+
+    Raises:
+        ValueError: the file is damaged, or no such cache.
     """
     require_capability("cache_artifacts", "load_compile_cache")
     if trust is not True:

@@ -24,6 +24,9 @@ class OpCall(NamedTuple):
 class Rule:
     """Selects the operations that meet all of the given conditions.
 
+    Rules see neither views nor composite ops: ``aten.linear`` arrives as ``aten.mm`` or ``aten.addmm``.
+    Dropout has other ops under compile, so select it by module.
+
     Args:
         op: one or several of ``"aten.mm"``, ``torch.ops.aten.mm`` and ``torch.ops.aten.mm.default``.
         module: a path inside the block, with ``*`` as a wildcard. It includes that module's children.

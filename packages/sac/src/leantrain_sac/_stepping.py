@@ -299,7 +299,20 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> SteppingInBackward:
     """Step each parameter during backward and free its gradient, so that the gradients never all exist.
 
     Keep calling ``optimizer.step()``, the scheduler and ``zero_grad()``. The weights are those of the
-    ordinary step. Accumulation, a loss scaler and clipping raise, at first before a weight changes.
+    ordinary step. A weight that is still needed, as by a `state_dict`, waits for its step, with a warning.
+
+    The first step parks its gradients in the host's memory until ``optimizer.step()``. So a loop that cannot
+    work raises before any weight has changed.
+
+    Args:
+        optimizer: any of torch's own but LBFGS.
+
+    Returns:
+        A handle, whose ``remove()`` undoes this.
+
+    Raises:
+        RuntimeError: with several ranks; and later on accumulation, a skipped step, a loss scaler, clipping,
+            any other use of ``.grad``, or a change of a weight or an option between backward and the step.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}.")

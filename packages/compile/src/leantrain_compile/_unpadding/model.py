@@ -20,17 +20,34 @@ _IN_GROUPS = "_leantrain_in_groups"  # leantrain-sac calls this; see docs/archit
 def unpad_model(model: _Model, *, share_prefixes: bool = True) -> _Model:
     """Make a model of transformers compute each distinct token once, and no padding. Works in place.
 
-    The model keeps its padded batch. Inside, whatever provably treats each token alone runs on the distinct
-    tokens. Outputs keep their shape, and mean nothing at padding. A batch whose result would change runs
-    padded, with a warning. A batch that is end to end already is told apart by its `position_ids`.
+    The model keeps its padded batch, and outputs mean nothing at padding. A loss may read real tokens, and
+    the padding just before a row's first. This call runs the model on three short examples, so all ranks of a
+    sharded model have to make it. Adapters may come before or after.
+
+    Examples are found from ``attention_mask``, or in a batch without padding from ``position_ids`` or
+    ``cu_seq_lens_q``; the latter two only in models that mix tokens by "sdpa" alone. The host reads these
+    once, before the first block. A call that trains makes no cache unless it asks for one. With the whole
+    model compiled, each block is a graph of its own. These batches run as they are, with a warning:
+
+    - one with a mask of your own making, a cache, ``start_positions``, or labels that are predicted from
+      padding;
+    - one with neither labels nor a backward, unless the model returns only a score for each row;
+    - one that is padded on the left or inside a row, in a model where that reaches real tokens;
+    - any, while a hook of yours is on or inside a block, as for PEFT's ``adapter_names``;
+    - any, once a block has changed so that it mixes tokens. Call this again.
 
     Args:
-        model: a causal language model, a reward model or an encoder, with or without adapters.
+        model: a causal language model, a reward model or an encoder, with its weights.
         share_prefixes: compute a prefix that several examples have in common only once. That happens only in
-            a causal model, and in a call that draws no random numbers.
+            a causal model, and in a call that draws no random numbers. On a GPU, an assertion on the device
+            ends the run if equal tokens ever reach the first block with different values.
+
+    Returns:
+        The same model.
 
     Raises:
-        ValueError: if padding counts in this model, or nothing can skip it. The model stays as it was.
+        ValueError: padding affects this model's results, as with experts that have a capacity, or nothing can
+            skip it. The model stays as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -107,7 +124,7 @@ def _unpad(model: nn.Module, backbone: Any) -> None:
 
 
 def repad_model(model: _Model) -> _Model:
-    """Undo `unpad_model`. Any other model is left alone."""
+    """Undo `unpad_model`, and return the `model`. Any other is left alone."""
     for module in model.modules():
         remove_hooks(module, (NoteLabels, Unpad, HookOfAnOldPickle))
         for name in ("_unpad", _IN_GROUPS):

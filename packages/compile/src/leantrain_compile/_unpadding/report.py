@@ -40,10 +40,10 @@ class PaddingReport:
 
 
 def padding_report(model: nn.Module) -> PaddingReport:
-    """Return how many tokens the model has received and computed since `unpad_model`, and why not fewer.
+    """Return the `PaddingReport` of a `model`: how many tokens it has computed, and why not fewer.
 
     Raises:
-        ValueError: if `unpad_model` has not been called on the model.
+        ValueError: `unpad_model` has not been called on the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"padding_report takes a model, such as trainer.model; got {type(model).__name__}.")

@@ -23,15 +23,18 @@ def unpad_trainer(trainer: _Trainer, *, share_prefixes: bool = True) -> _Trainer
     """Call `unpad_model` on a trainer's model, and on its reference and reward models. Works in place.
 
     Under GRPO and RLOO, the answers to one prompt also come into the same micro-batches, wherever that
-    changes no optimizer step. `repad_trainer` undoes it all.
+    changes no optimizer step.
 
     Args:
         trainer: a trainer of transformers or TRL that is built and not yet training.
         share_prefixes: as for `unpad_model`.
 
+    Returns:
+        The same trainer.
+
     Raises:
-        ValueError: if `unpad_model` refuses the model that trains. Nothing is changed then. Any other model
-            that it refuses keeps its padding, with a warning.
+        ValueError: `unpad_model` refuses the model that trains. Nothing is changed then. Any other model that
+            it refuses keeps its padding, with a warning.
     """
     model, *others = _models_of(trainer).items()
     if getattr(trainer, "model_init", None) is not None:
@@ -49,7 +52,7 @@ def unpad_trainer(trainer: _Trainer, *, share_prefixes: bool = True) -> _Trainer
 
 
 def repad_trainer(trainer: _Trainer) -> _Trainer:
-    """Undo `unpad_trainer`, and with it any `unpad_model` of the trainer's models."""
+    """Undo `unpad_trainer`, and with it any `unpad_model` of its models. Return the `trainer`."""
     for model in _models_of(trainer).values():
         repad_model(model)
     Regrouping.remove_from(trainer)

@@ -21,9 +21,16 @@ from .step_report import TraceReport, trace_report
 def dry_run(build: Callable[[], Callable[[], object]], world_size: int) -> TraceReport:
     """Return the report and the peak memory of rank 0, from one process that allocates nothing.
 
+    The peak is that of the second step in eager mode, with weights, optimizer state and the collectives'
+    buffers. Values are made up, and routers send equally many tokens to each expert.
+
     Args:
         build: makes the model on the CPU or the meta device, shards it, makes the optimizer, and returns a
-            training step.
+            training step. It has to give any `mesh` as a shape.
+        world_size: the number of ranks.
+
+    Raises:
+        RuntimeError: this process has a process group already.
     """
     if type(world_size) is not int or world_size < 1:
         raise ValueError(f"world_size must be a whole number from 1, got {world_size!r}.")

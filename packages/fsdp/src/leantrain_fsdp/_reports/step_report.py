@@ -42,7 +42,10 @@ class TraceReport:
 
 
 def trace_report(step: Callable[[], object]) -> TraceReport:
-    """Run `step` on all ranks, and report on this one. It compiles afresh, and really runs."""
+    """Run `step` on all ranks, and return this one's `TraceReport`. It compiles afresh, and really runs.
+
+    Sizes are those of the unsharded tensors. What runs outside autograd counts as forward.
+    """
     with watching_the_compiler() as seen, operator_calls(COLLECTIVES.keys()) as calls:
         step()
     collectives = []

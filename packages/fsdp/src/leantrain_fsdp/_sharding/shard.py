@@ -43,22 +43,47 @@ def shard(
 ) -> nn.Module:
     """Shard parameters, gradients and optimizer state over the ranks. Make the optimizer afterwards.
 
-    Works in place and returns `model`, except that "fsdp1" returns a wrapper. Gradients are averaged.
+    Gradients are averaged. A parameter that one rank does not use counts as zeros there, but each rank must
+    use some trained parameter of the root, and of every block that has any. One that no rank has used is left
+    alone by the optimizer, at the price of a small all-reduce, so all ranks must take each step. Parameters
+    may be frozen and unfrozen between steps. Optimizers that need a whole matrix raise: Adafactor, Muon and
+    LBFGS.
+
+    Any kind of checkpoint may surround a block or lie inside it. With plain `torch.compile` around
+    checkpointed layers of transformers, set
+    ``torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint``.
+
+    - "traced" gathers weights again in a compiled backward. In eager mode autograd keeps them, unless a
+      checkpoint surrounds the block. Call the model or a block, and not a layer inside one. From torch 2.13
+      it corrects the partitioner for the process, which would fail on a random op beside a DTensor.
+    - "fsdp1" has the plain names only in ``state_dict()``. It raises on a reentrant checkpoint inside a
+      block, on a block that runs only under `no_sync`, and on a mesh of ``(replicas, 1)``.
 
     Args:
+        model: with the same weights on every rank, or on the meta device.
         blocks: each is gathered for its own call. All else is gathered with the root.
-        mode: "fsdp2" is `fully_shard`; "traced" has its collectives inside the compiled graph.
-        mesh: a `DeviceMesh`, or a shape: (shards,) or (replicas, shards). By default all ranks shard.
+        mode: "fsdp2" is `fully_shard`; "traced" has its collectives inside the compiled graph; "fsdp1" is
+            `FullyShardedDataParallel`.
+        mesh: a `DeviceMesh`, or a shape: (shards,) or (replicas, shards). By default all ranks shard. Under
+            NCCL a rank's device is the model's, or the one that you have set, or that of ``LOCAL_RANK``.
         param_dtype: of the gathered weights and the blocks' inputs. The shards keep their own dtype.
         reduce_dtype: in which gradients are summed. By default that of the shards.
         reshard_after_forward: False keeps the gathered weights for backward, which saves a gather.
-        weights: a safetensors file or folder, or a state dict, to read one block at a time. For a model
-            that was built on the meta device.
-        overlap: in "traced" mode, let inductor move collectives ahead of compute, in the whole process.
-            All ranks must then have the same shapes. The other modes always prefetch.
+        weights: for a model on the meta device: a safetensors file, a folder of `save_pretrained` with an
+            index of up to 100 MiB, or a state dict. Use the last where transformers renames keys on loading.
+            Missing buffers and LoRA adapters get their usual start.
+        overlap: in "traced" mode, let inductor move collectives ahead of compute, in the whole process. All
+            ranks must then have the same shapes. The other modes always prefetch.
         use_orig_params: as in FSDP1, and only for it. False cannot be compiled.
         cast_inputs: False leaves the inputs of the model and its blocks as they are, whatever `param_dtype`
             is. Use it where a block is given fp32 on purpose, such as a table of angles.
+
+    Returns:
+        The same model, or for "fsdp1" a wrapper that you must use in its place.
+
+    Raises:
+        ValueError: the blocks, the mesh or the weights do not fit the model. Nothing has changed then.
+        RuntimeError: there is no process group, or this torch lacks the mode.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, got {type(model).__name__}.")

@@ -14,8 +14,11 @@ from .gradient_sync import GradientSync
 
 @contextmanager
 def no_sync(model: nn.Module, enabled: bool = True) -> Iterator[None]:
-    """Backward passes in here send no gradients: each rank keeps their whole sum. The next one outside
-    reduces it, unless `zero_grad` drops it first. Put the forward pass inside too."""
+    """Return a context in which a sharded `model` sends no gradients, if `enabled`.
+
+    Put the forward pass inside too. Each rank keeps its whole sum, which the next backward outside reduces,
+    unless `zero_grad` drops it first. Until then ``.grad`` does not show it, and stepping or clipping raises.
+    """
     gradient_sync = _gradient_sync_of(model)
     if not enabled or not gradient_sync.syncs:
         yield
@@ -39,8 +42,11 @@ def _gradient_sync_of(model: nn.Module) -> GradientSync:
 def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
     """Return the divisor that turns this rank's *summed* loss into its share of the mean of all tokens.
 
-    `tokens` counts this rank's targets in the whole step. The result is the mean count of the ranks,
-    because gradients are averaged over them.
+    That is the mean count of the ranks, because gradients are averaged over them.
+
+    Args:
+        model: a sharded model.
+        tokens: this rank's targets in the whole step, which may be none.
     """
     layout = layout_of(model)
     total = torch.as_tensor(tokens).to(layout.device, torch.int64, copy=True)
@@ -53,7 +59,7 @@ def token_denominator(model: nn.Module, tokens: int | Tensor) -> Tensor:
 
 @torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """Scale the gradients to a 2-norm of at most `max_norm`. Returns the norm before, alike on all ranks."""
+    """Scale the gradients of a sharded `model` to a 2-norm of at most `max_norm`. Return the norm before."""
     layout = layout_of(model)
     gradient_sync = _gradient_sync_of(model)
     reshard(model)

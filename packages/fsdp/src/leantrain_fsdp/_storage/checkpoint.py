@@ -32,13 +32,16 @@ Folder = str | os.PathLike[str]
 def save_checkpoint(
     folder: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, extra: object = None
 ) -> None:
-    """Save a model and its optimizer.
-
-    All ranks call this, on a folder that they share. Until it is done, the folder's last one stays whole.
+    """Save a `model` and its `optimizer`, with all that a scheduler has put into its groups.
 
     Args:
+        folder: all ranks call this, on one that they share. Its last checkpoint stays whole until the new one
+            is, and is then deleted.
         extra: such as the step, or a scheduler's `state_dict()`: tensors, what JSON holds, and Python's
             containers of those. `load_checkpoint` returns that of rank 0.
+
+    Raises:
+        TypeError: `extra` holds something that could not be loaded without running code.
     """
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
@@ -90,10 +93,14 @@ def _clear_leftovers(folder: Path) -> None:
 
 
 def load_checkpoint(folder: Folder, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
-    """Load in place, and return `extra`. The ranks and the mode may differ from those that saved.
+    """Load a `model` and its `optimizer` from a `folder`, in place, and return the saved ``extra``.
 
-    The model may also be a plain one, in a process without a group. A checkpoint that is damaged, or does not
-    fit, raises before anything has changed.
+    The ranks and the mode may differ from those that saved. The model may also be a plain one, in a process
+    without a group.
+
+    Raises:
+        FileNotFoundError: the folder holds no finished checkpoint.
+        ValueError: it is damaged, or of another model or optimizer. Nothing has changed then.
     """
     from torch.distributed.checkpoint.state_dict import set_model_state_dict
     from torch.distributed.checkpoint.state_dict_loader import load
@@ -162,9 +169,9 @@ def _verify(shards: Path, expected: dict[str, str]) -> None:
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Gather the weights for export.
+    """Return a sharded `model`'s whole weights, for export.
 
-    All ranks call this. Rank 0 gets whole CPU tensors under the plain model's names, and the others {}.
+    All ranks call this. Rank 0 gets CPU tensors under the plain model's names, and the others {}.
     """
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 

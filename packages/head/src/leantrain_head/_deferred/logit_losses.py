@@ -40,11 +40,12 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """Return the cross-entropy of logits ``(..., classes)``, upcast to fp32 a chunk at a time.
 
-    Each option means what it does in `linear_cross_entropy`.
+    `target`, `reduction`, `ignore_index`, `label_smoothing`, `class_weight`, `z_loss`, `denominator`, the
+    result and the errors are those of `linear_cross_entropy`.
 
     Args:
-        logits: deferred logits, an ordinary tensor, or the list that `ChunkedHeadMixin.chunked_output`
-            returns, whose chunks divide the last dimension of `target`.
+        logits: those of a chunked model, an ordinary tensor, or the list that
+            `ChunkedHeadMixin.chunked_output` returns, whose chunks divide the last dimension of `target`.
     """
     options: dict[str, Any] = {
         "ignore_index": ignore_index,
@@ -98,7 +99,10 @@ def chunked_logprobs(
     prediction: bool = False,
     ignore_index: int = -100,
 ) -> Any:
-    """Return `token_logprobs` for the logits of a chunked model, or for an ordinary tensor."""
+    """Return what `token_logprobs` does, for the `logits` of a chunked model or for an ordinary tensor.
+
+    `target`, `temperature`, `entropy`, `prediction`, `ignore_index` and the errors are as there.
+    """
     check_number("temperature", temperature, positive=True)
     formula, source = formula_and_source("logits", logits)
     result = head_logprobs(
@@ -126,16 +130,22 @@ def distillation_loss(
     reduction: Reduction = "mean",
     denominator: float | Tensor | None = None,
 ) -> Tensor:
-    """Return the divergence between two heads' distributions, per token, without either's full logits.
+    """Return the divergence between two heads' distributions, without the full logits of either.
+
+    The heads may differ in width. A chunk holds whole rows, so one row is the least memory. `reduction` and
+    `denominator` are those of `linear_cross_entropy`.
 
     Args:
         student: logits ``(..., classes)`` from a chunked model or `linear_logits`.
         teacher: the same. It gets a gradient only if it requires one.
         divergence: ``"forward_kl"`` is KL(teacher || student), and ``"reverse_kl"`` the converse.
-            ``"jensen_shannon"`` is ``beta KL(teacher || m) + (1 - beta) KL(student || m)`` for the
-            mixture ``m = beta teacher + (1 - beta) student``.
+            ``"jensen_shannon"`` is ``beta KL(teacher || m) + (1 - beta) KL(student || m)``.
         temperature: divides both logits. The loss is not multiplied by its square.
+        beta: the teacher's share in the mixture ``m``.
         mask: ``(...)``, true for the tokens that count. The others cost no work.
+
+    Raises:
+        ValueError: the logits differ in shape or device.
     """
     check_choice("divergence", divergence, ("forward_kl", "reverse_kl", "jensen_shannon"))
     check_number("temperature", temperature, positive=True)

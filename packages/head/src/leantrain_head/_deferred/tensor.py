@@ -156,7 +156,10 @@ class _EagerLogits(DeferredLogits):
 def linear_logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None = None, *, chunk_bytes: int | None = None
 ) -> Tensor:
-    """Return ``F.linear(hidden, weight, bias)`` as deferred logits, like those of a chunked model."""
+    """Return ``F.linear(hidden, weight, bias)`` as logits without values, like those of a chunked model.
+
+    `chunk_bytes` and the errors are those of `linear_cross_entropy`.
+    """
     check_head(hidden, weight, bias)
     check_chunk_bytes(chunk_bytes)
     if is_dtensor(weight):

@@ -100,14 +100,33 @@ def _join_head(owner: Any) -> None:
 def chunk_head(model: _Model, *, head: nn.Module | None = None, chunk_bytes: int | None = None) -> _Model:
     """Make ``model(..., labels=y).loss`` run without the full logits, in place.
 
-    The model's own code runs as before, on logits that are deferred: they record what is done to them,
-    and the loss replays it in chunks. If something needs all the values, they are computed and a
-    `FullLogitsWarning` says why, once. A second call only applies the options that it is given.
+    The model's own code runs as before, on *deferred* logits: they record what is done to them, and the loss
+    replays that in chunks. A second call only applies the options that it is given. Adapters may come before
+    or after. Under TRL, call `chunk_trainer` instead.
+
+    Slices, masks, arithmetic, and softmax, gather, argmax, top-k or sums over the vocabulary keep the logits
+    deferred. Without labels, logits that fit one chunk are computed at once, as in generation. These compute
+    all logits, with one `FullLogitsWarning`:
+
+    - any operation across tokens, such as a cross-entropy over ``logits.transpose(1, 2)``;
+    - a hook or `retain_grad` on the logits, a backward hook on the head, or a second derivative;
+    - a tensor-parallel head, or DDP with ``static_graph=True`` and a loss outside the model.
+
+    Reading the logits after the weights have changed raises. A write through ``.data`` to a few elements may
+    go unseen. Under whole-model compile, a head that is not linear takes 8 chunks whatever `chunk_bytes`
+    says, and a hook or an `autograd.Function` on the logits is a graph break.
 
     Args:
         model: a transformers model, also inside PEFT, DDP or `torch.compile`; or any module, with `head`.
         head: the submodule that makes the logits. By default ``model.get_output_embeddings()``.
         chunk_bytes: the most memory for logits. By default 48 MiB on a CPU and 1 GiB elsewhere.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: the model names no head.
+        RuntimeError: its `forward` was replaced before, as by `Accelerator.prepare`.
     """
     check_chunk_bytes(chunk_bytes)
     if not isinstance(model, nn.Module):
@@ -151,7 +170,7 @@ def join_owner(owner: nn.Module, head: nn.Module | None, chunk_bytes: int | None
 
 
 def unchunk_head(model: _Model) -> _Model:
-    """Undo `chunk_head`. A model that is not chunked is left alone."""
+    """Undo `chunk_head`, and return the `model`. One that is not chunked is left alone."""
     for module in model.modules():
         stop_watching(module)
         for mixin, state in ((ChunkedModel, "_chunking"), (DeferringProjection, "_head_pass")):

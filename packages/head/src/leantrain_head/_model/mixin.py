@@ -21,7 +21,12 @@ from .projection import call_deferring, join_projections
 
 
 class ChunkedHeadMixin:
-    """Adds a chunked projection and the fused loss to an `nn.Module`. It needs no ``__init__`` call."""
+    """Adds a chunked projection and the fused loss to an `nn.Module`. It needs no ``__init__`` call.
+
+    The head is ``get_output_embeddings()``, ``self.output``, ``self.lm_head`` or ``self.head``. Override
+    `output_head` for another; for a tied head, return the `nn.Embedding`. `chunked_output` is never compiled,
+    since torch 2.4 would compile it again for each length.
+    """
 
     num_output_chunks: int = 0
 

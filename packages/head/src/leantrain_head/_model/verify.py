@@ -70,14 +70,20 @@ def verify_head(
 ) -> HeadVerdict:
     """Run one forward and backward pass with and without chunking, and compare.
 
-    The model may be chunked already or not. It is left as it was, with its gradients, its attributes and
-    the random state. The unchunked step has to fit in memory, so use a modest batch.
+    The unchunked step has to fit in memory, so use a modest batch.
 
     Args:
+        model: chunked already or not. It is left as it was, with its gradients and the random state.
         batch: the model's keyword arguments, with ``labels``; or a tuple of its positional ones; or a
             function without arguments that returns the loss, and may call backward itself.
         head: as in `chunk_head`, for a model that is not chunked yet.
         tolerance: for relative errors. By default 1e-4, or 5e-2 in half precision.
+
+    Returns:
+        A `HeadVerdict`.
+
+    Raises:
+        ValueError: the step gives no loss, or calls an optimizer.
     """
     has_labels = isinstance(batch, Mapping) and batch.get("labels") is not None
     if not (

@@ -19,12 +19,24 @@ _HAVE_THEIR_OWN_LOSS = ("trl", "liger_kernel", "unsloth", "unsloth_zoo", "cut_cr
 def chunk_trainer(trainer: _Trainer, *, chunk_bytes: int | None = None) -> _Trainer:
     """Make a trainer's losses and metrics run without the full logits, exact for the model's own head.
 
-    It changes the trainer's model and its reference model in place, and nothing else. `unchunk_trainer`
-    undoes it. A second call only applies the options that it is given.
+    It changes the trainer's model and its reference model in place. A second call only applies the options
+    that it is given. It is tested with TRL 0.26 and from 1.20.
+
+    TRL takes every head for one linear layer, and guesses its scale from the config. Where that is wrong,
+    this follows the model's own forward, and warns. The values of ``precompute_ref_log_probs`` are still
+    TRL's. WPO's weights cost one more GEMM, an entropy bonus up to two, and whole-model compile one.
 
     Args:
         trainer: a ``transformers.Trainer``, or TRL's for SFT, DPO, KTO, GRPO or RLOO, before it trains.
         chunk_bytes: the most memory for logits. By default 48 MiB on a CPU and 1 GiB elsewhere.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        NotImplementedError: for TRL's other trainers, Liger's fused loss, ``chunked_nll``,
+            ``cast_lm_head_to_fp32``, vLLM's sampling mask, ``model_init`` and ZeRO stage 3. Nothing has
+            changed then.
     """
     check_chunk_bytes(chunk_bytes)
     models = _models_of(trainer)
@@ -41,7 +53,7 @@ def chunk_trainer(trainer: _Trainer, *, chunk_bytes: int | None = None) -> _Trai
 
 
 def unchunk_trainer(trainer: _Trainer) -> _Trainer:
-    """Undo `chunk_trainer`, and with it any `chunk_head` of the trainer's models."""
+    """Undo `chunk_trainer`, and with it any `chunk_head` of its models. Return the `trainer`."""
     for model in _models_of(trainer):
         for module in unchunk_head(model).modules():
             remove_entrance(module)

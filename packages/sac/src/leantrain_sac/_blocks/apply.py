@@ -19,9 +19,21 @@ _Blocks = TypeVar("_Blocks", bound=Blocks)
 def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
     """Make each block follow `policy`, in eager mode and under `torch.compile`. Works in place.
 
+    A second call replaces the policy. Compile before or after. A block with a graph break, and compiled
+    modules inside an eager block, run eagerly with a warning. Give a sharded model's policy to its sharded
+    blocks or to parts of them. The first compiled policy puts a partitioner in front of torch's for the
+    process, which passes other graphs on. torch's caution about in-place operations does not apply to it.
+
     Args:
         blocks: a list of modules, a `ModuleList`, `ModuleDict` or `Sequential`, or one module.
+        policy: what they save and recompute.
         every: only the first of each so many blocks gets the policy, and the others get none.
+
+    Returns:
+        The same blocks.
+
+    Raises:
+        ValueError: a rule names no module of the blocks, or the blocks are under `limit_memory`.
     """
     if not isinstance(policy, Policy):
         raise TypeError(f"policy must be a Policy, got {type(policy).__name__}.")
@@ -36,9 +48,10 @@ def apply_policy(blocks: _Blocks, policy: Policy, *, every: int = 1) -> _Blocks:
 
 
 def remove_policy(blocks: _Blocks) -> _Blocks:
-    """Undo `apply_policy`, `Plan.apply` or `limit_memory`.
+    """Undo `apply_policy`, `Plan.apply` or `limit_memory`, and return the blocks.
 
-    A limit comes off all of its blocks at once. For that, any module that holds them may be passed instead.
+    Args:
+        blocks: as for `apply_policy`. To undo `limit_memory`, the model will do.
     """
     if isinstance(blocks, nn.Module):
         limits = dict.fromkeys(filter(None, map(controller_of, blocks.modules())))

@@ -15,9 +15,18 @@ from .trials import trials
 
 
 def policy_report(model: nn.Module, blocks: Blocks, step: Callable[[], object]) -> PolicyReport:
-    """Run `step`, a forward and a backward pass, and list what each block saved and recomputed.
+    """Run a step, and list what each block saved and recomputed.
 
-    Like `plan`, it leaves gradients, buffers and random state as they were.
+    Args:
+        model: its gradients and buffers, and the random state, are left as they were.
+        blocks: those that have a policy.
+        step: runs forward and backward.
+
+    Returns:
+        A `PolicyReport`.
+
+    Raises:
+        ValueError: no policy acted in the step.
     """
     modules = list_blocks(blocks)
     attachments = {index: a for index, a in enumerate(map(attachment_of, modules)) if a is not None}

@@ -23,9 +23,9 @@ _PREFERENCE = 2
 
 
 def partition(joint: GraphModule, inputs: object, **options: Any) -> tuple[GraphModule, GraphModule]:
-    """Split a joint graph as its policies say, as a `partition_fn` for AOTAutograd.
+    """Split a `joint` graph with these `inputs` as its policies say, and return forward and backward.
 
-    `torch.compile` needs no such set-up.
+    Pass this to AOTAutograd as `partition_fn` in a backend of your own. `torch.compile` needs no such set-up.
     """
     _compat.install_cut(choose_saved)
     return _compat.torch_partition(joint, inputs, **options)

@@ -29,16 +29,38 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def limit_memory(model: _Model, blocks: Blocks | None = None, budget: int | str = "auto") -> _Model:
     """Keep all tensors of this rank within `budget` for the whole run, by recomputing blocks. Works in place.
 
-    Each batch recomputes only what it has to. `remove_policy` undoes it, and a second call replaces the
-    first.
+    Each batch recomputes only what it has to, with the results of plain training. Only where recomputing
+    every block may not be enough does it take tiles, smaller chunks of the head, offloading or groups of
+    rows. `remove_policy` undoes it, and it replaces any earlier policy or limit.
+
+    If a GPU runs out of memory in a single process, the forward pass runs once more with the leanest
+    settings, unless it has written to an input or to a large buffer. Backward cannot run again.
+
+    - It needs a CPU, or an allocator that reports its peak: CUDA, ROCm, XPU, or MPS from torch 2.13.
+    - "auto" follows other processes and `set_per_process_memory_fraction`. On a CPU it needs Linux, follows
+      control groups, and is shared by the ranks of a machine.
+    - On a CPU only some steps are measured. In the others, an excess over the budget is noticed from about
+      256 KiB.
+    - What operators allocate inside themselves is estimated. GEMM tuning and cuDNN's trials are not counted.
+    - Every block is recomputed under whole-model compile or `DataParallel`, or if blocks run collectives.
+    - A checkpoint of your own around a block stays in charge of that block.
+    - Give models that share a step the same budget. A copy of a model has a limit of its own.
+    - DeepSpeed and `torch.func` transforms are not supported.
 
     Args:
-        blocks: the modules that may be recomputed. By default they are the model's repeated layers. budget:
-        bytes, a size such as "20GiB", a share of the device such as "80%", or "auto" for what is free.
-            A model that spans several devices has this budget on each.
+        model: any module.
+        blocks: the modules that may be recomputed. By default they are the model's repeated layers.
+        budget: bytes, a size such as "20GiB", a share of the device such as "80%", or "auto" for 90% of what
+            is free. A model that spans several devices has this budget on each.
+
+    Returns:
+        The same model.
 
     Raises:
-        BudgetError: now or in a later step, if the run cannot fit. Under "auto", only if the device is full.
+        BudgetError: now if the weights do not fit; before the first forward if gradients and optimizer do
+            not; and after a batch's backward or evaluation if that does not. Under "auto", only if the device
+            is full. In `generate`, later tokens need more than its `smallest`.
+        ValueError: the model has no repeated blocks.
     """
     if isinstance(blocks, str | int):
         raise TypeError(f"The second argument is the blocks. Write limit_memory(model, budget={blocks!r}).")
@@ -83,15 +105,19 @@ def _check_the_weights(model: nn.Module, spec: BudgetSpec) -> None:
 
 
 def memory_report(model: nn.Module) -> MemoryReport:
-    """Return a limited run's budget, its peak beside plain training's, and what it recomputed."""
+    """Return the `MemoryReport` of a `model` under `limit_memory`.
+
+    Raises:
+        ValueError: the model has no limit, or has not run under it.
+    """
     controller = next(filter(None, map(controller_of, model.modules())), None)
     if not isinstance(controller, BudgetController):
-        raise ValueError("This model has no limit. Call limit_memory first.")
+        raise ValueError("This model has no memory limit. Call limit_memory first.")
     if not controller.devices:
         if controller.has_met_one_graph:
             return MemoryReport(
                 controller.spec.size or 0, 0, {}, (), 0, recomputed_share=1.0, remark=IN_ONE_GRAPH
             )
-        raise ValueError("The model has not run under its limit yet. Ask for the report after a step.")
+        raise ValueError("The model has not run since limit_memory. Ask for the report after a step.")
     first, *others = (device.report() for device in controller.devices.values())
     return dataclasses.replace(first, other_devices=tuple(others))

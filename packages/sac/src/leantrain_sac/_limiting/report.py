@@ -1,4 +1,4 @@
-"""Say what a limit on memory did."""
+"""Say what `limit_memory` did."""
 
 import os
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class MemoryReport:
     def __str__(self) -> str:
         if self.remark:
             return self.remark
-        counts = "passes", "blocks kept", "partly kept", "recomputed", "tiled", "offloaded"
+        counts = "passes", "all", "some", "none", "tiled", "offloaded"
         header = "shape", *counts, "groups of rows", "peak"
         rows = [
             (
@@ -70,6 +70,7 @@ class MemoryReport:
             f"{' (estimated)' * self.peak_is_estimated} on {self.device}: {describe(self.contents)}",
             f"Plain training would have needed about {format_bytes(self.plain_peak)}. This run recomputed "
             f"{self.recomputed_share:.0%} of what checkpointing every block does.",
+            "For each shape of batch, how many blocks saved all, some or none of their activations:",
             format_table(header, rows),
             *(f"\n{other}" for other in self.other_devices),
         ]

@@ -34,8 +34,14 @@ class Meter(Protocol):
 def measure_peak(step: Callable[[], object], device: torch.device | str | None = None) -> int:
     """Run `step` once, and return the most bytes that it held above what was allocated at its start.
 
-    By default the device is an accelerator that holds tensors, else the CPU. On an accelerator this resets
-    torch's peak statistics. On a CPU it uses the profiler, and freeing older tensors earns no credit.
+    On an accelerator this resets torch's peak statistics. On a CPU it uses the profiler, whose lines
+    ``KINETO_LOG_LEVEL=6`` silences, and freeing older tensors earns no credit.
+
+    Args:
+        device: by default an accelerator that holds tensors, else the CPU.
+
+    Raises:
+        RuntimeError: on a CPU, another profiler is running.
     """
     with PeakMeter(device_in_use() if device is None else torch.device(device)).running() as meter:
         step()

@@ -51,18 +51,32 @@ def plan(
     group: "dist.ProcessGroup | None" = None,
     device: torch.device | str | None = None,
 ) -> Plan:
-    """Find the fastest plan under which `step` was measured to stay within `budget`. It is not yet applied.
+    """Find the fastest plan under which `step` was measured to stay within `budget`.
 
-    Runs `step` several times, and leaves parameters, gradients, buffers and random state as they were.
-    For a model and a batch on the meta device it allocates nothing, and the plan is a prediction.
+    It runs `step` four to ten times, and more if it needs tiles or groups of rows. Call it after all other
+    transforms. For a model and a batch on the meta device it allocates nothing, and predicts. A later step
+    that goes over warns; on a CPU, only eager steps 1, 2, 4, 8 and so on, and those with larger inputs, are
+    checked. Evaluations are outside a plan.
 
     Args:
-        step: runs forward and backward on the largest batch, compiled if training is.
+        model: its parameters, gradients and buffers, and the random state, are left as they were.
+        blocks: the modules that may be recomputed.
+        step: runs forward and backward on the largest batch, compiled if training is. Put forward passes that
+            get no backward under `torch.no_grad`.
         budget: the step's peak above what is allocated at its start: bytes, or a size such as "6GiB".
-        gradients_allocated: every step will find the gradients that exist now, and add to them.
+            Gradients count, and what a GPU's allocator reserves beyond the tensors does not.
+        gradients_allocated: every step will find the gradients that exist now, and add to them. This is also
+            assumed if they exist and nothing else fits.
         max_policies: how many policies compiled blocks of one kind may try. Each compiles a graph.
-        group: these ranks all call `plan` and get the same plan. By default all ranks, if there are any.
+        group: these ranks all call `plan`, and get one plan that fits them all. By default all ranks.
         device: the kind to predict for, such as "cuda". By default this machine's accelerator, or its CPU.
+
+    Returns:
+        A `Plan`, which is not yet applied.
+
+    Raises:
+        BudgetError: nothing fits. Its message says what fills the peak.
+        ValueError: `step` calls an optimizer, or runs no backward through the blocks.
     """
     modules = list_blocks(blocks)
     limit = parse_bytes(budget)

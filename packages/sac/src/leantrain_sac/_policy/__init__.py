@@ -28,15 +28,27 @@ class Policy:
     """Says what backward keeps from a block's forward pass, and what it computes again.
 
     An operation that is *saved* never runs again, and its result is kept if backward needs it. One that is
-    *recomputed* has its result dropped. Each level lists `Rule` objects, ops or predicates. A must-rule
-    beats a prefer-rule; opposite rules of one strength on one operation are an error.
+    *recomputed* has its result dropped. Each level lists `Rule` objects, ops or predicates. A must-rule beats
+    a prefer-rule; opposite rules of one strength on one operation are an error. In eager mode both strengths
+    are obeyed. Under compile, a prefer-rule gives way where the opposite halves the memory.
+
+    Some results are saved under any policy: indices that are made from real numbers, as in routing;
+    collectives; cuDNN's and MIOpen's RNNs; what is written through a raw pointer; and compiled random numbers
+    on MPS or a plug-in device. So are custom operators, except those of torch, torchvision, transformers,
+    bitsandbytes and flash-attention. Naming one in a rule to recompute is your word that it has no hidden
+    effect. A write through ``.data`` to a weight or an input, between its block and backward, goes unseen.
 
     Args:
         default: the level of operations that no rule selects. ``Policy()`` recomputes everything.
         strict: make the prefer levels as binding as the must levels.
-        recompute_output: the next block with a policy does not keep this block's output either.
-        offload: move what is kept, the block's input included, to pinned host memory until backward.
-        tiles: run each part of the block that treats tokens alone, such as an MLP, on so many tiles of them.
+        recompute_output: the next block with a policy does not keep this block's output either. A compiled
+            block keeps it, with a warning, if it has hooks, changes its input or its state, or gets a cache.
+        offload: move what is kept, from 1 MiB, to pinned host memory until backward. That stops when a tenth
+            of the host's memory is left.
+        tiles: run MLPs, norms, experts, eager attention and scans on so many tiles of the tokens. Weights'
+            gradients are summed in fp32, and arrive once. Rules and the compiler see one operator,
+            ``leantrain_sac.tiled``. An expert in a `ModuleList` that has no tokens gets zeros for a gradient,
+            and not None.
     """
 
     must_save: Sequence[Any] = ()

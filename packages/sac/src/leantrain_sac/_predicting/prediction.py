@@ -108,10 +108,15 @@ class _PredictedCopies(CopyStream):
 def predict_peak(
     model: nn.Module, step: Callable[[], object], device: torch.device | str | None = None
 ) -> int:
-    """Predict what `measure_peak(step)` would return, for a model and a batch on the meta device.
+    """Return a prediction of ``measure_peak(step)``, under the policies that the blocks have.
 
     Args:
+        model: on the meta device.
+        step: runs forward and backward, on a batch on the meta device.
         device: the kind to predict for, such as "cuda". By default this machine's accelerator, or its CPU.
+
+    Raises:
+        ValueError: the model has real weights.
     """
     if (target := device_to_predict_for(model, device)) is None:
         raise ValueError("predict_peak takes a model on the meta device. measure_peak measures a real one.")
