@@ -4,5 +4,5 @@ It has what a GPU has and a CPU lacks: streams, pinned memory, a caching allocat
 generators of its own, autocast, and a backward pass on another thread. It says nothing of a GPU's speed.
 
 `python packages/simulated_device ARGUMENTS` runs `python ARGUMENTS` with it, as it does every process that
-this starts. docs/simulated-device.md describes it.
+this starts. docs/contributing.md describes it.
 """

@@ -15,18 +15,15 @@ from tiny_configs import CLASSES, EXTRA_INPUTS, tiny_config
 
 MOST_PARAMETERS = 60_000_000
 OUTCOMES = ("wrong", "fell back", "chunked", "could not be built")
-PAGE = """# Architectures that `chunk_head` supports
+PAGE = """# Architectures
 
-`nox -s architectures` writes this page. It builds each causal LM architecture of transformers
-{transformers} with small random weights, and compares the loss and every gradient with and without chunking
-(fp32, CPU, torch {torch}). "Could not be built" means that the unchunked model did not complete a step on a
-shrunken configuration, so it says nothing about chunking. To check a model of your own, use
-[`verify_head`](head-models.md#checking-a-model).
+`nox -s architectures` writes this page. It builds each causal language model of transformers {transformers}
+with small random weights, and compares the loss and all gradients with and without `chunk_head` (fp32, CPU,
+torch {torch}). "Could not be built" means that the plain model failed at that size. For a model of your
+own, use [`verify_head`](troubleshooting.md#see-what-is-active).
 
 {totals}
 
-| Model type | Outcome | Why |
-|---|---|---|
 {rows}
 """
 
@@ -96,7 +93,8 @@ def main() -> None:
     totals = f"Of {len(results)} architectures: " + ", ".join(f"{counts[o]} {o}" for o in OUTCOMES) + "."
     print(totals)
     if arguments.output:
-        rows = "\n".join(f"| {name} | {outcome} | {why} |" for name, (outcome, why) in results.items())
+        names = {each: [name for name in results if results[name][0] == each] for each in OUTCOMES}
+        rows = "\n\n".join(f"**{each.capitalize()}:** {', '.join(names[each])}." for each in counts)
         versions = {"transformers": transformers.__version__, "torch": torch.__version__}
         arguments.output.write_text(PAGE.format(totals=totals, rows=rows, **versions))
     sys.exit(counts["wrong"] > 0)
