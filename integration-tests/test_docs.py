@@ -54,7 +54,7 @@ def test_the_examples_run_and_print_what_they_say(page, monkeypatch, capsys, tmp
         monkeypatch.setitem(compile_model.__kwdefaults__, "backend", "aot_eager")
     monkeypatch.chdir(tmp_path)
     config = transformers.LlamaConfig(
-        vocab_size=1031, hidden_size=16, intermediate_size=24, num_hidden_layers=4, num_attention_heads=4
+        vocab_size=1031, hidden_size=16, intermediate_size=24, num_hidden_layers=12, num_attention_heads=4
     )
     download = lambda *_, **__: transformers.LlamaForCausalLM(config).eval()  # noqa: E731
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", download)

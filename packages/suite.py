@@ -11,6 +11,7 @@ from hypothesis import settings
 from devices import DEVICE, IS_SIMULATED
 
 GC_THRESHOLD = 20_000
+MOST_OBJECTS = 200_000
 
 # Triton reads this when it is first imported, which the tests of any package may cause.
 if not torch.cuda.is_available():
@@ -67,6 +68,15 @@ def collect_less_garbage():
     gc.freeze()
     atexit.register(gc.unfreeze)  # or Triton reports leaks
     gc.set_threshold(GC_THRESHOLD)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _a_small_heap():
+    """Earlier files leave modules and caches behind, and each test of memory searches all objects."""
+    if len(gc.get_objects()) > MOST_OBJECTS:
+        torch.compiler.reset()
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from devices import DEVICE
+from devices import DEVICE, IS_SIMULATED
 from leantrain_compile import fuse_lora, torch_at_least, unfuse_lora
 
 pytestmark = [pytest.mark.version_sensitive, pytest.mark.any_device]
@@ -160,6 +160,7 @@ def test_a_hook_inside_the_layer_still_acts(path):
     assert_like_peft(model, tokens(2, 3))
 
 
+@pytest.mark.skipif(IS_SIMULATED, reason="the simulated device crashes on these, also without adapters")
 def test_second_and_forward_derivatives():
     def derivatives(model):
         trained = [each for each in model.parameters() if each.requires_grad]

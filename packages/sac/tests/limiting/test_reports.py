@@ -89,7 +89,7 @@ def test_a_limit_comes_off_through_any_module_that_holds_its_blocks():
     wrapped = peft.get_peft_model(limit_memory(llama()[0]), peft.LoraConfig(target_modules=["q_proj"]))
     merged = limit_memory(lora()[0]).merge_and_unload()
     for model in (wrapped, merged, torch.nn.Sequential(limit_memory(llama()[0]))):
-        with pytest.raises(ValueError, match="no limit"):
+        with pytest.raises(ValueError, match="no memory limit"):
             memory_report(remove_policy(model))
 
 

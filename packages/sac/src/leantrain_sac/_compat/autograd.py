@@ -33,9 +33,10 @@ def call_after_each_backward(callback: Callable[[bool], None]) -> None:
 
 
 def stop_calling_after_backward(callback: Callable[[bool], None] | None) -> None:
-    _backward_callbacks[:] = [other for other in _backward_callbacks if other is not callback]
-    if not _backward_callbacks:
+    others = [other for other in _backward_callbacks if other is not callback]
+    if not others:
         _reporting.remove()
+    _backward_callbacks[:] = others  # This comes last, so that after Ctrl-C the callback can try again.
 
 
 def _run_and_report(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
