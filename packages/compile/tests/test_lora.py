@@ -160,7 +160,9 @@ def test_a_hook_inside_the_layer_still_acts(path):
     assert_like_peft(model, tokens(2, 3))
 
 
-@pytest.mark.skipif(IS_SIMULATED, reason="the simulated device crashes on these, also without adapters")
+@pytest.mark.skipif(
+    IS_SIMULATED, reason="the simulated device crashes in forward mode, also without adapters"
+)
 def test_second_and_forward_derivatives():
     def derivatives(model):
         trained = [each for each in model.parameters() if each.requires_grad]

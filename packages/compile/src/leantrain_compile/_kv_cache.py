@@ -18,7 +18,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 def holds_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     for item in (*args, *kwargs.values()):
-        if type(item) is not torch.Tensor and _is_a_cache(type(item)):
+        kind: type = type(item)
+        if kind is not torch.Tensor and _is_a_cache(kind):
             return True
     return False
 
