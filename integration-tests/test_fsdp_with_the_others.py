@@ -38,7 +38,7 @@ def step_of(model):
     return lambda: loss(model, batch()).backward()
 
 
-@pytest.mark.repeat(when=lambda mode, frozen_trunk: frozen_trunk == (mode != "fsdp2"))
+@pytest.mark.repeat(when=lambda mode, frozen_trunk: mode == "fsdp1" or frozen_trunk == (mode != "fsdp2"))
 @pytest.mark.parametrize("frozen_trunk", [False, True])
 @each_mode
 @on_ranks()

@@ -160,6 +160,7 @@ def reads_and_waits(model, padded, shared=0):
     return counters.reads, counters.waits
 
 
+@pytest.mark.repeat(when=lambda compiles, padded: not padded)
 @pytest.mark.simulated
 @pytest.mark.parametrize(("compiles", "padded"), [(False, False), (False, True), (True, True)])
 def test_the_three_lines_for_a_trainer_read_and_wait_at_most_once_more_than_stock(compiles, padded):

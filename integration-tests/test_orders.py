@@ -88,7 +88,7 @@ def tuning_with(kernel):
     leantrain_gemm.unregister_candidate("own")
 
 
-@pytest.mark.repeat(when=lambda order: order[0] == "compile")
+@pytest.mark.repeat(when=lambda order: order[0] == "compile" or order == ("gemm", "compile"))
 @pytest.mark.parametrize("order", [pair for pair in PAIRS if "fsdp" not in pair], ids="-".join)
 def test_in_one_process(order):
     reference, batch = llama(), batch_of(24)

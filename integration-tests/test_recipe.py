@@ -77,6 +77,7 @@ def assert_plain_message(result, message):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.repeat(when=lambda: IS_SIMULATED)
 @pytest.mark.any_device
 def test_compiled_and_tuned_it_follows_stock_and_saves_a_plain_model(run):
     lean, stock = run("lean", "--compile", "--tune"), run("stock", "--stock")

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 POLICY = Policy(must_save=[Rule("aten.mm", module="mlp")], default="must_recompute")
 
 
+@pytest.mark.repeat(when=lambda policy_first: not policy_first)
 @pytest.mark.parametrize(
     "policy_first",
     [pytest.param(True, marks=pytest.mark.version_sensitive), False],

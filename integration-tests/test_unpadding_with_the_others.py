@@ -58,6 +58,7 @@ def test_a_policy_recomputes_its_attention():
     assert_same_gradients(model(**batch).loss, model, reference(**batch).loss, reference)
 
 
+@pytest.mark.repeat
 @pytest.mark.filterwarnings("error::leantrain_sac.PolicyWarning")
 def test_a_limit_tells_batches_of_one_padded_shape_apart():
     def make():

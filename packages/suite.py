@@ -56,7 +56,8 @@ def suits_the_device(item):
 
 def is_repeat(item):
     marker = item.get_closest_marker("repeat")
-    return marker is not None and (not marker.kwargs or marker.kwargs["when"](**item.callspec.params))
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return marker is not None and (not marker.kwargs or marker.kwargs["when"](**parameters))
 
 
 def pytest_collection_finish():

@@ -101,6 +101,7 @@ def saved_and_loaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.repeat(when=lambda duplicate, whole_model: whole_model and duplicate is copy.deepcopy)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 @pytest.mark.parametrize("whole_model", [False, True])
 def test_a_copy_is_compiled_and_keeps_its_gradients_to_itself(duplicate, whole_model):

@@ -239,7 +239,7 @@ def test_dropout_in_attention_still_drops():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.repeat(when=lambda backend: backend == "inductor")
+@pytest.mark.repeat(when=lambda backend: backend == "inductor" or IS_SIMULATED)
 def test_one_graph_serves_any_number_of_examples(backend, monkeypatch):
     reference = causal_lm(head_dim=16, num_hidden_layers=2)
     model, calls = unpad_model(compiled_copy(reference, backend=backend, strict=True)), []

@@ -66,7 +66,7 @@ def test_the_peak_and_the_collectives_are_those_of_two_real_ranks(mode):
     assert outcomes == [("passed", "")] * 2
 
 
-@pytest.mark.repeat(when=lambda mode: mode != "fsdp2")
+@pytest.mark.repeat
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_a_thousand_ranks_and_a_model_that_no_machine_holds(mode):
     report = dry_run(functools.partial(build, mode, compiled=True, width=2**18, depth=2), 1024)

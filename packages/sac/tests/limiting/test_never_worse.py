@@ -41,7 +41,7 @@ def flops_of(make, shapes, budget):
     return counts, train(make, shapes, budget, loss=loss)
 
 
-@pytest.mark.repeat(when=lambda make, factor: make is gpt2 or factor == 500)
+@pytest.mark.repeat(when=lambda make, factor: make is not mixture)
 @pytest.mark.any_device
 @pytest.mark.parametrize(("make", "factor"), [(llama, 3), (llama, 500), (gpt2, 3), (mixture, 3)])
 def test_growing_batches_recompute_nothing_where_there_is_room(make, factor):

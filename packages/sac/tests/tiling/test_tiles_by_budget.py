@@ -31,6 +31,7 @@ def on_hidden_states(model, shape):
     return model(ids_of(shape), logits_to_keep=8).logits.square().mean()
 
 
+@pytest.mark.repeat
 def test_the_smallest_plan_needs_no_more_than_tiles_by_hand_that_keep_attention():
     """Gemma's last block has a lower peak if it keeps that result than if it keeps nothing."""
     config = transformers.Gemma3TextConfig(
