@@ -181,7 +181,7 @@ def test_it_survives_pickling_and_comes_off():
     model, x = adapted().base_model.model, tokens(3)
     names, kind = list(model.state_dict()), type(model[0])
     copied = pickle.loads(pickle.dumps(fuse_lora(fuse_lora(model))))
-    assert "AdaptedLinear" in copied(x).grad_fn.next_functions[0][0].name()
+    assert "AdaptedLinear" in type(copied(x).grad_fn.next_functions[0][0]).__name__
     assert list(copied.state_dict()) == names
     assert type(unfuse_lora(copied)[0]) is kind
 
