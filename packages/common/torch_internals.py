@@ -57,6 +57,9 @@ def tensor_without_values(cls: type, shape: tuple[int, ...], dtype: torch.dtype,
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+autocast_disabled = torch._C._DisableAutocast
+
+
 def is_in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
@@ -144,6 +147,12 @@ def before_optimizer_steps(hook: Callable[..., Any]) -> RemovableHandle:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     return register_optimizer_step_pre_hook(hook)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Tell whether a module has hooks of its own, for forward or for backward. Dynamo traces this."""
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from ._common.torch_internals import AroundBackward as AroundBackward
+from ._common.torch_internals import autocast_disabled as autocast_disabled
 from ._common.torch_internals import is_in_backward as is_in_backward
 from ._common.torch_internals import never_compiled as never_compiled
 
@@ -23,7 +24,6 @@ _DENSE = frozenset(
     (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.XPU, DispatchKey.MPS, DispatchKey.PrivateUse1)
 )
 
-autocast_disabled = torch._C._DisableAutocast
 SCALED_MM = "_scaled_mm"
 
 

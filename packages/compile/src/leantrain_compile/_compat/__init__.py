@@ -5,7 +5,9 @@ Dynamo is imported inside the functions: importing it is slow, and patches parts
 
 from .._common.torch_internals import (
     after_this_backward,
+    autocast_disabled,
     define_op,
+    has_hooks,
     is_compiled,
     is_in_backward,
     is_in_func_transform,
@@ -42,7 +44,6 @@ from .modules import (
     WRAPPED_CHILDREN,
     child_tables,
     children_of,
-    has_hooks,
     hooks_of,
     own_parameters,
     remove_hooks,
@@ -62,7 +63,6 @@ from .tensors import (
     TorchDispatchMode,
     arguments_by_name,
     assert_on_the_device,
-    autocast_disabled,
     is_in_forward_mode,
     is_under_a_dispatch_mode,
     is_variable,

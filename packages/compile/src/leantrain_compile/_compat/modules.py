@@ -49,12 +49,6 @@ children_of = operator.attrgetter("_modules")
 own_parameters = operator.attrgetter("_parameters")
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Tell whether a module has hooks of its own, for forward or for backward."""
-    forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
-
-
 def child_tables(states: list[dict[str, Any]]) -> Iterator[dict[str, torch.nn.Module]]:
     """Yield the children by name, for the `vars` of each module."""
     return map(operator.itemgetter("_modules"), states)

@@ -96,9 +96,6 @@ def with_symbolic_sizes() -> Iterator[Symbols]:
             logger.disabled = was_disabled
 
 
-autocast_disabled = torch._C._DisableAutocast
-
-
 def is_in_forward_mode() -> bool:
     """Tell whether tensors may carry the tangents of forward-mode differentiation."""
     return bool(torch.autograd.forward_ad._current_level >= 0)

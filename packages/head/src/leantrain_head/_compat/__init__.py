@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._common.torch_internals import (
     before_optimizer_steps,
     define_op,
+    has_hooks,
     is_in_backward,
     is_ordinary,
     never_compiled,
@@ -21,7 +22,6 @@ from .dynamo import (
     runs_while_tracing,
 )
 from .modules import (
-    has_hooks,
     is_fsdp_hook,
     is_fsdp_unit,
     is_inert_ddp_sink,

@@ -39,16 +39,6 @@ def _defining_module(hook: Callable[..., Any]) -> str:
     return getattr(inspect.getmodule(function), "__name__", "")
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    tables = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return any([len(table) > 0 for table in tables])
-
-
 def remove_forward_hooks(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
     """Remove a hook without its handle, which a copy of the module does not have."""
     for key in [key for key, each in module._forward_hooks.items() if each is hook]:

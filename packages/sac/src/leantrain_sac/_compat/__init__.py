@@ -11,6 +11,7 @@ from .._common.torch_internals import (
     TO_COPY,
     ObservingMode,
     after_this_backward,
+    autocast_disabled,
     before_optimizer_steps,
     current_backward,
     define_op,
@@ -28,7 +29,6 @@ from .._common.torch_internals import (
     write_count,
 )
 from .autograd import (
-    autocast_disabled,
     backward_keeps_the_graph,
     call_after_each_backward,
     current_backward_node,

@@ -82,10 +82,6 @@ def current_backward_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def autocast_disabled() -> Any:
-    return torch._C._DisableAutocast()
-
-
 def watch_for_hooks(tensor: Tensor) -> Callable[[], bool]:
     """Return what tells whether anyone but a FLOP counter has hooked a tensor, even once that is gone."""
     tensor.register_hook(lambda _: None).remove()  # Registering a hook makes the table.
